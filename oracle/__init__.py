@@ -1,0 +1,1 @@
+"""A snapshot test for video generators."""
