@@ -1,0 +1,1 @@
+"""Hydra configs, shipped as a package so that `pkg://recipes` finds them."""

@@ -1,0 +1,1 @@
+"""Raw clips in, Parquet rows out."""

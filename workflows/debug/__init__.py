@@ -1,0 +1,1 @@
+"""Per-layer precision features and the activation trace."""

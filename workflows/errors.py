@@ -1,0 +1,31 @@
+"""The ways a run ends early. Entry points print the message, with no traceback, and exit with its status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A stage broke for a reason that we can name."""
+
+    exit_status = 3
+
+
+class Refusal(RunError):
+    """Bad input, found before any long work."""
+
+    exit_status = 2
+
+
+class JudgedBad(RunError):
+    """The work finished, and its result is not good."""
+
+    exit_status = 1
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that leads from a wrong name to the nearest valid one, or lists them all."""
+    by_folded = {choice.casefold(): choice for choice in valid}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {by_folded[nearest[0]]}?"
+    return f"Choose from: {', '.join(by_folded.values())}."

@@ -1,0 +1,1 @@
+"""Devices, processes, sharding, attention and number formats."""
