@@ -11,7 +11,7 @@ StrPath = str | os.PathLike[str]
 
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` with the same suffix. It replaces `path` on success and is removed on failure."""
+    """Yield a hidden sibling of `path` with the same suffix. It replaces `path` on success, or is removed."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".tmp-{secrets.token_hex(6)}{target.suffix}")

@@ -1,0 +1,187 @@
+"""Sets a golden's limits just beyond its known-good clips, then proves them on known-bad ones."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oracle import judge, sidecar
+from oracle.curves import Measurement
+from oracle.defects import CORE, LIBRARY
+from oracle.errors import DegenerateClip, UndecodableVideo
+from oracle.files import StrPath
+from oracle.gate import golden_frames, mismatches, probe_golden
+from oracle.harmless import HARMLESS
+from oracle.limits import fit_limits, scores, tighten
+from oracle.measure import measure
+from oracle.result import align
+from oracle.video import Frame, Geometry, iter_frames, probe
+
+
+@dataclass(frozen=True)
+class Calibration:
+    limits: dict[str, float]
+    worst_good: dict[str, float]
+    """For each limit, the worst score of any known-good clip."""
+    good: dict[str, float]
+    """The mean MS-SSIM of each known-good clip."""
+    bad: dict[str, float]
+    """The same for the solid and frozen clips and the user's bad ones."""
+    exposed: dict[str, list[str]]
+    """Each known-bad clip that fails, and the checks that caught it first."""
+    blind: list[str]
+    """The known-bad clips that pass."""
+    notes: list[str]
+
+    def table(self) -> str:
+        limits = [[name, f"{self.worst_good[name]:.4g}", f"{limit:.4g}"] for name, limit in self.limits.items()]
+        exposed = [[name, _some(checks)] for name, checks in self.exposed.items()]
+        return "\n".join(
+            [
+                *align([["limit", "worst good clip", "set to"], *limits]),
+                "",
+                *align([["defect", "caught first by"], *exposed]),
+                "",
+                *(f"note: {note}" for note in self.notes),
+                self.summary(),
+            ]
+        )
+
+    def summary(self) -> str:
+        blind = f" It cannot expose: {', '.join(self.blind)}." if self.blind else ""
+        return f"This golden exposes {len(self.exposed)} of {len(self.exposed) + len(self.blind)} defects.{blind}"
+
+    def sidecar(self, golden: Path, provenance: dict[str, Any] | None) -> sidecar.Sidecar:
+        seen = {
+            "good_ms_ssim": self.good,
+            "bad_ms_ssim": self.bad,
+            "worst_good": self.worst_good,
+            "exposed": {name: _some(checks) for name, checks in self.exposed.items()},
+            "blind": self.blind,
+            "notes": self.notes,
+        }
+        return sidecar.Sidecar(sidecar.digest(golden), self.limits, provenance, seen)
+
+
+def calibrate(
+    golden: StrPath, good: Iterable[StrPath] = (), bad: Iterable[StrPath] = (), provenance: dict[str, Any] | None = None
+) -> Calibration:
+    """Fit the limits and write the golden's sidecar. Raises `DegenerateClip`, and writes nothing, on overlap."""
+    golden = Path(golden)
+    probe_golden(golden)
+    old = sidecar.replaceable(golden)
+    if provenance is None and old.get("sha256") == sidecar.digest(golden):
+        provenance = old.get("provenance")
+    sidecar.Sidecar("", {}, provenance).text()
+    calibration = fit(golden, good, bad)
+    calibration.sidecar(golden, provenance).write(golden)
+    return calibration
+
+
+def fit(golden: Path, good: Iterable[StrPath] = (), bad: Iterable[StrPath] = ()) -> Calibration:
+    """`calibrate` without the writing."""
+    geometry = probe_golden(golden)
+    good_clips, bad_clips = _named("good", good), _named("bad", bad)
+    for path in good_clips.values():
+        if faults := mismatches(probe(path), geometry):
+            raise DegenerateClip(f"The good clip {path} has {'; '.join(faults)}. Leave it out.")
+    broken = {name: check for name, path in bad_clips.items() if (check := _broken(path, geometry))}
+    with closing(FrameStore(golden_frames(golden))) as frames:
+        _refuse_degenerate(golden, frames)
+        count = len(frames)
+        given = {name: measure(iter_frames(path), frames, count) for name, path in good_clips.items()}
+        known_bad = {n: measure(iter_frames(p), frames, count) for n, p in bad_clips.items() if n not in broken}
+        core = {defect.name: measure(defect.clip(frames), frames, count) for defect in CORE if defect.name != "cut"}
+        harmless = {name: measure(change(frames), frames, count) for name, change in HARMLESS.items()}
+        limits, worst_good, notes = fit_limits(harmless, given, core)
+        for name, measured in given.items():
+            if failed := _failures(measured, limits):
+                raise DegenerateClip(f"The {name} overlaps the known-bad clips: it fails {', '.join(failed)}.")
+        for name, measured in (core | known_bad).items():
+            if not _failures(measured, limits):
+                notes.append(tighten(limits, worst_good, name, scores(measured)))
+        caught = {name: _failures(measured, limits) for name, measured in (core | known_bad).items()}
+        caught |= {name: [check] for name, check in broken.items()}
+        for defect in LIBRARY[len(core) :]:
+            caught[defect.name] = _first_failures(defect.clip(frames), frames, limits)
+    return Calibration(
+        limits,
+        worst_good,
+        good={name: round(scores(measured)["ms_ssim"], 4) for name, measured in (harmless | given).items()},
+        bad={name: round(scores(measured)["ms_ssim"], 4) for name, measured in (core | known_bad).items()},
+        exposed={name: checks for name, checks in caught.items() if checks},
+        blind=[name for name, checks in caught.items() if not checks],
+        notes=notes,
+    )
+
+
+class FrameStore(Sequence[Frame]):
+    """Decoded frames in an unnamed temporary file, so that memory does not grow with the golden."""
+
+    def __init__(self, frames: Iterable[Frame]) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.length = 0
+        for frame in frames:
+            self.shape = frame.shape
+            self.file.write(frame.data)
+            self.length += 1
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        frame = np.empty(self.shape, np.uint8)
+        self.file.seek(range(self.length)[index] * frame.size)
+        self.file.readinto(frame.data)
+        return frame
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def _some(checks: list[str]) -> str:
+    return ", ".join(checks[:4]) + (f" and {len(checks) - 4} more" if len(checks) > 4 else "")
+
+
+def _named(kind: str, paths: Iterable[StrPath]) -> dict[str, Path]:
+    """Numbered, since retrains tend to share a file name, and without folders, since the sidecar is committed."""
+    clips = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+    return {f"{kind} clip {number} ({path.name})": path for number, path in enumerate(clips, 1)}
+
+
+def _broken(path: Path, golden: Geometry) -> str | None:
+    """The check that a bad clip fails before its pixels are compared, if any."""
+    try:
+        if mismatches(probe(path), golden):
+            return "geometry"
+        for _ in iter_frames(path):
+            pass
+    except UndecodableVideo:
+        return "decode"
+    return None
+
+
+def _refuse_degenerate(golden: Path, frames: Sequence[Frame]) -> None:
+    measured = measure(frames, None, len(frames))
+    fault = judge.golden_fault(measured.curve("luma_std"), measured.curve("temporal_diff"))
+    if len(frames) == 1:
+        fault = "it has a single frame"
+    if fault:
+        raise DegenerateClip(f"{golden} cannot be a golden: {fault}. Use a clip with a picture that moves.")
+
+
+def _failures(measured: Measurement, limits: dict[str, float]) -> list[str]:
+    return [check.name for check in judge.against_golden(measured, limits) if not check.passed]
+
+
+def _first_failures(clip: Iterator[Frame], golden: Sequence[Frame], limits: dict[str, float]) -> list[str]:
+    measured = measure(clip, golden, len(golden), stop_past=limits)
+    failed = _failures(measured, limits)
+    if measured.frames == len(golden):
+        return failed
+    # The mean MS-SSIM of a part says nothing of the whole.
+    return [name for name in failed if name != "ms_ssim"] if measured.is_past(limits) else ["geometry"]

@@ -1,0 +1,94 @@
+"""Loading a golden, and recording a new one."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oracle import judge, sidecar
+from oracle.checks import MIN_TEMPORAL_DIFF
+from oracle.errors import DegenerateClip
+from oracle.files import StrPath, atomic_path
+from oracle.gate import check, golden_frames, probe_golden, unusable
+from oracle.video import Geometry
+
+if TYPE_CHECKING:
+    from oracle.calibration import Calibration
+
+__all__ = ["DegenerateClip", "Golden", "load_golden", "record"]
+
+
+@dataclass(frozen=True)
+class Golden:
+    path: Path
+    geometry: Geometry
+    provenance: dict[str, Any] | None
+    calibrated: bool
+
+
+def load_golden(path: StrPath) -> Golden:
+    """Raises `OracleError` for any golden that `check` would refuse, so that a job can find out before it starts."""
+    path = Path(path)
+    geometry = probe_golden(path)
+    calibrated = sidecar.read(path)
+    if calibrated:  # its hash shows that this is the video that calibration accepted
+        return Golden(path, geometry, calibrated.provenance, True)
+    from oracle.measure import measure
+
+    measured = measure(golden_frames(path), None, geometry.frames)
+    if fault := judge.golden_fault(measured.curve("luma_std"), measured.curve("temporal_diff")):
+        raise unusable(f"{path} proves nothing, as {fault}.")
+    return Golden(path, geometry, None, False)
+
+
+def record(
+    clip: StrPath, golden_path: StrPath, provenance: dict[str, Any], good: Iterable[StrPath] = ()
+) -> "Calibration":
+    """Install `clip` as the golden, calibrated. Raises `DegenerateClip`, with nothing changed, if it is not fit to be.
+
+    A golden that was there is kept as `<stem>.previous.*`, and `<stem>.review.png` shows the two side by side.
+    """
+    from oracle.calibration import fit
+    from oracle.pictures import review_sheet
+
+    clip, golden = Path(clip), Path(golden_path)
+    previous = golden.with_name(f"{golden.stem}.previous{golden.suffix}")
+    sidecar.replaceable(golden)
+    sidecar.replaceable(previous)
+    _refuse_broken(clip)
+    calibration = fit(clip, good)
+    fresh = calibration.sidecar(clip, provenance)
+    fresh.text()
+    with atomic_path(golden) as staged:
+        shutil.copyfile(clip, staged)
+        if golden.exists():
+            with atomic_path(golden.with_name(f"{golden.stem}.review.png")) as picture:
+                review_sheet({"previous": golden, "new": staged}).save(picture)
+            _copy(golden, previous)
+            if sidecar.sidecar_path(golden).exists():
+                _copy(sidecar.sidecar_path(golden), sidecar.sidecar_path(previous))
+            else:
+                sidecar.sidecar_path(previous).unlink(missing_ok=True)
+        # The sidecar goes first: a crash in between leaves a stale pair, which is refused, not an uncalibrated golden.
+        fresh.write(golden)
+    return calibration
+
+
+def _refuse_broken(clip: Path) -> None:
+    result = check(clip)
+    faults = [each for each in result.failures if each.detail]
+    diffs = result["temporal_diff"].curve
+    # Calm motion or a pause may be recorded. A clip that repeats its frames most of the time may not.
+    if diffs is not None and np.median(diffs[1:]) >= MIN_TEMPORAL_DIFF / 10:
+        faults = [each for each in faults if each.name != "temporal_diff"]
+    if faults:
+        reasons = "; ".join(f"{each.name}: {each.detail}" for each in faults)
+        raise DegenerateClip(f"{clip} is degenerate and was not recorded as the golden ({reasons}). Look at it first.")
+
+
+def _copy(source: Path, target: Path) -> None:
+    with atomic_path(target) as temporary:
+        shutil.copyfile(source, temporary)

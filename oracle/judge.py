@@ -1,0 +1,89 @@
+"""Holds a measurement against limits. Every test is written so that NaN fails it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from oracle.checks import CEILINGS, COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
+from oracle.curves import Measurement
+from oracle.result import Check
+
+_SOLID = "a frame is solid or nearly so"
+_FROZEN = "a frame repeats the one before"
+_STILL_GOLDEN = 0.02
+
+
+def against_golden(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
+    """Every check but `decode` and `geometry`. A flat frame or a pause that the golden has too is no fault."""
+    flatness = np.clip((measured.curve("golden_luma_std") - 1) / 2, 0, MIN_LUMA_STD)
+    scores = measured.curve("ms_ssim")
+    mean, floor = float(scores.mean()), limits["ms_ssim"]
+    unlike = "" if mean >= floor else "the clip is unlike the golden"
+    return [
+        _floor("luma_std", measured.curve("luma_std"), flatness, _SOLID),
+        _temporal_diff(measured, limits["pause"]),
+        Check("ms_ssim", mean >= floor, mean, floor, int(scores.argmin()), detail=unlike, is_floor=True, curve=scores),
+        *(_ceiling(measured, c.name, limits[c.name], c.fault) for c in COMPARISONS if c.name in measured.peaks),
+    ]
+
+
+def alone(measured: Measurement) -> list[Check]:
+    every = np.ones(measured.frames)
+    moved = measured.peaks["movement"]
+    moves = moved.value >= MIN_MOVEMENT or measured.frames == 1
+    return [
+        _floor("luma_std", measured.curve("luma_std"), every * MIN_LUMA_STD, _SOLID),
+        _floor("temporal_diff", measured.curve("temporal_diff"), every * MIN_TEMPORAL_DIFF, _FROZEN, first=1),
+        Check("ms_ssim", True, detail="there is no golden to compare with"),
+        *(_ceiling(measured, name, limit, fault) for name, (limit, fault) in CEILINGS.items()),
+        Check(
+            "movement",
+            moves,
+            moved.value if measured.frames > 1 else None,
+            MIN_MOVEMENT,
+            moved.frame,
+            detail="" if moves else "nothing but noise ever changes",
+            is_floor=True,
+            curve=measured.curve("movement"),
+        ),
+    ]
+
+
+def golden_fault(stds: np.ndarray, diffs: np.ndarray) -> str | None:
+    """Why a golden with these curves would let a broken clip through, if it would."""
+    if stds.max() < MIN_LUMA_STD:
+        return "every frame is solid"
+    if len(diffs) > 1 and diffs[1:].mean() < _STILL_GOLDEN:
+        return "it is frozen"
+    return None
+
+
+def _temporal_diff(measured: Measurement, pause: float) -> Check:
+    diffs, golden = measured.curve("temporal_diff"), measured.curve("golden_temporal_diff")
+    moving = golden[1:] >= pause
+    if moving.any() or not len(moving):
+        return _floor("temporal_diff", diffs, np.append(0, moving * MIN_TEMPORAL_DIFF), _FROZEN, first=1)
+    # A codec may freeze any one pair of so calm a golden, but not the whole clip.
+    mean, floor = float(diffs[1:].mean()), min(float(golden[1:].mean()) / 20, MIN_TEMPORAL_DIFF)
+    detail = "the golden is calm throughout, so this is the mean" if mean >= floor else "the clip is frozen"
+    frame = 1 + int(diffs[1:].argmin())
+    curve = np.append(np.nan, diffs[1:])
+    return Check("temporal_diff", mean >= floor, mean, floor, frame, detail=detail, is_floor=True, curve=curve)
+
+
+def _floor(name: str, values: np.ndarray, floors: np.ndarray, fault: str, first: int = 0) -> Check:
+    if len(values) <= first:
+        return Check(name, True, detail="there is only one frame")
+    values[:first] = floors[:first] = np.nan
+    room = np.where((floors > 0) | np.isnan(values), values - floors, np.inf)
+    frame = first + int(room[first:].argmin())
+    value, floor = float(values[frame]), float(floors[frame])
+    detail = "" if value >= floor else fault
+    return Check(name, value >= floor, value, floor, frame, None, detail, True, values, floors)
+
+
+def _ceiling(measured: Measurement, name: str, limit: float, fault: str) -> Check:
+    value, frame, region = measured.peaks[name]
+    return Check(
+        name, value <= limit, value, limit, frame, region, "" if value <= limit else fault, curve=measured.curve(name)
+    )

@@ -1,0 +1,134 @@
+"""Streams a clip past its golden and keeps a few numbers a frame."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from oracle import kernels
+from oracle.checks import PER_FRAME, PER_SPAN
+from oracle.curves import Measurement
+from oracle.layout import BLOCK
+from oracle.pixels import Difference, Picture, Scanner
+from oracle.standalone import History
+from oracle.statistics import Moment, Reading, Region, Span
+from oracle.threads import ordered_map, worker_count
+from oracle.video import Frame
+
+SPAN_FRAMES = 32
+
+
+def measure(
+    clip: Iterable[Frame], golden: Iterable[Frame] | None, frames: int, stop_past: Mapping[str, float] | None = None
+) -> Measurement:
+    """Measure the frames that both have, of which `frames` are expected.
+
+    With `stop_past`, stop as soon as a statistic is past its limit there: the verdict can no longer change.
+    """
+    pairs = zip(clip, golden, strict=False) if golden is not None else zip_longest(clip, ())
+    first = next(pairs, None)
+    if first is None:
+        return Measurement()
+    height, width = first[0].shape[:2]
+    workers = worker_count(height * width)
+    scanners = [Scanner(height, width) for _ in range(workers + (workers > 1))]
+    meter = _Meter(scanners[0], frames)
+
+    def scan(item: tuple[int, tuple[Frame, Frame | None]]) -> tuple[list[Picture], Difference | None]:
+        return scanners[item[0] % len(scanners)].scan(*item[1])
+
+    with closing(ordered_map(scan, enumerate(chain([first], pairs)), workers)) as scans:
+        for pictures, difference in scans:
+            meter.add(pictures, difference)
+            if stop_past and meter.measurement.is_past(stop_past):
+                return meter.measurement
+    meter.close_span()
+    return meter.measurement
+
+
+class _Meter:
+    """The part that needs the frames in order."""
+
+    def __init__(self, scanner: Scanner, frames: int) -> None:
+        self.measurement = Measurement()
+        self.zoom = scanner.zoom
+        self.lumas = np.zeros_like(scanner.lumas)
+        self.history = History()
+        self.moment: Moment | None = None
+        self.span = _SpanSums(np.zeros(self.lumas.shape[1:], np.float32))
+        spans = max(1, round(frames / SPAN_FRAMES))
+        self.span_ends = {frames * (index + 1) // spans for index in range(spans)}
+
+    def add(self, pictures: list[Picture], difference: Difference | None) -> None:
+        self.measurement.frames += 1
+        stds = []
+        for prefix, picture, previous in zip(("", "golden_"), pictures, self.lumas, strict=False):
+            std, change = kernels.luma_moments(picture.luma, previous)
+            stds.append(std / 3)
+            self._note(f"{prefix}luma_std", Reading(std / 3))
+            self._note(f"{prefix}temporal_diff", Reading(change / 3 if self.measurement.frames > 1 else 0.0))
+        if difference is None:
+            for name, reading in self.history.add(pictures[0], stds[0]).items():
+                self._note(name, reading)
+            return
+        self.moment = Moment(pictures[0], pictures[1], difference, self.moment)
+        self._note("ms_ssim", Reading(difference.ms_ssim))
+        for check in PER_FRAME:
+            self._note(check.name, check.statistic(self.moment))
+        self.span.add(self.moment)
+        if self.measurement.frames in self.span_ends:
+            self.close_span()
+
+    def close_span(self) -> None:
+        if not self.span.sizes:
+            return
+        span = self.span.mean()
+        for check in PER_SPAN:
+            reading = check.statistic(span)
+            self._note(check.name, reading._replace(lag=self.span.lag_of_worst(reading.region)), len(self.span.sizes))
+        self.span.pixel_error[:] = 0
+        self.span = _SpanSums(self.span.pixel_error)
+
+    def _note(self, name: str, reading: Reading, frames: int = 1) -> None:
+        if reading.region:
+            x, y, width, height = reading.region
+            bottom, right = self.lumas.shape[1:]
+            box = (x, y, min(width, right - x), min(height, bottom - y))
+            reading = reading._replace(region=Region(*(-(-side // self.zoom) for side in box)))
+        self.measurement.note(name, reading, frames)
+
+
+@dataclass
+class _SpanSums:
+    pixel_error: np.ndarray
+    sums: dict[str, np.ndarray] = field(default_factory=dict)
+    sizes: list[np.ndarray] = field(default_factory=list)
+    """Each frame's |luma error| per block, to name the worst frame of a region."""
+
+    def add(self, now: Moment) -> None:
+        kernels.add_error(now.clip.luma, now.golden.luma, self.pixel_error)
+        terms = {
+            "error": now.error,
+            "content": now.content[0],
+            "content_squared": now.content[0] ** 2,
+            "content_times_error": now.content[0] * now.error[0],
+            "clip_energy": now.clip.energy,
+            "golden_energy": now.golden.energy,
+            "tone": now.difference.tone,
+        }
+        self.sums = {name: self.sums.get(name, 0) + term for name, term in terms.items()}
+        self.sizes.append(np.abs(now.error[0]))
+
+    def mean(self) -> Span:
+        count = len(self.sizes)
+        means = {name: total / count for name, total in self.sums.items()}
+        return Span(pixel_error=self.pixel_error / (3 * count), **(means | {"tone": self.sums["tone"]}))
+
+    def lag_of_worst(self, region: Region | None) -> int:
+        x, y, width, height = region or Region(0, 0, *self.pixel_error.shape[::-1])
+        rows, columns = self.sizes[0].shape
+        top, left = min(y // BLOCK, rows - 1), min(x // BLOCK, columns - 1)
+        area = np.s_[top : -(-(y + height) // BLOCK), left : -(-(x + width) // BLOCK)]
+        return len(self.sizes) - 1 - int(np.argmax([size[area].sum() for size in self.sizes]))

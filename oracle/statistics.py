@@ -1,0 +1,220 @@
+"""How a clip differs from its golden. Every statistic is 0 for equal clips and grows with the fault.
+
+"Error" is clip minus golden, in levels of 0..255. A codec's error is small, has no direction and hides in detail and
+motion, so most statistics either project the error on a direction or weigh it against what could hide it.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from oracle.layout import BLOCK
+
+if TYPE_CHECKING:
+    from oracle.pixels import Difference, Picture
+
+TILE = 4  # blocks a side
+
+
+class Region(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Reading(NamedTuple):
+    value: float
+    region: Region | None = None
+    lag: int = 0
+    """How many frames before the current one the fault lies."""
+
+
+class Moment:
+    """A frame of the clip beside its golden, and the step that led to each. Maps are per block."""
+
+    def __init__(self, clip: "Picture", golden: "Picture", difference: "Difference", before: "Moment | None") -> None:
+        self.clip, self.golden, self.difference = clip, golden, difference
+        error = clip.blocks - golden.blocks
+        self.offset: np.ndarray = error.mean((1, 2))
+        self.error: np.ndarray = error - self.offset[:, None, None]
+        self.content: np.ndarray = golden.blocks - golden.blocks.mean((1, 2), keepdims=True)
+        before = before or self
+        self.offset_before, self.error_before = before.offset, before.error[0]
+        self.step: np.ndarray = self.content[0] - before.content[0]
+
+
+@dataclass
+class Span:
+    """Means over a run of frames, in which a codec's error fades and a lasting fault does not."""
+
+    pixel_error: np.ndarray
+    """[H, W], in luma."""
+    error: np.ndarray
+    """[3, h, w], less each frame's mean."""
+    content: np.ndarray
+    """[h, w]: the golden's luma, less each frame's mean."""
+    content_squared: np.ndarray
+    content_times_error: np.ndarray
+    clip_energy: np.ndarray
+    golden_energy: np.ndarray
+    tone: np.ndarray
+
+
+def worst_frame(now: Moment) -> Reading:
+    return Reading(1 - now.difference.ms_ssim)
+
+
+def timing(now: Moment) -> Reading:
+    """1 where the clip shows the golden's previous frame now, or showed this frame one too early."""
+    power = _dot(now.step, now.step) + 0.05
+    late, early = -_dot(now.error[0], now.step) / power, _dot(now.error_before, now.step) / power
+    return Reading(max(late, early, 0.0), lag=int(early > late))
+
+
+def motion(now: Moment) -> Reading:
+    """|a - b|^2 / (|a|^2 + |b|^2 + k) of the two clips' steps: 1 where they are unrelated or one stands still."""
+    miss = now.error[0] - now.error_before
+    step = now.step + miss
+    return Reading(_dot(miss, miss) / (_dot(step, step) + _dot(now.step, now.step) + 0.5))
+
+
+def flicker(now: Moment) -> Reading:
+    return Reading(float(np.abs(now.offset - now.offset_before).max()))
+
+
+def brightness(now: Moment) -> Reading:
+    return Reading(abs(float(now.offset[0])))
+
+
+def tint(now: Moment) -> Reading:
+    return Reading(float(np.hypot(*now.offset[1:])))
+
+
+def contrast(now: Moment) -> Reading:
+    """The slope of the luma error against the golden's luma."""
+    return Reading(abs(_dot(now.error[0], now.content[0])) / (_dot(now.content[0], now.content[0]) + 25))
+
+
+def saturation(now: Moment) -> Reading:
+    """The same slope for chroma, as a complex number, so that it holds a turn of hue as well as a gain."""
+    error, chroma = now.error[1:], now.content[1:]
+    turn = (_dot(error[0], chroma[1]) - _dot(error[1], chroma[0])) / 2
+    return Reading(float(np.hypot(_dot(error, chroma), turn)) / (_dot(chroma, chroma) + 10))
+
+
+def colour(now: Moment) -> Reading:
+    return Reading(_dot(now.error[1:], now.error[1:]) ** 0.5)
+
+
+def patch(now: Moment) -> Reading:
+    """The error of each 2x2 blocks, against the detail and motion there."""
+    cover = _windows(np.sqrt(now.golden.energy) + np.abs(now.step), 2)
+    return _worst(np.abs(_windows(now.error, 2)).max(0) / (1 + cover / 16), 2)
+
+
+def speck(now: Moment) -> Reading:
+    """The error of single pixels, against the detail and motion in and around their block."""
+    cover = _dilate(np.sqrt(now.golden.energy) + np.abs(now.step))
+    return _worst(now.difference.peak / (1 + cover / 8), 1)
+
+
+def shift(now: Moment) -> Reading:
+    """In pixels, in the zone where the picture has moved most."""
+    sums = now.difference.displacement
+    height, width = now.golden.luma.shape
+    damping = height * width / sums[0].size
+    moved = np.hypot(sums[0] / (sums[1] + damping), sums[2] / (sums[3] + damping))
+    row, column = divmod(int(moved.argmax()), len(moved))
+    height, width = height // len(moved), width // len(moved)
+    return Reading(float(moved.max()), Region(column * width, row * height, width, height))
+
+
+def blur(now: Moment) -> Reading:
+    """The log of the ratio of gradient energies. Strong edges dominate it, and a codec keeps those."""
+    return Reading(max(0.0, -_energy_gain(now)))
+
+
+def sharpen(now: Moment) -> Reading:
+    return Reading(max(0.0, _energy_gain(now)))
+
+
+def noise(now: Moment) -> Reading:
+    """The mean over blocks of the same log ratio. Flat blocks dominate it, and noise shows there."""
+    return Reading(max(0.0, float(np.log((now.clip.energy + 16) / (now.golden.energy + 16)).mean())))
+
+
+def tile(span: Span) -> Reading:
+    return _worst(np.abs(_windows(span.error, TILE)).max(0), TILE)
+
+
+def frozen_patch(span: Span) -> Reading:
+    """The share of the golden's change over time that a tile of the clip does not follow."""
+    change = _windows(span.content_squared - span.content**2, TILE)
+    lost = _windows(span.content * span.error[0] - span.content_times_error, TILE)
+    return _worst(np.abs(lost) / (change + 4), TILE)
+
+
+def smudge(span: Span) -> Reading:
+    """Detail lost or gained in one part of the picture."""
+    clip, golden = _windows(span.clip_energy, 2 * TILE), _windows(span.golden_energy, 2 * TILE)
+    return _worst(np.abs(np.log((clip + 16) / (golden + 16))), 2 * TILE)
+
+
+def seam(span: Span) -> Reading:
+    """The largest step in the mean error from one row, or one column, to the next."""
+    height, width = span.pixel_error.shape
+    rows, columns = (np.abs(np.diff(span.pixel_error.mean(axis))) for axis in (1, 0))
+    if rows.max() > columns.max():
+        return Reading(float(rows.max()), Region(0, int(rows.argmax()), width, 2))
+    return Reading(float(columns.max()), Region(int(columns.argmax()), 0, 2, height))
+
+
+def pattern(span: Span) -> Reading:
+    """The amplitude of the error's strongest wave of 32 px or shorter."""
+    height, width = span.pixel_error.shape
+    spectrum = np.abs(np.fft.rfft2(span.pixel_error, norm="forward"))
+    slow = np.abs(np.fft.fftfreq(height)) < 1 / 32
+    spectrum[slow, : -(-width // 32)] = 0
+    return Reading(2 * float(spectrum.max()))
+
+
+def tone(span: Span) -> Reading:
+    """The part of the error that the golden's level alone predicts: a tone curve, clipping, banding."""
+    count, total = span.tone[..., 0], span.tone[..., 1]
+    total = total - count * total.sum(1, keepdims=True) / count.sum(1, keepdims=True)
+    return Reading(float(np.sqrt((total**2 / (count + 10)).sum(1) / count.sum(1)).max()))
+
+
+def _energy_gain(now: Moment) -> float:
+    return float(np.log((now.clip.energy.mean() + 4) / (now.golden.energy.mean() + 4)))
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """The mean of a * b. Not `np.dot`, which would wake a pool of BLAS threads."""
+    return float((a * b).sum()) / a.size
+
+
+def _windows(blocks: np.ndarray, side: int) -> np.ndarray:
+    """The mean of every `side` x `side` square in the last two axes."""
+    height, width = blocks.shape[-2:]
+    down, across = min(side, height), min(side, width)
+    rows = reduce(np.add, (blocks[..., i : height - down + 1 + i, :] for i in range(down)))
+    return reduce(np.add, (rows[..., j : width - across + 1 + j] for j in range(across))) / (down * across)
+
+
+def _dilate(blocks: np.ndarray) -> np.ndarray:
+    """The maximum of every block and its eight neighbours."""
+    for _ in range(2):
+        grown = blocks.copy()
+        np.maximum(grown[1:], blocks[:-1], out=grown[1:])
+        np.maximum(grown[:-1], blocks[1:], out=grown[:-1])
+        blocks = grown.T
+    return blocks
+
+
+def _worst(windows: np.ndarray, side: int) -> Reading:
+    row, column = divmod(int(windows.argmax()), windows.shape[1])
+    return Reading(float(windows[row, column]), Region(column * BLOCK, row * BLOCK, side * BLOCK, side * BLOCK))
