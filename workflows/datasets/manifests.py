@@ -1,0 +1,178 @@
+"""A raw dataset, in any layout, as a list of clips and captions. It decodes nothing and writes nothing."""
+
+import hashlib
+import json
+import logging
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from workflows.datasets.layouts import Manifest, Search
+from workflows.datasets.paths import Finder
+from workflows.datasets.tables import Listed
+from workflows.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+SIDECARS = "a caption file beside each clip"
+LAYOUTS = (
+    "A dataset has one of: videos2caption.json; a CSV or JSON Lines table with a path and a caption column; "
+    "videos.txt with prompt.txt; or clip.txt beside each clip.mp4."
+)
+REASONS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    path: Path
+    caption: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    id: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.id}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    layout: str
+    entries: list[Entry]
+    skipped: list[Skipped]
+
+    def fingerprint(self) -> str:
+        """A hash of the clips' bytes and their captions, whatever their names, order, layout or location."""
+        try:
+            pairs = sorted((file_digest(entry.path), entry.caption) for entry in self.entries)
+        except OSError as error:
+            raise Refusal(f"{error.filename} cannot be read: {error.strerror}.") from error
+        return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
+
+
+class Located(NamedTuple):
+    row: Listed
+    path: Path | None
+
+
+def read_dataset(root: Path) -> Dataset:
+    """Read the dataset in the folder `root`, or the one that the manifest file `root` lists."""
+    root = Path(os.path.abspath(Path(root).expanduser()))
+    if not os.path.exists(root):
+        raise Refusal(f"The dataset {root} does not exist. {LAYOUTS}")
+    search = Search()
+    groups = [search.named(root)] if root.is_file() else list(search.manifests(root))
+    folder = root.parent if root.is_file() else root
+    if any(groups):
+        layout = ", ".join(dict.fromkeys(group[0].layout for group in groups))
+        located = [clip for group in groups for clip in _agreed(group, folder)]
+    else:
+        layout = SIDECARS
+        located = [
+            Located(row, Path(row.path) if os.path.isfile(row.path) else None) for row in search.sidecars(folder)
+        ]
+        if not any(clip.row.caption for clip in located):
+            if search.near_misses:
+                raise search.near_misses[0]
+            if located:
+                raise Refusal(f"No clip in {folder} has a caption, and no manifest lists them. {LAYOUTS}")
+            raise Refusal(f"{folder} holds no clips and no manifest. {LAYOUTS}")
+        for near_miss in search.near_misses[:1]:
+            log.warning("Reading the caption file beside each clip, because of this: %s", near_miss)
+    return _dataset(folder, layout, located)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def nothing_usable(root: Path, skipped: Sequence[Skipped], way_out: str) -> Refusal:
+    reasons = [f"  {skip}" for skip in skipped[:REASONS_SHOWN]]
+    if len(skipped) > REASONS_SHOWN:
+        reasons.append(f"  and {len(skipped) - REASONS_SHOWN} more")
+    return Refusal("\n".join([f"The dataset {root} has no usable clip:", *reasons, way_out]))
+
+
+def _agreed(manifests: list[Manifest], root: Path) -> list[Located]:
+    """What the manifests of one folder list, provided that they all list the same."""
+    first, *others = (_locate(manifest, root) for manifest in manifests)
+    for manifest, other in zip(manifests[1:], others, strict=True):
+        for ours, theirs in ((first, other), (other, first)):
+            known = {(clip.path, clip.row.caption) for clip in theirs}
+            if lone := next((clip for clip in ours if clip.path and (clip.path, clip.row.caption) not in known), None):
+                raise Refusal(
+                    f"The dataset is ambiguous: {manifests[0].file} and {manifest.file} disagree, first at "
+                    f"{lone.row.where} ({lone.row.path}). Remove one, or give the file to use in place of its folder."
+                )
+    return first
+
+
+def _locate(manifest: Manifest, root: Path) -> list[Located]:
+    folder = manifest.file.parent
+    clip_folders = [folder / name for name in sorted(os.listdir(folder)) if name.casefold() == "videos"]
+    is_fastvideo = manifest.file.name.casefold().startswith("videos2caption")
+    finder = Finder([*clip_folders, folder, root] if is_fastvideo else [folder, *clip_folders, root])
+    located = [Located(row, finder.find(row.path) if row.path else None) for row in manifest.rows]
+    if finder.relocated:
+        log.info("%s: %d paths lead elsewhere, and were found under %s.", manifest.file, finder.relocated, root)
+    return located
+
+
+def _dataset(root: Path, layout: str, located: list[Located]) -> Dataset:
+    usable: dict[tuple[Path, str], str] = {}
+    skipped = []
+    for row, path in located:
+        if not row.path:
+            reason = "the row names no clip"
+        elif path is None:
+            reason = "the file is missing"
+        elif not os.access(path, os.R_OK):
+            reason = "the file cannot be read: permission denied"
+        elif not row.caption:
+            reason = "no caption"
+        elif row.caption != _printable(row.caption):
+            reason = "the caption is not valid Unicode"
+        elif (path, row.caption) in usable:
+            reason = f"it repeats {usable[path, row.caption]}"
+        else:
+            usable[path, row.caption] = _relative(row.where, root)
+            continue
+        name = _relative(row.path, root) or "(no path)"
+        skipped.append(Skipped(name, f"{reason} ({_relative(row.where, root)})"))
+    if not usable:
+        if located and not any(clip.row.caption for clip in located):
+            raise nothing_usable(root, skipped, "No clip has a caption. Write one for each.")
+        raise nothing_usable(root, skipped, f"Correct {layout}. Paths count from its folder, or from videos/ there.")
+    ids = _ids(list(usable))
+    return Dataset(root, layout, [Entry(ids[clip], *clip) for clip in usable], skipped)
+
+
+def _ids(clips: list[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
+    """Paths from the folder that holds all the clips, so that `videos/` or `train/` makes no difference."""
+    top = os.path.commonpath([path.parent for path, _ in clips])
+    ids = {}
+    uses: Counter[str] = Counter()
+    for path, caption in sorted(clips):
+        name = unicodedata.normalize("NFC", _printable(path.relative_to(top).as_posix()))
+        uses[name] += 1
+        ids[path, caption] = name if uses[name] == 1 else f"{name}#{uses[name]}"
+    if repeated := [name for name, count in uses.items() if count > 1]:
+        log.warning("Clips with more than one caption give a row for each: %s", ", ".join(repeated[:REASONS_SHOWN]))
+    return ids
+
+
+def _relative(text: str, root: Path) -> str:
+    return _printable(text.removeprefix(f"{root}{os.sep}"))
+
+
+def _printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()

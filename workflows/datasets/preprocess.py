@@ -1,0 +1,262 @@
+"""From a raw dataset to Parquet. Only what is new is encoded, the ranks share the work, and a kill loses none of it."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from oracle.files import write_text
+from workflows.datasets.account import Account, write_contact_sheet
+from workflows.datasets.clips import (
+    DECODER,
+    DECODING_VERSION,
+    Frames,
+    UnreadableClip,
+    UnusableClip,
+    first_usable,
+    load_clip,
+    way_out,
+)
+from workflows.datasets.folder import CONTACT_SHEET, INDEX, VALIDATION_PROMPTS, WORK, Index, check_output, read_index
+from workflows.datasets.manifests import Dataset, Entry, Skipped, file_digest, nothing_usable
+from workflows.datasets.shards import Cache, Planned, content_key, plan_shards, save_pending
+from workflows.errors import Refusal, RunError
+from workflows.geometry import Geometry
+from workflows.progress import Progress
+from workflows.runtime.world import World
+
+__all__ = ["Account", "Encoders", "check_output", "preprocess"]
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SKIPS_LOGGED = 50
+
+
+class Encoders(Protocol):
+    """Each key changes whenever its encoder's output would. Each model is in memory only while its context is open."""
+
+    @property
+    def video_key(self) -> str: ...
+
+    @property
+    def text_key(self) -> str: ...
+
+    def video(self) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+        """[3, T, H, W] float32 in -1..1, on the CPU -> the unscaled latent [C, T, H, W]."""
+
+    def text(self) -> AbstractContextManager[Callable[[str], Tensor]]:
+        """A caption -> [tokens + 1, D]."""
+
+
+def preprocess(dataset: Dataset, out: Path, geometry: Geometry, encoders: Encoders, world: World) -> Account:
+    """Bring `out` up to date with `dataset`. Every rank calls this, and every rank gets the account."""
+    with ExitStack() as held:
+        _on_main(world, lambda: check_output(out, dataset.root))
+        index = _on_main(world, lambda: held.enter_context(_claim(out)))
+        return _Run(dataset, out, geometry, encoders, world, index).run()
+
+
+@contextmanager
+def _claim(out: Path) -> Iterator[Index]:
+    """Hold `out` against other runs. The system releases the lock however the process ends."""
+    (out / WORK).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / WORK / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise Refusal(
+            f"Another run is preprocessing into {out}. "
+            "Wait for it, or set KANDINSKY5_OVERFIT_OUTPUT_DIR to another folder."
+        ) from error
+    try:
+        yield read_index(out) or Index()
+    finally:
+        lock.release()
+
+
+def _on_all(world: World, work: Callable[[], T]) -> list[T]:
+    """Every rank's result. An error that we can name is raised on every rank, so that none is left waiting."""
+    outcome: T | RunError
+    try:
+        outcome = work()
+    except RunError as error:
+        outcome = error
+    except OSError as error:
+        outcome = RunError(
+            f"Preprocessing stopped: {error}. What was encoded is kept: put that right and run it again."
+        )
+        outcome.__cause__ = error
+    results = []
+    for result in world.gather(outcome):
+        if isinstance(result, RunError):
+            raise result
+        results.append(result)
+    return results
+
+
+def _on_main(world: World, work: Callable[[], T]) -> T:
+    return _on_all(world, lambda: [work()] if world.is_main else [])[0][0]
+
+
+class _Run:
+    def __init__(
+        self, dataset: Dataset, out: Path, geometry: Geometry, encoders: Encoders, world: World, index: Index
+    ) -> None:
+        self.dataset, self.out, self.geometry = dataset, out, geometry
+        self.encoders, self.world, self.index = encoders, world, index
+        self.video_key, self.text_key = encoders.video_key, encoders.text_key
+        remembered = index.unusable if index.decoder == DECODER else {}
+        self.unusable = {key: UnusableClip(reason) for key, reason in remembered.items()}
+
+    def run(self) -> Account:
+        world = self.world
+        shares = _on_all(world, lambda: [self._keyed(entry) for entry in self._share(self.dataset.entries)])
+        by_id = {row.id: row for share in shares for row in share}
+        rows = [by_id[entry.id] for entry in self.dataset.entries]
+
+        missing = _on_main(world, lambda: self._begin(rows))
+        clips = {row.latent_key: entry for row, entry in zip(rows, self.dataset.entries, strict=True)}
+        new_clips = [(key, entry) for key, entry in clips.items() if key in missing]
+        for failures in _on_all(world, lambda: self._encode_clips(self._share(new_clips))):
+            self.unusable |= failures
+        kept = [row for row in rows if row.latent_key not in self.unusable]
+        captions = {row.text_key: row.caption for row in kept}
+        new_captions = [(key, caption) for key, caption in captions.items() if key in missing]
+        _on_all(world, lambda: self._encode_captions(self._share(new_captions)))
+
+        skipped = [
+            Skipped(row.id, self.unusable[row.latent_key].reason) for row in rows if row.latent_key in self.unusable
+        ]
+        skipped += self.dataset.skipped
+        if not kept:
+            raise nothing_usable(self.dataset.root, skipped, way_out(self.geometry))
+        latents = {row.latent_key for row in kept}
+        account = Account(
+            found=len(rows) + len(self.dataset.skipped),
+            kept=len(kept),
+            skipped=skipped,
+            clips_encoded=len(latents & missing),
+            clips_cached=len(latents - missing),
+            captions_encoded=len(new_captions),
+            captions_cached=len(captions) - len(new_captions),
+        )
+        _on_main(world, lambda: self._finish(rows, kept, account))
+        return account
+
+    def _share(self, items: list[T]) -> list[T]:
+        return items[self.world.rank :: self.world.size]
+
+    def _keyed(self, entry: Entry) -> Planned:
+        size = (self.geometry.num_frames, self.geometry.height, self.geometry.width, float(self.geometry.fps))
+        latent_key = content_key("video", self.video_key, DECODING_VERSION, size, file_digest(entry.path))
+        return Planned(entry.id, entry.caption, latent_key, content_key("text", self.text_key, entry.caption))
+
+    def _begin(self, rows: list[Planned]) -> set[str]:
+        """The keys that have to be encoded."""
+        self.cache = Cache(self.out, self.index.shards)
+        candidates = [row for row in rows if row.latent_key not in self.unusable]
+        missing = {key for row in candidates for key in (row.latent_key, row.text_key) if key not in self.cache}
+        if all(row.latent_key in missing for row in candidates):
+            first_usable(self.dataset, self.geometry)  # Refuses while the earlier data is still whole.
+        if missing:
+            self._mark_unfinished()
+        return missing
+
+    def _mark_unfinished(self) -> None:
+        if self.index.finished or not (self.out / INDEX).exists():
+            self.index.finished = False
+            self.index.write(self.out)
+
+    def _encode_clips(self, clips: list[tuple[str, Entry]]) -> dict[str, UnusableClip]:
+        unusable: dict[str, UnusableClip] = {}
+        if not clips:
+            return unusable
+        with ExitStack() as stack, Progress("Encoding clips", len(clips), enabled=self.world.is_main) as progress:
+            encode = None
+            for (key, entry), clip in zip(clips, _decode_ahead([e for _, e in clips], self.geometry), strict=True):
+                if isinstance(clip, UnusableClip):
+                    unusable[key] = clip
+                else:
+                    encode = encode or stack.enter_context(self.encoders.video())
+                    pixels = torch.from_numpy(clip).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
+                    with torch.no_grad():
+                        self._save(key, encode(pixels), f"the clip {entry.id}")
+                progress.advance()
+        return unusable
+
+    def _encode_captions(self, captions: list[tuple[str, str]]) -> None:
+        if not captions:
+            return
+        progress = Progress("Encoding captions", len(captions), enabled=self.world.is_main)
+        with self.encoders.text() as encode, progress, torch.no_grad():
+            for key, caption in captions:
+                self._save(key, encode(caption), f"the caption {caption!r}")
+                progress.advance()
+
+    def _save(self, key: str, tensor: Tensor, source: str) -> None:
+        if not tensor.isfinite().all():
+            raise RunError(f"The encoder gave NaN or infinity for {source}. Check its weights and its precision.")
+        save_pending(self.out, key, tensor.detach().float().cpu().contiguous().numpy())
+
+    def _finish(self, rows: list[Planned], kept: list[Planned], account: Account) -> None:
+        out, plan = self.out, plan_shards(kept)
+        cache = self.cache
+        cache.find_pending()
+        if any(row.latent_key not in cache or row.text_key not in cache for row in kept):
+            raise RunError(
+                f"What other ranks wrote to {out} is not there for rank 0. Use a folder that all nodes share."
+            )
+        if not (self.index.finished and cache.holds(plan) and (out / CONTACT_SHEET).exists()):
+            self._mark_unfinished()
+            cache.pack(plan, self.geometry)
+            ids = {row.id for row in kept}
+            entries = sorted((entry for entry in self.dataset.entries if entry.id in ids), key=lambda entry: entry.id)
+            write_contact_sheet(out / CONTACT_SHEET, entries, self.geometry)
+        prompts = {"data": [{"caption": caption} for caption in dict.fromkeys(row.caption for row in kept)]}
+        write_text(out / VALIDATION_PROMPTS, json.dumps(prompts, indent=1) + "\n")
+        failures = {row.latent_key: self.unusable[row.latent_key] for row in rows if row.latent_key in self.unusable}
+        replace(
+            self.index,
+            finished=True,
+            video_key=self.video_key,
+            text_key=self.text_key,
+            shards={name: (out / name).stat().st_size for name in plan},
+            unusable={key: error.reason for key, error in failures.items() if not isinstance(error, UnreadableClip)},
+            decoder=DECODER,
+            account=account.to_dict(),
+        ).write(out)
+
+        for skip in account.skipped[:SKIPS_LOGGED]:
+            log.warning("Skipped %s", skip)
+        if len(account.skipped) > SKIPS_LOGGED:
+            log.warning("%s lists all %d skipped clips.", out / INDEX, len(account.skipped))
+        log.info("%s", account)
+        log.info("What the model will see: %s", out / CONTACT_SHEET)
+
+
+def _decode_ahead(entries: list[Entry], geometry: Geometry) -> Iterator[Frames | UnusableClip]:
+    """Each clip, or why it is unusable. The next one is decoded while the caller encodes this one."""
+
+    def load(entry: Entry) -> Frames | UnusableClip:
+        try:
+            return load_clip(entry.path, geometry)
+        except UnusableClip as error:
+            return type(error)(error.reason)  # Without the traceback, which would keep the frames alive.
+
+    with ThreadPoolExecutor(1) as pool:
+        current = pool.submit(load, entries[0])
+        for entry in entries[1:]:
+            upcoming = pool.submit(load, entry)
+            yield current.result()
+            current = upcoming
+        yield current.result()

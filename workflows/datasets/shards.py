@@ -1,0 +1,185 @@
+"""Parquet shards that are their own cache.
+
+Each shard's footer holds the content keys of its rows, so a tensor is stored once and found again by its key.
+A newly encoded tensor waits in a file of its own until its shard is written.
+"""
+
+import hashlib
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oracle.files import atomic_path
+from workflows.datasets.folder import FORMAT_VERSION, SHARD_NAME, WORK, split_parquet
+from workflows.datasets.schema import LATENT, SCHEMA, TEXT, Array, from_cells, tensor_fields, to_cells
+from workflows.errors import RunError
+from workflows.geometry import Geometry
+
+log = logging.getLogger(__name__)
+
+FOOTER_KEY = b"distillgate"
+MIN_ROWS, MAX_ROWS, CUT_ODDS = 16, 64, 16
+WORK_FILE = re.compile(r"[0-9a-f]{32}\.npy|shard\.partial|\.tmp-[0-9a-f]+\.(npy|partial)")
+
+
+class Planned(NamedTuple):
+    id: str
+    caption: str
+    latent_key: str
+    text_key: str
+
+
+def content_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def plan_shards(rows: Sequence[Planned]) -> dict[str, list[Planned]]:
+    """File name -> rows, sorted by id. Ids decide where shards end, so a new clip changes only the shards near it."""
+    groups: list[list[Planned]] = [[]]
+    for row in sorted(rows):
+        group = groups[-1]
+        group.append(row)
+        if len(group) == MAX_ROWS or (len(group) >= MIN_ROWS and int(content_key(row.id), 16) % CUT_ODDS == 0):
+            groups.append([])
+    return {f"data_{number:05d}-{content_key(*rows)[:16]}.parquet": rows for number, rows in enumerate(groups) if rows}
+
+
+def save_pending(out: Path, key: str, array: Array) -> None:
+    with atomic_path(out / WORK / f"{key}.npy") as temporary, temporary.open("wb") as file:
+        np.save(file, array, allow_pickle=False)
+
+
+class Cache:
+    """The tensors that `out` holds, by key. `sizes` are those of the shards when they were written, where known."""
+
+    def __init__(self, out: Path, sizes: dict[str, int]) -> None:
+        self.out = out
+        self._shards: dict[Path, list[list[str]]] = {}
+        self._damaged = []
+        self._open: tuple[Path, pq.ParquetFile] | None = None
+        for file in split_parquet(out)[0]:
+            keys = _footer_keys(file)
+            if keys is None or sizes.get(file.name) not in (None, file.stat().st_size):
+                self._damaged.append(file)
+            else:
+                self._shards[file] = keys
+        self._places = self._locate()
+        self.find_pending()
+
+    def find_pending(self) -> None:
+        self._pending = {file.stem for file in (self.out / WORK).glob("[0-9a-f]" * 32 + ".npy")}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places or key in self._pending
+
+    def holds(self, plan: dict[str, list[Planned]]) -> bool:
+        return not self._damaged and {file.name for file in self._shards} == set(plan)
+
+    def pack(self, plan: dict[str, list[Planned]], geometry: Geometry) -> None:
+        """Make the shards those of `plan`. A tensor's old copy goes right after its last use."""
+        for file in self._damaged:
+            log.warning("%s was damaged or altered, so its rows were made again.", file)
+            file.unlink()
+        reusable = {_digest(file.name): file for file in self._shards}
+        for name in plan:
+            if (file := reusable.get(_digest(name))) and self.out / name not in self._shards:
+                self._shards[file.replace(self.out / name)] = self._shards.pop(file)
+        self._places = self._locate()
+        to_write = {name: rows for name, rows in plan.items() if self.out / name not in self._shards}
+        uses = Counter(key for rows in to_write.values() for key in _keys(rows))
+        stale = {file for file in self._shards if file.name not in plan}
+        file_uses = Counter(self._places[key][0] for key in uses.elements() if key in self._places)
+        _remove(file for file in stale if not file_uses[file])
+        for name, rows in to_write.items():
+            self._write(self.out / name, rows, geometry)
+            for key in _keys(rows):
+                uses[key] -= 1
+                if key in self._places:
+                    file = self._places[key][0]
+                    file_uses[file] -= 1
+                    if file in stale and not file_uses[file]:
+                        file.unlink()
+                elif not uses[key]:
+                    (self.out / WORK / f"{key}.npy").unlink()
+        self._open = None
+        _remove(file for file in (self.out / WORK).iterdir() if WORK_FILE.fullmatch(file.name))
+
+    def _locate(self) -> dict[str, tuple[Path, int]]:
+        return {
+            key: (file, row) for file, rows in self._shards.items() for row, keys in enumerate(rows) for key in keys
+        }
+
+    def _load(self, key: str, prefix: str) -> Array:
+        file, row = self._places.get(key, (self.out / WORK / f"{key}.npy", None))
+        try:
+            if row is None:
+                return np.load(file, allow_pickle=False)
+            if self._open is None or self._open[0] != file:
+                self._open = file, pq.ParquetFile(file, page_checksum_verification=True)
+            return from_cells(
+                self._open[1].read_row_group(row, list(tensor_fields(prefix)), use_threads=False), 0, prefix
+            )
+        except (OSError, EOFError, ValueError, pa.ArrowException) as error:
+            raise RunError(f"{file} is damaged ({error}). Delete it and preprocess again.") from error
+
+    def _write(self, file: Path, rows: list[Planned], geometry: Geometry) -> None:
+        footer: dict[str, object] = {"version": FORMAT_VERSION, "keys": [[r.latent_key, r.text_key] for r in rows]}
+        values = hashlib.sha256()
+        # Not named .parquet until it is whole: other loaders take every such file, hidden or not.
+        partial = self.out / WORK / "shard.partial"
+        options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        with (
+            atomic_path(partial) as temporary,
+            pq.ParquetWriter(temporary, SCHEMA, write_page_checksum=True, **options) as writer,
+        ):
+            for row in rows:
+                cells = {
+                    "id": row.id,
+                    **to_cells(LATENT, self._load(row.latent_key, LATENT)),
+                    **to_cells(TEXT, self._load(row.text_key, TEXT)),
+                    "file_name": row.id,
+                    "caption": row.caption,
+                    "media_type": "video",
+                    "width": geometry.width,
+                    "height": geometry.height,
+                    "num_frames": geometry.num_frames,
+                    "duration_sec": geometry.num_frames / geometry.fps,
+                    "fps": float(geometry.fps),
+                }
+                values.update(cells[f"{LATENT}_bytes"])
+                values.update(cells[f"{TEXT}_bytes"])
+                # A row group for each row: reading one sample reads nothing else.
+                writer.write_table(pa.Table.from_pylist([cells], SCHEMA))
+            writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer | {"sha256": values.hexdigest()})})
+        partial.replace(file)
+
+
+def _keys(rows: list[Planned]) -> list[str]:
+    return [key for row in rows for key in (row.latent_key, row.text_key)]
+
+
+def _digest(name: str) -> str:
+    match = SHARD_NAME.fullmatch(name)
+    return match["digest"] if match else name
+
+
+def _remove(files: Iterator[Path]) -> None:
+    for file in list(files):
+        file.unlink(missing_ok=True)
+
+
+def _footer_keys(file: Path) -> list[list[str]] | None:
+    try:
+        metadata = pq.read_metadata(file)
+        keys = json.loads(metadata.metadata[FOOTER_KEY])["keys"]
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+        return None
+    return keys if metadata.num_rows == metadata.num_row_groups == len(keys) else None

@@ -1,0 +1,227 @@
+"""Preprocessed rows, read lazily: our shards, or Parquet as FastVideo wrote it."""
+
+import hashlib
+import logging
+import os
+from bisect import bisect_right
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from workflows.datasets.folder import INDEX, Index, is_foreign, read_index, split_parquet
+from workflows.datasets.schema import LATENT, SCHEMA, TEXT, from_cells, tensor_fields
+from workflows.errors import Refusal, RunError
+from workflows.geometry import Geometry
+
+__all__ = ["EncoderKeys", "Row", "Store", "is_foreign"]
+
+log = logging.getLogger(__name__)
+
+MIB = 2**20
+CACHE_BYTES = 16 * MIB
+OPEN_FILES = 8
+SLOW_GROUP_BYTES = 256 * MIB
+HASH_WHOLE_BYTES = 256 * MIB
+SAMPLES, SAMPLE_BYTES = 16, 4096
+TENSOR_COLUMNS = [*tensor_fields(LATENT), *tensor_fields(TEXT)]
+DESCRIPTION_COLUMNS = ["id", "caption", f"{LATENT}_shape", f"{TEXT}_shape", "width", "height", "num_frames", "fps"]
+READ_ERRORS = (OSError, ValueError, pa.ArrowException)
+# Every video VAE that FastVideo preprocesses with turns 4k + 1 frames into k + 1.
+FRAMES_PER_LATENT = 4
+
+
+class Row(NamedTuple):
+    id: str
+    caption: str
+    latent: Tensor  # [C, T, H, W], float32, unscaled
+    text: Tensor  # [tokens + 1, D], float32
+
+
+class EncoderKeys(NamedTuple):
+    video: str
+    text: str
+
+
+class Group(NamedTuple):
+    """A Parquet row group, the least that can be read."""
+
+    file: Path
+    number: int
+    first_row: int
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        self._files, index = _finished_files(self.folder)
+        self.encoder_keys = EncoderKeys(index.video_key, index.text_key) if index else None
+        self.ids: list[str] = []
+        self.captions: list[str] = []
+        self.geometries: list[Geometry] = []
+        self.latent_shapes: set[tuple[int, ...]] = set()
+        self.text_widths: set[int] = set()
+        self._groups: list[Group] = []
+        self._open: OrderedDict[Path, pq.ParquetFile] = OrderedDict()
+        self._cached: OrderedDict[Group, tuple[pa.Table, int]] = OrderedDict()
+        self._cached_bytes = 0
+        self._largest_group = 0
+        for file in self._files:
+            try:
+                self._describe(file)
+            except READ_ERRORS as error:
+                raise Refusal(f"{file} is not readable Parquet ({error}). Delete it and preprocess again.") from error
+        if not self.ids:
+            raise Refusal(f"The Parquet files in {folder} have no rows. Preprocess a dataset into another folder.")
+        if self._largest_group > SLOW_GROUP_BYTES:
+            log.warning(
+                "Reading one row of %s reads its whole row group, up to %d MiB. Smaller groups would train faster.",
+                folder,
+                self._largest_group // MIB,
+            )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Row:
+        """The tensors are the caller's own: changing them changes no later read."""
+        index = range(len(self))[index]
+        group = self._groups[bisect_right(self._groups, index, key=lambda group: group.first_row) - 1]
+        try:
+            table = self._table(group)
+            latent, text = (torch.from_numpy(from_cells(table, index - group.first_row, p)) for p in (LATENT, TEXT))
+        except READ_ERRORS as error:
+            raise RunError(
+                f"The sample {self.ids[index]} cannot be read from {group.file} ({error}). "
+                "Delete that file if it is still there, and preprocess again."
+            ) from error
+        return Row(self.ids[index], self.captions[index], latent, text)
+
+    def fingerprint(self) -> str:
+        """A hash of the files' content, wherever they lie.
+
+        Of a large store it reads the footers, where our shards carry a hash of their tensors, and evenly spaced blocks.
+        """
+        digest = hashlib.sha256(repr((self.ids, self.captions)).encode("utf-8", "backslashreplace"))
+        is_small = sum(file.stat().st_size for file in self._files) <= HASH_WHOLE_BYTES
+        for path in self._files:
+            with path.open("rb") as file:
+                if is_small:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                    continue
+                size = file.seek(-8, os.SEEK_END)
+                file.seek(size - int.from_bytes(file.read(4), "little"))
+                digest.update(file.read())
+                for sample in range(SAMPLES):
+                    file.seek(size * sample // SAMPLES)
+                    digest.update(file.read(SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def _describe(self, path: Path) -> None:
+        file = self._file(path)
+        _check_schema(path, file.schema_arrow)
+        first_row = len(self.ids)
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            if group.num_rows:
+                self._groups.append(Group(path, number, first_row))
+                first_row += group.num_rows
+                self._largest_group = max(self._largest_group, group.total_byte_size)
+        for number, row in enumerate(file.read(DESCRIPTION_COLUMNS, use_threads=False).to_pylist()):
+            name = row["id"] or f"{path.name} row {number}"
+            latent, text = row[f"{LATENT}_shape"] or [], row[f"{TEXT}_shape"] or []
+            if len(latent) != 4 or len(text) != 2 or not all(latent + text):
+                raise Refusal(
+                    f"{path}: the sample {name} has a latent of shape {latent} and a text embedding of shape {text}, "
+                    "where [C, T, H, W] and [tokens + 1, D] are needed. Preprocess the raw clips into another folder."
+                )
+            if empty := [column for column in ("width", "height", "num_frames", "fps") if row[column] is None]:
+                raise Refusal(
+                    f"{path}: the sample {name} has no {empty[0]}. Preprocess the raw clips into another folder."
+                )
+            self.ids.append(str(name))
+            self.captions.append(row["caption"] or "")
+            self.latent_shapes.add(tuple(latent))
+            self.text_widths.add(text[1])
+            geometry = Geometry(row["height"], row["width"], row["num_frames"], row["fps"])
+            if self.encoder_keys is None:
+                geometry = _as_meant(geometry, latent)
+            if geometry not in self.geometries:
+                self.geometries.append(geometry)
+
+    def _file(self, path: Path) -> pq.ParquetFile:
+        if path not in self._open:
+            self._open[path] = pq.ParquetFile(path, page_checksum_verification=True)
+            if len(self._open) > OPEN_FILES:
+                self._open.popitem(last=False)[1].close()
+        self._open.move_to_end(path)
+        return self._open[path]
+
+    def _table(self, group: Group) -> pa.Table:
+        if group not in self._cached:
+            table = self._file(group.file).read_row_group(group.number, TENSOR_COLUMNS, use_threads=False)
+            self._cached[group] = table, table.nbytes
+            self._cached_bytes += table.nbytes
+            while self._cached_bytes > CACHE_BYTES and len(self._cached) > 1:
+                self._cached_bytes -= self._cached.popitem(last=False)[1][1]
+        self._cached.move_to_end(group)
+        return self._cached[group][0]
+
+
+def _finished_files(folder: Path) -> tuple[list[Path], Index | None]:
+    """The files in the order of their rows, and our index if they are ours."""
+    way_out = "Run `python -m workflows.preprocess` with the same recipe and keys"
+    index = read_index(folder)
+    ours, foreign = split_parquet(folder)
+    if ours and foreign:
+        raise Refusal(f"{folder} holds both our shards and other Parquet, such as {foreign[0]}. Move one kind away.")
+    if foreign:
+        for inner in {file.parent for file in foreign} - {folder}:
+            if (inner / INDEX).exists():
+                _finished_files(inner)
+        return foreign, None
+    if index is None:
+        raise Refusal(f"{folder} holds no preprocessed data. {way_out}.")
+    if not index.finished:
+        raise Refusal(f"Preprocessing into {folder} has not finished. {way_out}: it continues where it stopped.")
+    files = [folder / name for name in index.shards]
+    if lost := set(files) - set(ours):
+        raise Refusal(f"The shard {min(lost)} is missing. {way_out}: it makes only that one again.")
+    return files, index
+
+
+def _check_schema(path: Path, schema: pa.Schema) -> None:
+    def kind(arrow_type: Any) -> str:
+        """Tools that copy Parquet change widths, as from binary to large_binary, but not kinds."""
+        if pa.types.is_dictionary(arrow_type):
+            return kind(arrow_type.value_type)
+        if hasattr(arrow_type, "value_type"):
+            return f"list of {kind(arrow_type.value_type)}"
+        if pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type):
+            return "number"
+        return str(arrow_type).removeprefix("large_").removesuffix("_view")
+
+    wrong = [
+        f"{name} ({kind(SCHEMA.field(name).type)})"
+        for name in dict.fromkeys(DESCRIPTION_COLUMNS + TENSOR_COLUMNS)
+        if schema.names.count(name) != 1 or kind(schema.field(name).type) != kind(SCHEMA.field(name).type)
+    ]
+    if wrong:
+        raise Refusal(
+            f"{path} does not have FastVideo's text-to-video schema: it lacks the columns {', '.join(wrong)}. "
+            "Move it away, or preprocess the raw clips into another folder."
+        )
+
+
+def _as_meant(geometry: Geometry, latent: list[int]) -> Geometry:
+    """FastVideo's general preprocessing swaps width and height, and counts latent frames. The latent tells."""
+    _, frames, rows, columns = latent
+    height, width = geometry.height, geometry.width
+    if height * columns != width * rows and width * columns == height * rows:
+        height, width = width, height
+    num_frames = (frames - 1) * FRAMES_PER_LATENT + 1 if geometry.num_frames == frames else geometry.num_frames
+    return Geometry(height, width, num_frames, geometry.fps)
