@@ -1,11 +1,14 @@
 """From any video file to the frames that the model sees."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import av
 import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
@@ -23,6 +26,13 @@ DECODER = f"PyAV {av.__version__}"
 TIMESTAMP_ROUNDING = 0.0015
 # These store no presentation times, so a stream with B-frames gets them out of order.
 UNTIMED_FORMATS = ("avi",)
+# FFmpeg plays a text file as a video of its letters.
+TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")
+HDR_CURVES = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+
+# Each takes seconds to build its tables, so they outlive the clip.
+_tone_mappers: dict[tuple[int, int], VideoReformatter] = defaultdict(VideoReformatter)
+_tone_mapping = threading.Lock()
 
 
 class UnusableClip(Exception):
@@ -43,18 +53,21 @@ def load_clip(path: Path, geometry: Geometry) -> Frames:
         options = {"protocol_whitelist": "file"}
         with av.open(str(Path(path).absolute()), options=options, metadata_errors="ignore") as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            if not streams or streams[0].codec_context is None:
+            if not streams or streams[0].codec_context is None or streams[0].codec_context.name in TEXT_CODECS:
                 raise UnusableClip("it has no video stream that can be decoded")
             stream, previous = streams[0], None
             stream.codec_context.thread_count = 1  # With threads, damage is not reported reliably.
             pixel_aspect = float(stream.sample_aspect_ratio or 1)
-            timed = _timed(container.decode(stream), stream, container.format.name not in UNTIMED_FORMATS)
+            has_times = not (container.format.name in UNTIMED_FORMATS and stream.codec_context.has_b_frames)
+            timed = _timed(container.decode(stream), stream, has_times)
             for index, frame in enumerate(resample(timed, geometry)):
                 if frame is previous:
                     clip[index] = clip[index - 1]
                     continue
                 is_turned = round(frame.rotation / 90) % 2
                 clip[index] = _cover(upright_rgb(frame), 1 / pixel_aspect if is_turned else pixel_aspect, geometry)
+                if frame.color_trc in HDR_CURVES:
+                    clip[index] = _tone_map(clip[index], frame.color_trc, frame.color_primaries)
                 previous = frame
     except (av.FFmpegError, OSError) as error:
         kind = UnreadableClip if isinstance(error, OSError | MemoryError) else UnusableClip
@@ -142,6 +155,17 @@ def _cover(image: Frames, pixel_aspect: float, geometry: Geometry) -> Frames:
         image = resize(channels_first, size, antialias=True).permute(1, 2, 0).numpy()
     top, left = (size[0] - geometry.height) // 2, (size[1] - geometry.width) // 2
     return image[top : top + geometry.height, left : left + geometry.width]
+
+
+def _tone_map(image: Frames, curve: int, primaries: int) -> Frames:
+    """HDR, which phones record by default, looks washed out until it is mapped to BT.709."""
+    frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+    frame.color_trc, frame.color_primaries = curve, primaries
+    with _tone_mapping:
+        mapped = _tone_mappers[curve, primaries].reformat(
+            frame, format="bgr24", dst_color_trc=ColorTrc.BT709, dst_color_primaries=ColorPrimaries.BT709, threads=1
+        )
+        return np.asarray(mapped.to_ndarray()[..., ::-1], np.uint8)
 
 
 def _why_undecodable(path: Path, error: av.FFmpegError | OSError) -> str:

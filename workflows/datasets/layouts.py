@@ -8,7 +8,7 @@ from pathlib import Path
 
 from workflows.datasets.paths import is_litter, list_folder, names_video
 from workflows.datasets.tables import Listed, NotAManifest, read_table
-from workflows.datasets.text import fold, read_text, tidy
+from workflows.datasets.text import NotText, fold, read_text, tidy
 from workflows.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,13 @@ class Manifest:
 
 
 class Search:
-    """One look through a dataset's folder. `near_misses` say why files that might have been manifests are not."""
+    """One look through a dataset's folder. Why a table was passed over is in `unusable` if it had a manifest's usual
+    name, and otherwise in `near_misses`.
+    """
 
     def __init__(self) -> None:
-        self.near_misses: list[NotAManifest] = []
+        self.unusable: list[Refusal] = []
+        self.near_misses: list[Refusal] = []
         self._listings: dict[Path, tuple[list[Path], list[Path]]] = {}
 
     def manifests(self, folder: Path, depth: int = MANIFEST_DEPTH) -> Iterator[list[Manifest]]:
@@ -67,7 +70,11 @@ class Search:
         for clip in (file for file in files if names_video(file.name)):
             beside = texts.get(fold(clip.stem), []) + texts.get(fold(clip.name), [])
             beside = [file for file in beside if file.stem in (clip.stem, clip.name)] or beside
-            captions = {tidy(read_text(file)) for file in beside} - {""}
+            try:
+                captions = {tidy(read_text(file)) for file in beside} - {""}
+            except NotText as error:
+                yield Listed(str(beside[0]), str(clip), "", str(error).rstrip("."))
+                continue
             if len(captions) > 1:
                 raise Refusal(f"{' and '.join(map(str, beside))}, line 1: two captions for {clip.name}. Keep one.")
             yield Listed(str(beside[0] if beside else clip.with_suffix(".txt")), str(clip), next(iter(captions), ""))
@@ -81,7 +88,9 @@ class Search:
             except OSError as error:
                 raise Refusal(f"{folder} cannot be listed: {error.strerror}.") from error
             if any(fold(subfolder.name) == "train" for subfolder in subfolders):
-                subfolders = [subfolder for subfolder in subfolders if fold(subfolder.name) not in HELD_OUT]
+                for held_out in [subfolder for subfolder in subfolders if fold(subfolder.name) in HELD_OUT]:
+                    log.info("Leaving out %s, because it stands beside train/.", held_out)
+                    subfolders.remove(held_out)
             self._listings[folder] = files, subfolders
         return self._listings[folder]
 
@@ -96,8 +105,10 @@ class Search:
                 continue
             try:
                 manifest = _table(file)
-            except NotAManifest as error:
-                self.near_misses.insert(0 if _is_usual(file) else len(self.near_misses), error)
+            except (NotAManifest, NotText) as error:
+                if isinstance(error, NotText) and _is_usual(file):
+                    raise
+                (self.unusable if _is_usual(file) else self.near_misses).append(error)
                 continue
             if _is_usual(file) or any(names_video(row.path) for row in manifest.rows):
                 found.append(manifest)

@@ -7,6 +7,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from workflows.datasets.layouts import Manifest, Search
 from workflows.datasets.paths import Finder
 from workflows.datasets.tables import Listed
+from workflows.datasets.text import NotText, read_text, readable, tidy
 from workflows.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -74,19 +76,12 @@ def read_dataset(root: Path) -> Dataset:
     if any(groups):
         layout = ", ".join(dict.fromkeys(group[0].layout for group in groups))
         located = [clip for group in groups for clip in _agreed(group, folder)]
+        if not root.is_file():
+            _check_sidecars(search, folder, [group[0].file for group in groups], located)
     else:
-        layout = SIDECARS
-        located = [
-            Located(row, Path(row.path) if os.path.isfile(row.path) else None) for row in search.sidecars(folder)
-        ]
-        if not any(clip.row.caption for clip in located):
-            if search.near_misses:
-                raise search.near_misses[0]
-            if located:
-                raise Refusal(f"No clip in {folder} has a caption, and no manifest lists them. {LAYOUTS}")
-            raise Refusal(f"{folder} holds no clips and no manifest. {LAYOUTS}")
-        for near_miss in search.near_misses[:1]:
-            log.warning("Reading the caption file beside each clip, because of this: %s", near_miss)
+        layout, located = SIDECARS, _from_sidecars(search, folder)
+    for error in search.unusable:
+        log.warning("Reading %s, and passing over this: %s", layout, error)
     return _dataset(folder, layout, located)
 
 
@@ -100,6 +95,34 @@ def nothing_usable(root: Path, skipped: Sequence[Skipped], way_out: str) -> Refu
     if len(skipped) > REASONS_SHOWN:
         reasons.append(f"  and {len(skipped) - REASONS_SHOWN} more")
     return Refusal("\n".join([f"The dataset {root} has no usable clip:", *reasons, way_out]))
+
+
+def _from_sidecars(search: Search, root: Path) -> list[Located]:
+    rows = list(search.sidecars(root))
+    if any(row.caption or row.problem for row in rows):
+        return [Located(row, Path(row.path) if os.path.isfile(row.path) else None) for row in rows]
+    if errors := search.unusable + search.near_misses:
+        raise errors[0]
+    if rows:
+        raise Refusal(f"No clip in {root} has a caption, and no manifest lists them. {LAYOUTS}")
+    raise Refusal(f"{root} holds no clips and no manifest. {LAYOUTS}")
+
+
+def _check_sidecars(search: Search, root: Path, manifests: list[Path], located: list[Located]) -> None:
+    """A manifest outranks the caption files in its own folder, but one in `old/` must not hide the dataset above it."""
+    listed = {clip.path for clip in located}
+    folders = {file.parent for file in manifests}
+    for row in search.sidecars(root) if root not in folders else []:
+        if row.caption and Path(row.path) not in listed and folders.isdisjoint(Path(row.path).parents):
+            raise Refusal(
+                f"The dataset is ambiguous: {manifests[0]} lists clips, and {row.where}, line 1, captions one outside "
+                "its folder. Move one of them away, or give the manifest in place of the dataset's folder."
+            )
+    for row, path in located:
+        with suppress(NotText):
+            if path and os.path.isfile(beside := path.with_suffix(".txt")) and tidy(read_text(beside)) != row.caption:
+                log.warning("%s and %s differ. Captions come from the manifest.", beside, row.where)
+                return
 
 
 def _agreed(manifests: list[Manifest], root: Path) -> list[Located]:
@@ -138,8 +161,8 @@ def _dataset(root: Path, layout: str, located: list[Located]) -> Dataset:
         elif not os.access(path, os.R_OK):
             reason = "the file cannot be read: permission denied"
         elif not row.caption:
-            reason = "no caption"
-        elif row.caption != _printable(row.caption):
+            reason = _relative(row.problem, root) or "no caption"
+        elif row.caption != readable(row.caption):
             reason = "the caption is not valid Unicode"
         elif (path, row.caption) in usable:
             reason = f"it repeats {usable[path, row.caption]}"
@@ -149,9 +172,10 @@ def _dataset(root: Path, layout: str, located: list[Located]) -> Dataset:
         name = _relative(row.path, root) or "(no path)"
         skipped.append(Skipped(name, f"{reason} ({_relative(row.where, root)})"))
     if not usable:
-        if located and not any(clip.row.caption for clip in located):
+        if located and not any(clip.row.caption or clip.row.problem for clip in located):
             raise nothing_usable(root, skipped, "No clip has a caption. Write one for each.")
-        raise nothing_usable(root, skipped, f"Correct {layout}. Paths count from its folder, or from videos/ there.")
+        paths = "" if layout == SIDECARS else " Paths count from the manifest's folder, or from videos/ there."
+        raise nothing_usable(root, skipped, f"Correct at least one of these.{paths}")
     ids = _ids(list(usable))
     return Dataset(root, layout, [Entry(ids[clip], *clip) for clip in usable], skipped)
 
@@ -162,7 +186,7 @@ def _ids(clips: list[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
     ids = {}
     uses: Counter[str] = Counter()
     for path, caption in sorted(clips):
-        name = unicodedata.normalize("NFC", _printable(path.relative_to(top).as_posix()))
+        name = unicodedata.normalize("NFC", readable(path.relative_to(top).as_posix()))
         uses[name] += 1
         ids[path, caption] = name if uses[name] == 1 else f"{name}#{uses[name]}"
     if repeated := [name for name, count in uses.items() if count > 1]:
@@ -171,8 +195,4 @@ def _ids(clips: list[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
 
 
 def _relative(text: str, root: Path) -> str:
-    return _printable(text.removeprefix(f"{root}{os.sep}"))
-
-
-def _printable(text: str) -> str:
-    return text.encode("utf-8", "backslashreplace").decode()
+    return readable(text.removeprefix(f"{root}{os.sep}"))

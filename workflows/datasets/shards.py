@@ -90,8 +90,8 @@ class Cache:
             file.unlink()
         reusable = {_digest(file.name): file for file in self._shards}
         for name in plan:
-            if (file := reusable.get(_digest(name))) and self.out / name not in self._shards:
-                self._shards[file.replace(self.out / name)] = self._shards.pop(file)
+            if (same := reusable.get(_digest(name))) and self.out / name not in self._shards:
+                self._shards[same.replace(self.out / name)] = self._shards.pop(same)
         self._places = self._locate()
         to_write = {name: rows for name, rows in plan.items() if self.out / name not in self._shards}
         uses = Counter(key for rows in to_write.values() for key in _keys(rows))

@@ -33,11 +33,12 @@ class NotAManifest(Refusal):
 
 
 class Listed(NamedTuple):
-    """A clip and its caption, as typed. Either may be empty."""
+    """A clip and its caption, as typed. Either may be empty, and `problem` may say why."""
 
     where: str
     path: str
     caption: str
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,7 @@ def _csv_records(file: Path, text: str) -> Iterator[Record]:
 
 def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The index of the first line of data, the delimiter and the column names."""
-    best: tuple[int, int, str, list[str]] | None = None
+    best: tuple[int, str, list[str]] | None = None
     for index, line in enumerate(lines[:TITLE_LINES]):
         for delimiter in DELIMITERS:
             cells = [
@@ -225,14 +226,14 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
                     return index, delimiter, ["path", "caption"]
             elif known == 2:
                 return index + 1, delimiter, cells
-            elif known and (best is None or len(cells) > len(best[3])):
-                best = (known, index + 1, delimiter, cells)
+            elif known and (best is None or len(cells) > len(best[2])):
+                best = (index + 1, delimiter, cells)
     if best is None:
         raise NotAManifest(
             f"{file}, line {_first_filled(lines) + 1}: no header names the clip and its caption. "
             "Start the file with a line such as file_name,caption."
         )
-    return best[1:]
+    return best
 
 
 def _first_filled(lines: list[str]) -> int:

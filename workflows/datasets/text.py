@@ -18,7 +18,11 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-PADDING = re.compile(r"\A[\s\ufeff\u200b]+|[\s\ufeff\u200b]+\Z")
+PADDING = re.compile(r"\A[\s\0\ufeff\u200b]+|[\s\0\ufeff\u200b]+\Z")
+
+
+class NotText(Refusal):
+    pass
 
 
 def read_text(path: Path) -> str:
@@ -26,19 +30,19 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise Refusal(f"{path} cannot be read: {error.strerror}.") from error
+        raise NotText(f"{path} cannot be read: {error.strerror}.") from error
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         if encoding != "utf-8" or not _looks_western(data):
             line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise Refusal(f"{path}, line {line}: this is not {encoding.upper()} text. Save it as UTF-8.") from error
+            raise NotText(f"{path}, line {line}: this is not {encoding.upper()} text. Save it as UTF-8.") from error
         log.warning("%s is not UTF-8, so it is read as Windows-1252. If accents look wrong, save it as UTF-8.", path)
         text = data.decode("cp1252")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise Refusal(f"{path}, line {line}: this is binary data, not text. Save it as UTF-8.")
+        raise NotText(f"{path}, line {line}: this is binary data, not text. Save it as UTF-8.")
     # A mark at the start of a later line is what joining two files leaves. Ctrl-Z is `copy a+b` on Windows.
     return re.sub(r"(?m)^\ufeff+", "", _unix_line_ends(text)).rstrip("\x1a")
 
@@ -49,8 +53,16 @@ def tidy(text: str) -> str:
 
 
 def fold(name: str) -> str:
-    """A name as Windows and macOS compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """A name as Windows and macOS compare it, with spaces that look alike made alike."""
+    return re.sub(r"\s", " ", unicodedata.normalize("NFC", readable(name)).casefold())
+
+
+def readable(name: str) -> str:
+    """A file's name as UTF-8 text, whatever the locale. Bytes that are not UTF-8 appear escaped."""
+    try:
+        return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:
+        return name.encode("utf-8", "backslashreplace").decode()
 
 
 def _unix_line_ends(text: str) -> str:

@@ -19,7 +19,7 @@ METRICS = "metrics.jsonl"
 RUN_ID = "wandb/run-id"
 MODES = ("auto", "online", "offline", "disabled")
 WANDB_MODES = {"online": "online", "run": "online", "shared": "online", "offline": "offline", "dryrun": "offline"}
-CONNECT_SECONDS, FINISH_SECONDS = 20.0, 120.0
+CONNECT_SECONDS, LOCAL_START_SECONDS, FINISH_SECONDS = 20.0, 90.0, 120.0
 
 
 def read_metrics(root: Path) -> list[dict[str, Any]]:
@@ -168,10 +168,11 @@ class Tracker:
                 raise
             self.mode, self._why = "offline", f"{self._why}, but going online failed ({_one_line(error)})"
             log.warning("%s", self.description)
+            wandb.teardown()  # The service still holds the run's id.
             self._run = self._init()
         if self.mode == "offline":
             self._why += f". To upload it: wandb sync {Path(self._run.dir).parent}"
-        elif isinstance(self._run, wandb.Run):
+        else:
             self._why += f". Watch it at {self._run.url}"
 
     def _stop_service(self) -> None:
@@ -188,10 +189,11 @@ class Tracker:
         if not run_id:
             run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
             write_text(id_file, run_id + "\n")
+        connect_seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS)
         settings = wandb.Settings(
             silent=True,
             console="off",
-            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS),
+            init_timeout=connect_seconds if self.mode == "online" else LOCAL_START_SECONDS,
             finish_timeout=FINISH_SECONDS,
             disable_git=True,
             save_code=False,
@@ -206,7 +208,7 @@ class Tracker:
             project=self.project,
             id=run_id,
             resume="allow",
-            mode=self.mode,
+            mode="online" if self.mode == "online" else "offline",
             config=self.config,
             reinit="create_new",
             settings=settings,
