@@ -1,8 +1,10 @@
 """`python -m oracle check | calibrate`. Exit status: 0 passed, 1 judged bad, 2 refused."""
 
 import argparse
+import gc
 import io
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -98,7 +100,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _start_lean() -> None:
+    """Settings for a process that only judges, which a library could not impose. They halve its start."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load SciPy's BLAS, which no kernel uses
+    gc.set_threshold(500_000)  # importing numba makes many objects and no garbage
+    sys.setswitchinterval(2e-4)  # lets the decoders run meanwhile
+
+
 if __name__ == "__main__":
+    _start_lean()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name may not fit the terminal's encoding
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # nothing needs collecting on the way out
+    sys.exit(status)

@@ -28,37 +28,39 @@ class Comparison:
 
 
 PER_FRAME = (
-    Comparison(s.worst_frame, 0.15, 0.005, "a frame is unlike the golden's"),
-    Comparison(s.timing, 0.7, 0.05, "a frame comes early or late"),
-    Comparison(s.motion, 0.9, 0.02, "things move differently"),
-    Comparison(s.flicker, 1.5, 0.2, "the level or colour jumps between frames"),
-    Comparison(s.brightness, 4.5, 0.2, "too bright or too dark"),
-    Comparison(s.tint, 2.0, 0.3, "a colour cast"),
-    Comparison(s.contrast, 0.04, 0.005, "contrast differs"),
-    Comparison(s.saturation, 0.1, 0.01, "saturation or hue differs"),
-    Comparison(s.colour, 3.0, 0.1, "colours differ from place to place"),
-    Comparison(s.patch, 12.0, 0.5, "a patch of one frame differs"),
-    Comparison(s.speck, 80.0, 3.0, "single pixels differ"),
-    Comparison(s.shift, 0.5, 0.03, "the picture is displaced"),
-    Comparison(s.blur, 0.8, 0.03, "edges are softer"),
-    Comparison(s.sharpen, 0.6, 0.03, "edges are harder"),
-    Comparison(s.noise, 0.35, 0.02, "flat areas are noisy"),
+    Comparison(s.worst_frame, 0.1, 0.005, "a frame is unlike the golden's"),
+    Comparison(s.timing, 0.95, 0.05, "a frame comes early or late"),
+    Comparison(s.ghost, 0.9, 0.08, "a neighbouring frame shows through"),
+    Comparison(s.motion, 1.0, 0.02, "things move differently"),
+    Comparison(s.flicker, 1.8, 0.2, "the level or colour jumps between frames"),
+    Comparison(s.brightness, 4.2, 0.7, "too bright or too dark"),
+    Comparison(s.tint, 1.7, 0.3, "a colour cast"),
+    Comparison(s.contrast, 0.03, 0.005, "contrast differs"),
+    Comparison(s.saturation, 0.13, 0.01, "saturation or hue differs"),
+    Comparison(s.shading, 2.2, 0.1, "light and dark differ from place to place"),
+    Comparison(s.colour, 2.8, 0.1, "colours differ from place to place"),
+    Comparison(s.patch, 7.5, 0.5, "a patch of one frame differs"),
+    Comparison(s.speck, 45.0, 3.0, "single pixels differ"),
+    Comparison(s.shift, 0.8, 0.03, "the picture is displaced"),
+    Comparison(s.blur, 1.5, 0.03, "edges are softer"),
+    Comparison(s.sharpen, 1.15, 0.03, "edges are harder"),
+    Comparison(s.noise, 0.48, 0.02, "flat areas are noisy"),
 )
 PER_SPAN = (
-    Comparison(s.tile, 4.0, 0.2, "a tile stays too bright, dark or coloured"),
-    Comparison(s.frozen_patch, 0.7, 0.03, "a region does not change as the golden does"),
-    Comparison(s.smudge, 1.0, 0.03, "a region has lost or gained detail"),
-    Comparison(s.seam, 2.0, 0.2, "a line runs across the picture"),
-    Comparison(s.pattern, 0.6, 0.1, "a regular pattern lies over the picture"),
-    Comparison(s.tone, 2.0, 0.1, "levels are bent, clipped or banded"),
+    Comparison(s.tile, 3.6, 0.2, "a tile stays too bright, dark or coloured"),
+    Comparison(s.frozen_patch, 0.35, 0.03, "a region does not change as the golden does"),
+    Comparison(s.smudge, 1.05, 0.03, "a region has lost or gained detail"),
+    Comparison(s.seam, 3.2, 0.75, "a line runs across the picture"),
+    Comparison(s.pattern, 1.2, 0.15, "a regular pattern lies over the picture"),
+    Comparison(s.tone, 2.5, 0.1, "levels are bent, clipped or banded"),
 )
 COMPARISONS = PER_FRAME + PER_SPAN
 
 # Without a golden: name -> (ceiling, fault). The statistics are in `standalone`.
 CEILINGS = {
     "static": (0.5, "the frame is mostly noise"),
-    "flashing": (16.0, "the picture jumps away and comes straight back"),
-    "churn": (0.8, "each frame is unrelated to the last"),
+    "flashing": (0.25, "the picture jumps away and comes straight back"),
+    "churn": (0.5, "each frame is unrelated to the last"),
 }
 
 # What a sidecar sets. `ms_ssim` is a floor; where the golden's temporal difference is under `pause`, none is asked for.

@@ -45,20 +45,20 @@ def reencoded(
             yield to_rgb(frame, back)[:height, :width]
 
 
-def _twice_and_darker(golden: Frames) -> Iterator[Frame]:
-    once = reencoded((add(frame, -1) for frame in golden), crf="18", preset="ultrafast")
-    return reencoded(once, crf="28", preset="veryfast", g="12")
+def _h264(frames: Iterable[Frame], crf: int, preset: str, keyframe_every: int = 250) -> Iterator[Frame]:
+    return reencoded(frames, crf=str(crf), preset=preset, g=str(keyframe_every))
 
 
-def _grain(golden: Frames, grey: bool) -> Iterator[Frame]:
-    return noisy(golden, 2, np.random.default_rng(0), grey)
+def _grain(golden: Frames) -> Iterator[Frame]:
+    return noisy(golden, 2, np.random.default_rng(0), grey=True)
 
 
 HARMLESS: dict[str, Callable[[Frames], Iterator[Frame]]] = {
-    "H.264 at CRF 28": lambda golden: reencoded(golden, crf="28", preset="faster"),
-    "H.264 at CRF 28, ultrafast": lambda golden: reencoded(golden, crf="28", preset="ultrafast"),
-    "a level down, encoded twice": _twice_and_darker,
+    "H.264 at CRF 28": lambda golden: _h264(golden, 28, "faster"),
+    "a level down, then H.264 at its fastest": lambda golden: _h264((add(f, -1) for f in golden), 28, "ultrafast"),
+    "H.264 twice, with many keyframes": lambda golden: _h264(_h264(golden, 18, "ultrafast"), 28, "veryfast", 12),
     "H.265 at CRF 28": lambda golden: reencoded(golden, "libx265", crf="28", preset="ultrafast"),
     "MPEG-4 at q 5": lambda golden: reencoded(golden, "mpeg4", qmin="5", qmax="5", g="12"),
-    "a level up, under noise of sigma 2": lambda golden: (add(frame, 1) for frame in _grain(golden, grey=True)),
+    "a level up, under noise of sigma 2": lambda golden: (add(frame, 1) for frame in _grain(golden)),
+    "H.264 at CRF 19": lambda golden: _h264(golden, 19, "veryfast"),
 }

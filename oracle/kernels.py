@@ -31,14 +31,21 @@ def _kernel(function: Callable[..., Any]) -> Any:
 
 
 @_kernel
-def split_channel(rgb: Array, channel: int, plane: Array, luma: Array) -> None:
-    """Copy one channel of `rgb` [H, 3W] to `plane`, and add it to `luma`, which channel 0 starts afresh."""
-    keep = 0xFFFF if channel else 0
+def split_channel(rgb: Array, channel: int, plane: Array) -> None:
+    """Copy one channel of `rgb` [H, 3W] to `plane`."""
     for i in range(plane.shape[0]):
         for j in range(plane.shape[1]):
-            value = rgb[i, U(3 * j + channel)]
-            plane[i, j] = value
-            luma[i, j] = (luma[i, j] & keep) + value
+            plane[i, j] = rgb[i, U(3 * j + channel)]
+
+
+@_kernel
+def lumas(rgb: Array, plain: Array, weighted: Array) -> None:
+    """R + G + B, as the core checks define luma, and 256 x BT.601's Y, which chroma subsampling leaves alone."""
+    for i in range(plain.shape[0]):
+        for j in range(plain.shape[1]):
+            red, green, blue = rgb[i, U(3 * j)], rgb[i, U(3 * j + 1)], rgb[i, U(3 * j + 2)]
+            plain[i, j] = red + green + blue
+            weighted[i, j] = 77 * red + 150 * green + 29 * blue
 
 
 @_kernel
@@ -140,8 +147,8 @@ def block_moments(plane: Array, columns: Array, mean: Array, energy: Array) -> N
 
 
 @_kernel
-def channel_errors(x: Array, y: Array, columns: Array, peak: Array, tone: Array) -> None:
-    """Raise `peak` to each block's largest |x - y|. Count y's levels and sum their errors in `tone`, on a lattice."""
+def peak_errors(x: Array, y: Array, columns: Array, peak: Array) -> None:
+    """Raise `peak` to each block's largest |x - y|."""
     height, width = x.shape
     rows, across = peak.shape
     for row in range(rows):
@@ -156,8 +163,13 @@ def channel_errors(x: Array, y: Array, columns: Array, peak: Array, tone: Array)
             for j in range(BLOCK):
                 largest = max(largest, columns[U(block * BLOCK + j)])
             peak[row, block] = max(peak[row, block], F(largest))
-    for i in range(1, height, 5):
-        for j in range(1, width, 5):
+
+
+@_kernel
+def level_errors(x: Array, y: Array, tone: Array) -> None:
+    """For each level of y, count the pixels and sum their errors, on a lattice."""
+    for i in range(1, x.shape[0], 3):
+        for j in range(1, x.shape[1], 3):
             tone[y[i, j], 0] += 1
             tone[y[i, j], 1] += F(x[i, j]) - F(y[i, j])
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +66,7 @@ class _Meter:
         self.measurement.frames += 1
         stds = []
         for prefix, picture, previous in zip(("", "golden_"), pictures, self.lumas, strict=False):
-            std, change = kernels.luma_moments(picture.luma, previous)
+            std, change = kernels.luma_moments(picture.rgb_sum, previous)
             stds.append(std / 3)
             self._note(f"{prefix}luma_std", Reading(std / 3))
             self._note(f"{prefix}temporal_diff", Reading(change / 3 if self.measurement.frames > 1 else 0.0))
@@ -103,13 +104,13 @@ class _Meter:
 @dataclass
 class _SpanSums:
     pixel_error: np.ndarray
-    sums: dict[str, np.ndarray] = field(default_factory=dict)
+    sums: dict[str, Any] = field(default_factory=dict)
     sizes: list[np.ndarray] = field(default_factory=list)
     """Each frame's |luma error| per block, to name the worst frame of a region."""
 
     def add(self, now: Moment) -> None:
         kernels.add_error(now.clip.luma, now.golden.luma, self.pixel_error)
-        terms = {
+        terms: dict[str, Any] = {
             "error": now.error,
             "content": now.content[0],
             "content_squared": now.content[0] ** 2,
@@ -117,6 +118,7 @@ class _SpanSums:
             "clip_energy": now.clip.energy,
             "golden_energy": now.golden.energy,
             "tone": now.difference.tone,
+            "leeway": now.leeway,
         }
         self.sums = {name: self.sums.get(name, 0) + term for name, term in terms.items()}
         self.sizes.append(np.abs(now.error[0]))
@@ -124,7 +126,7 @@ class _SpanSums:
     def mean(self) -> Span:
         count = len(self.sizes)
         means = {name: total / count for name, total in self.sums.items()}
-        return Span(pixel_error=self.pixel_error / (3 * count), **(means | {"tone": self.sums["tone"]}))
+        return Span(pixel_error=self.pixel_error / (256 * count), **(means | {"tone": self.sums["tone"]}))
 
     def lag_of_worst(self, region: Region | None) -> int:
         x, y, width, height = region or Region(0, 0, *self.pixel_error.shape[::-1])

@@ -31,8 +31,10 @@ class Picture:
     """[3, h, w]: Y, Cb and Cr of each block."""
     energy: np.ndarray
     """[h, w]: mean squared step between neighbouring pixels, over R, G and B."""
-    luma: np.ndarray
+    rgb_sum: np.ndarray
     """[H, W]: R + G + B. It belongs to the scanner, whose next scan overwrites it."""
+    luma: np.ndarray
+    """[H, W]: 256 Y. Likewise."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Difference:
     peak: np.ndarray
     """[h, w]: the largest error of any pixel and channel in each block."""
     tone: np.ndarray
-    """[3, 256, 2]: for each channel and level of the golden, the samples and the sum of their errors."""
+    """[256, 2]: for each level of the golden's green, the samples and the sum of their errors."""
     displacement: np.ndarray
     """[4, ZONES, ZONES]: see `kernels.displacement`."""
 
@@ -56,7 +58,7 @@ class Scanner:
         self.grid = (height // BLOCK, width // BLOCK)
         sizes = [(-(-height // 2**level), -(-width // 2**level)) for level in range(len(self.weights))]
         self.pyramids = [[np.empty(size, np.uint16) for size in sizes] for _ in range(2)]
-        self.lumas = np.empty((2, height, width), np.uint16)
+        self.rgb_sums, self.lumas = np.empty((2, 2, height, width), np.uint16)
         self.sums, self.peaks = np.empty((2, width), np.float32), np.empty(width, np.uint16)
         self.strip = [_aligned(rows * PITCH) for rows in (2 * TAPS, 4, 1)]
 
@@ -64,32 +66,37 @@ class Scanner:
         """The picture of each frame given and, with a golden, their difference."""
         frames = [self._rows(f) for f in (frame, golden) if f is not None]
         means, energies = np.empty((2, len(frames), 3, *self.grid), np.float32)
-        peak, tone = np.zeros(self.grid, np.float32), np.zeros((3, 256, 2), np.float32)
+        peak, tone = np.zeros(self.grid, np.float32), np.zeros((256, 2), np.float32)
+        for rows, rgb_sum, luma in zip(frames, self.rgb_sums, self.lumas, strict=False):
+            kernels.lumas(rows, rgb_sum, luma)
         score = 0.0
         for channel in range(3):
             for side, rows in enumerate(frames):
                 plane = self.pyramids[side][0]
-                kernels.split_channel(rows, channel, plane, self.lumas[side])
+                kernels.split_channel(rows, channel, plane)
                 kernels.block_moments(plane, self.sums, means[side, channel], energies[side, channel])
             if golden is not None:
-                kernels.channel_errors(self.pyramids[0][0], self.pyramids[1][0], self.peaks, peak, tone[channel])
+                kernels.peak_errors(self.pyramids[0][0], self.pyramids[1][0], self.peaks, peak)
+                if channel == 1:
+                    kernels.level_errors(self.pyramids[0][0], self.pyramids[1][0], tone)
                 score += 1.0 if frame is golden else self._channel_score(self.weights)
         pictures = [
-            Picture(np.einsum("oc,chw->ohw", _TO_YCBCR, mean), energy.mean(0), luma)
-            for mean, energy, luma in zip(means, energies, self.lumas, strict=False)
+            Picture(np.einsum("oc,chw->ohw", _TO_YCBCR, mean), energy.mean(0), rgb_sum, luma)
+            for mean, energy, rgb_sum, luma in zip(means, energies, self.rgb_sums, self.lumas, strict=False)
         ]
         if golden is None:
             return pictures, None
         displacement = np.zeros((4, ZONES, ZONES))
-        kernels.displacement(self.lumas[0], self.lumas[1], 3 * float((means[0] - means[1]).mean()), displacement)
-        return pictures, Difference(score / 3, peak, tone, displacement)
+        brighter = 256 * float((pictures[0].blocks[0] - pictures[1].blocks[0]).mean())
+        kernels.displacement(self.lumas[0], self.lumas[1], brighter, displacement)
+        return pictures, Difference(score / 3, peak, tone, displacement / 256**2)
 
     def similarity(self, frame: Frame, golden: Frame, weights: np.ndarray) -> float:
         """MS-SSIM alone. A single weight gives SSIM."""
         frames, score = (self._rows(frame), self._rows(golden)), 0.0
         for channel in range(3):
             for side, rows in enumerate(frames):
-                kernels.split_channel(rows, channel, self.pyramids[side][0], self.lumas[side])
+                kernels.split_channel(rows, channel, self.pyramids[side][0])
             score += self._channel_score(weights)
         return score / 3
 

@@ -19,23 +19,26 @@ class History:
     """The last few frames of one clip, thinned out."""
 
     def __init__(self) -> None:
-        self.samples: deque[np.ndarray] = deque(maxlen=_REACH * 2 + 1)
-        self.distances: deque[list[float]] = deque(maxlen=_REACH * 2 + 1)
+        self.samples: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_REACH * 2 + 1)
+        self.distances: deque[np.ndarray] = deque(maxlen=_REACH * 2 + 1)
         self.steps: deque[float] = deque([0.0] * _RUN, maxlen=_RUN)
         self.blocks: list[np.ndarray] = []
 
     def add(self, picture: "Picture", luma_std: float) -> dict[str, Reading]:
         stride = min(picture.luma.shape) // _LATTICE | 1  # odd, so that it does not lock on to a codec's grid
-        sample = picture.luma[::stride, ::stride] / np.float32(3)
-        self.samples.appendleft(sample)
-        self.distances.appendleft([float(np.abs(sample - older).mean()) for older in self.samples])
+        sample = picture.luma[::stride, ::stride] / np.float32(256)
+        colour = picture.blocks.mean((1, 2))
+        self.samples.appendleft((sample, colour))
+        # To each earlier frame, pixel by pixel and in mean colour: motion can hide a flash from the first alone.
+        distances = [[np.abs(sample - older).mean(), *np.abs(colour - tint)] for older, tint in self.samples]
+        self.distances.appendleft(np.array(distances))
         first, before = self.blocks or (picture.blocks, picture.blocks)
         self.blocks = [first, picture.blocks]
-        spread = float(picture.blocks[0].std() + before[0].std()) / 2
-        self.steps.append(float(np.abs(picture.blocks[0] - before[0]).mean()) / (spread + 2))
+        self.steps.append(_unrelatedness(picture.blocks[0], before[0]))
+        flash = self._excursion()
         return {
-            "static": Reading(float(picture.energy.mean()) / (2 * luma_std**2 + 50)),
-            "flashing": self._excursion(),
+            "static": Reading(float(picture.energy.mean()) / (2 * luma_std**2 + 8)),
+            "flashing": flash._replace(value=flash.value / (luma_std + 16)),
             "churn": Reading(sorted(self.steps)[_RUN // 2], lag=_RUN // 2),
             "movement": Reading(float(np.abs(picture.blocks - first).max())),
         }
@@ -44,8 +47,16 @@ class History:
         """How much further an in-between frame is from both ends than they are from each other. A cut gives 0."""
         now = self.distances[0]
         readings = [
-            Reading(min(now[middle], self.distances[middle][end - middle]) - now[end], lag=middle)
+            Reading(float((np.minimum(now[middle], self.distances[middle][end - middle]) - now[end]).max()), lag=middle)
             for end in range(2, len(now))
             for middle in range(1, end)
         ]
         return max([Reading(0.0), *readings], key=lambda reading: reading.value)
+
+
+def _unrelatedness(a: np.ndarray, b: np.ndarray) -> float:
+    """1 - the correlation of two pictures at the shift that fits best, so that a pan scores low at any speed."""
+    a, b = a - a.mean(), b - b.mean()
+    shared = np.fft.irfft2(np.fft.rfft2(a) * np.fft.rfft2(b).conj(), a.shape).max() / a.size
+    power = a.var() + b.var()
+    return max(0.0, float((power - 2 * shared) / (power + 20)))

@@ -41,6 +41,10 @@ class Moment:
         self.offset: np.ndarray = error.mean((1, 2))
         self.error: np.ndarray = error - self.offset[:, None, None]
         self.content: np.ndarray = golden.blocks - golden.blocks.mean((1, 2), keepdims=True)
+        self.roughness = float(np.abs(self.error[0]).mean())
+        # A codec starved enough to drop detail or hold a region still leaves errors everywhere. A clean clip has no
+        # such excuse, so the statistics that a codec can mimic are divided by this.
+        self.leeway = 0.4 + min(self.roughness, 1.0)
         before = before or self
         self.offset_before, self.error_before = before.offset, before.error[0]
         self.step: np.ndarray = self.content[0] - before.content[0]
@@ -61,6 +65,7 @@ class Span:
     clip_energy: np.ndarray
     golden_energy: np.ndarray
     tone: np.ndarray
+    leeway: float
 
 
 def worst_frame(now: Moment) -> Reading:
@@ -72,6 +77,13 @@ def timing(now: Moment) -> Reading:
     power = _dot(now.step, now.step) + 0.05
     late, early = -_dot(now.error[0], now.step) / power, _dot(now.error_before, now.step) / power
     return Reading(max(late, early, 0.0), lag=int(early > late))
+
+
+def ghost(now: Moment) -> Reading:
+    """The correlation behind `timing`: how much of the error, however small, is the neighbouring frame."""
+    power = _dot(now.step, now.step) + 0.02
+    late, early = (_dot(e, now.step) / (power * (_dot(e, e) + 0.1)) ** 0.5 for e in (-now.error[0], now.error_before))
+    return Reading(max(late, early, 0.0) / now.leeway, lag=int(early > late))
 
 
 def motion(now: Moment) -> Reading:
@@ -105,6 +117,10 @@ def saturation(now: Moment) -> Reading:
     return Reading(float(np.hypot(_dot(error, chroma), turn)) / (_dot(chroma, chroma) + 10))
 
 
+def shading(now: Moment) -> Reading:
+    return Reading(now.roughness)
+
+
 def colour(now: Moment) -> Reading:
     return Reading(_dot(now.error[1:], now.error[1:]) ** 0.5)
 
@@ -125,7 +141,7 @@ def shift(now: Moment) -> Reading:
     """In pixels, in the zone where the picture has moved most."""
     sums = now.difference.displacement
     height, width = now.golden.luma.shape
-    damping = height * width / sums[0].size
+    damping = height * width / sums[0].size  # the power of a slope of 1.7 levels a pixel
     moved = np.hypot(sums[0] / (sums[1] + damping), sums[2] / (sums[3] + damping))
     row, column = divmod(int(moved.argmax()), len(moved))
     height, width = height // len(moved), width // len(moved)
@@ -133,8 +149,8 @@ def shift(now: Moment) -> Reading:
 
 
 def blur(now: Moment) -> Reading:
-    """The log of the ratio of gradient energies. Strong edges dominate it, and a codec keeps those."""
-    return Reading(max(0.0, -_energy_gain(now)))
+    """The log of the ratio of gradient energies. Strong edges dominate it, and a codec keeps those longest."""
+    return Reading(max(0.0, -_energy_gain(now)) / now.leeway)
 
 
 def sharpen(now: Moment) -> Reading:
@@ -154,7 +170,7 @@ def frozen_patch(span: Span) -> Reading:
     """The share of the golden's change over time that a tile of the clip does not follow."""
     change = _windows(span.content_squared - span.content**2, TILE)
     lost = _windows(span.content * span.error[0] - span.content_times_error, TILE)
-    return _worst(np.abs(lost) / (change + 4), TILE)
+    return _worst(np.abs(lost) / (change + 4) / span.leeway, TILE)
 
 
 def smudge(span: Span) -> Reading:
@@ -178,14 +194,14 @@ def pattern(span: Span) -> Reading:
     spectrum = np.abs(np.fft.rfft2(span.pixel_error, norm="forward"))
     slow = np.abs(np.fft.fftfreq(height)) < 1 / 32
     spectrum[slow, : -(-width // 32)] = 0
-    return Reading(2 * float(spectrum.max()))
+    return Reading(2 * float(spectrum.max()) / span.leeway)
 
 
 def tone(span: Span) -> Reading:
     """The part of the error that the golden's level alone predicts: a tone curve, clipping, banding."""
-    count, total = span.tone[..., 0], span.tone[..., 1]
-    total = total - count * total.sum(1, keepdims=True) / count.sum(1, keepdims=True)
-    return Reading(float(np.sqrt((total**2 / (count + 10)).sum(1) / count.sum(1)).max()))
+    count, total = span.tone.T
+    total = total - count * total.sum() / count.sum()
+    return Reading(float(np.sqrt((total**2 / (count + 10)).sum() / count.sum())))
 
 
 def _energy_gain(now: Moment) -> float:

@@ -1,0 +1,95 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import oracle
+from oracle import kernels
+from oracle.__main__ import main
+from tests.oracle.clips import encode, pan
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(oracle.__file__).parents[1])
+
+
+def run(*arguments):
+    try:
+        return main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_the_real_process_prints_json_and_writes_both_reports(calibrated, tmp_path):
+    done = python(
+        *("-m", "oracle", "check", calibrated, "--reference", calibrated, "--json"),
+        *("--frames", 17, "--size", "176x176", "--fps", "48/2"),
+        *("--report", tmp_path / "out" / "a.html", "--junit", tmp_path / "out" / "a.xml"),
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout)["verdict"] == "pass"
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"a.html", "a.xml"}
+
+
+def test_judging_imports_neither_torch_nor_the_workflows(golden):
+    script = (
+        "import sys, oracle; oracle.check(sys.argv[1]); oracle.report, oracle.golden, oracle.metrics, oracle.calibrate"
+    )
+    done = python("-c", f"{script}; print({{'torch', 'workflows'}} & sys.modules.keys())", golden)
+    assert done.stdout == "set()\n"
+
+
+@pytest.mark.parametrize("expected", [("--frames", 16), ("--size", "176x170"), ("--fps", 25)])
+def test_a_wrong_geometry_exits_1(expected, golden):
+    assert run("check", golden, *expected) == 1
+
+
+def test_a_clip_that_does_not_decode_exits_1_and_such_a_golden_2(golden, tmp_path, capsys):
+    (tmp_path / "a.mp4").write_text("not a video")
+    assert run("check", tmp_path / "a.mp4", "--reference", golden) == 1
+    assert "is not a video" in capsys.readouterr().out
+    assert run("check", golden, "--reference", tmp_path / "a.mp4", "--junit", tmp_path / "a.xml") == 2
+    assert "golden is unusable" in capsys.readouterr().err
+    assert 'errors="1"' in (tmp_path / "a.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "check missing.mp4",
+        "check .",
+        "check video.mp4 --reference missing.mp4",
+        "check video.mp4 --reference .",
+        "check video.mp4 --size 176",
+        "check video.mp4 --frames 0",
+        "check video.mp4 --fps nan",
+        "check video.mp4 --report video.mp4",
+        "check video.mp4 --reference video.mp4 --junit video.json",
+        "calibrate missing.mp4",
+        "calibrate video.mp4 --good missing.mp4",
+        "calibrate video.mp4 --bad missing.mp4",
+    ],
+)
+def test_bad_usage_exits_2_and_changes_nothing(line, own, monkeypatch, capsys):
+    monkeypatch.chdir(own.parent)
+    before = {path: path.read_bytes() for path in own.parent.iterdir()}
+    assert run(*line.split()) == 2
+    assert "error" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in own.parent.iterdir()} == before
+
+
+def test_calibrate_prints_its_power(tmp_path, capsys):
+    clip = encode(tmp_path / "a.mkv", pan(size=(64, 48)))
+    assert run("calibrate", clip, "--good", clip, clip, "--good", clip) == 0
+    assert "This golden exposes" in capsys.readouterr().out
+    assert "good clip 3 (a.mkv)" in (tmp_path / "a.json").read_text()
+
+
+def test_kernels_run_where_no_folder_can_hold_their_cache():
+    namespace = {}
+    exec("def double(x): return 2 * x", namespace)  # has no source file, so numba finds no place for it
+    with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
+        assert kernels._kernel(namespace["double"])(4) == 8
