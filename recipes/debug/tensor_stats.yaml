@@ -1,0 +1,16 @@
+# Where do values grow, vanish or turn to NaN? Logging only: training stays bit-identical.
+visual_blocks:
+  enabled: True
+  layers:
+    layer_types: [visual_transformer_blocks]
+  transformer_engine:
+    LogTensorStats:
+      enabled: True
+      tensors_struct:
+        - tensor: activation
+          stats: [mean, std, cur_amax]
+        - tensor: gradient
+          stats: [l2_norm, cur_amax]
+        - tensor: weight
+          stats: [l2_norm]
+          freq: 10

@@ -1,0 +1,55 @@
+"""A linear layer's three matmuls, and the round trips that their tensors can take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workflows.runtime import quantisers
+from workflows.runtime.quantisers import E4M3, E5M2, Format, Quantised
+
+# Each gemm's two inputs, then its result.
+GEMMS = {
+    "fprop": ("activation", "weight", "output"),
+    "dgrad": ("gradient", "weight", "dgrad"),
+    "wgrad": ("gradient", "activation", "wgrad"),
+}
+INPUTS = ("activation", "weight", "gradient")
+TENSORS = (*INPUTS, "output", "dgrad", "wgrad")
+
+CURRENT, DELAYED, NVFP4 = "fp8_current_scaling", "fp8_delayed_scaling", "nvfp4"
+PER_TENSOR = (CURRENT, DELAYED)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a cast happens: which tensor it is, and the layer's state. Few casts need that state, so it is lazy."""
+
+    tensor: str
+    delayed_scale: Callable[[], Tensor]
+    generator: Callable[[], torch.Generator]
+
+
+def per_tensor_format(tensor: str) -> Format:
+    return E5M2 if tensor == "gradient" else E4M3
+
+
+Cast = Callable[[Tensor, Site], Quantised]
+
+RECIPES: dict[str, Cast] = {
+    CURRENT: lambda x, site: quantisers.current_scaling(x, per_tensor_format(site.tensor)),
+    DELAYED: lambda x, site: quantisers.with_scale(x, site.delayed_scale(), per_tensor_format(site.tensor)),
+    "fp8_block_scaling": lambda x, site: quantisers.block_scaling(x, square=site.tensor == "weight"),
+    "mxfp8": lambda x, site: quantisers.mxfp8(x),
+    NVFP4: lambda x, site: quantisers.nvfp4(
+        x, square=site.tensor == "weight", generator=site.generator() if site.tensor == "gradient" else None
+    ),
+}
+FAKE_FORMATS: dict[str, Cast] = {
+    "FP8E4M3": lambda x, site: quantisers.current_scaling(x, E4M3),
+    "FP8E5M2": lambda x, site: quantisers.current_scaling(x, E5M2),
+    "MXFP8E4M3": lambda x, site: quantisers.mxfp8(x, E4M3),
+    "MXFP8E5M2": lambda x, site: quantisers.mxfp8(x, E5M2),
+}
+CASTS = RECIPES | FAKE_FORMATS

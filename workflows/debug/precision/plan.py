@@ -1,0 +1,103 @@
+"""From `debug.config` and `debug.recipe` to the rules of each linear layer."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+import recipes
+from workflows.debug.precision import document, selectors
+from workflows.debug.precision.casts import RECIPES
+from workflows.debug.precision.document import Node
+from workflows.debug.precision.features import FEATURES
+from workflows.debug.precision.probe import Probe
+from workflows.debug.precision.rules import Rules
+from workflows.errors import Refusal, suggest
+from workflows.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+EXAMPLES = Path(recipes.__file__).parent / "debug"
+NAMESPACE = "transformer_engine"
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    node: Node
+    selector: selectors.Selector
+    rules: Rules
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: str | None
+    sections: tuple[Section, ...] = ()
+
+    def check(self, module: nn.Module) -> None:
+        """Refuse what does not fit this model, which may be on the meta device."""
+        self.rules_by_layer(module)
+
+    def attach(self, module: nn.Module, log_path: Path, world: World) -> Probe:
+        """Call it before sharding the model, and after making any copy of it."""
+        return Probe(module, self.rules_by_layer(module), Path(log_path), world)
+
+    def rules_by_layer(self, module: nn.Module) -> dict[str, Rules]:
+        layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+        owners: dict[str, Section] = {}
+        for section in self.sections:
+            for name in section.selector.select(layers):
+                if name in owners:
+                    raise section.node.refuse(
+                        f"{name} is also selected by section {owners[name].name}, and a layer can be in only one."
+                        " Narrow a selector, or put both sections' features in one."
+                    )
+                owners[name] = section
+        return {name: owners[name].rules if name in owners else Rules(self.recipe) for name in layers}
+
+
+def load(config_path: Path | str | None, recipe: str | None) -> Plan | None:
+    """`config_path` is a YAML file, or the name of a shipped example."""
+    if recipe is not None and recipe not in RECIPES:
+        raise Refusal(f"debug.recipe={recipe} is not a recipe. {suggest(recipe, RECIPES)}")
+    if config_path is None:
+        return None if recipe is None else Plan(recipe)
+    root = document.read(locate(config_path))
+    found = (_section(name, node, recipe) for name, node in root.mapping().items())
+    sections = tuple(section for section in found if section is not None)
+    if not any(section.rules.logs or section.rules.modified or section.rules.high_precision for section in sections):
+        log.warning("%s turns nothing on.", root.where)
+    return Plan(recipe, sections)
+
+
+def locate(config_path: Path | str) -> Path:
+    """The file that `debug.config` means. The user's own file wins over an example of the same name."""
+    path = Path(os.path.expanduser(config_path))
+    if os.path.isfile(path):
+        return path
+    examples = {example.stem: example for example in sorted(EXAMPLES.glob("*.yaml"))}
+    name = str(path).removesuffix(".yaml")
+    if name not in examples:
+        hint = suggest(path.stem, examples)
+        raise Refusal(f"debug.config={config_path} is not a file, nor the name of a shipped example. {hint}")
+    return examples[name]
+
+
+def _section(name: str, node: Node, recipe: str | None) -> Section | None:
+    # A feature may also stand beside the namespace, as nvdlfw-inspect's own LogTensorStats does.
+    fields = node.mapping(("enabled", "layers", NAMESPACE, *FEATURES))
+    if not node.required(fields, "enabled", "True").flag():
+        return None
+    selector = selectors.parse(node.required(fields, "layers", "{layer_types: [all]}"))
+    namespaced = fields[NAMESPACE].mapping(FEATURES, "feature") if NAMESPACE in fields else {}
+    if not (namespaced or fields.keys() & FEATURES.keys()):
+        raise node.refuse(f"it has no feature. Add one under `{NAMESPACE}`, with `enabled: True` below its name.")
+    rules = Rules(recipe)
+    for feature_name, feature in FEATURES.items():
+        for given in filter(None, (fields.get(feature_name), namespaced.get(feature_name))):
+            warnings = dict.fromkeys(feature.apply(rules, entry) for entry in feature.entries(given))
+            for warning in filter(None, warnings):
+                log.warning("%s %s.", given.where, warning)
+    return Section(name, node, selector, rules)
