@@ -125,6 +125,7 @@ class FrameStore(Sequence[Frame]):
     def __init__(self, frames: Iterable[Frame]) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self.length = 0
+        self.latest: dict[int, Frame] = {}
         for frame in frames:
             self.shape = frame.shape
             self.file.write(frame.data)
@@ -134,10 +135,13 @@ class FrameStore(Sequence[Frame]):
         return self.length
 
     def __getitem__(self, index: Any) -> Any:
-        frame = np.empty(self.shape, np.uint8)
-        self.file.seek(range(self.length)[index] * frame.size)
-        self.file.readinto(frame.data)
-        return frame
+        index = range(self.length)[index]
+        if index not in self.latest:  # a frame that a defect left alone is then the same object, and needs no MS-SSIM
+            frame = np.empty(self.shape, np.uint8)
+            self.file.seek(index * frame.size)
+            self.file.readinto(frame.data)
+            self.latest = {index: frame}
+        return self.latest[index]
 
     def close(self) -> None:
         self.file.close()
@@ -167,7 +171,7 @@ def _broken(path: Path, golden: Geometry) -> str | None:
 
 def _refuse_degenerate(golden: Path, frames: Sequence[Frame]) -> None:
     measured = measure(frames, None, len(frames))
-    fault = judge.golden_fault(measured.curve("luma_std"), measured.curve("temporal_diff"))
+    fault = judge.golden_fault(measured)
     if len(frames) == 1:
         fault = "it has a single frame"
     if fault:

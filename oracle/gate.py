@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from oracle import judge, sidecar
@@ -41,16 +42,18 @@ def check(
     try:
         found = probe(clip)
         comparable = wanted is not None and (found.width, found.height) == (wanted.width, wanted.height)
-        measured, found = _measure(clip, found, golden if comparable else None, wanted)
+        measured, counts = _measure(clip, golden if comparable else None, found)
     except UndecodableVideo as error:
         unmeasured = [Check(name, False) for name in ("geometry", "luma_std", "temporal_diff", "ms_ssim")]
         return Result(clip, golden, [Check("decode", False, detail=str(error)), *unmeasured], notes)
+    found = replace(found, frames=counts[0])
     checks = judge.against_golden(measured, limits) if comparable else judge.alone(measured)
     if golden and not comparable:
         unlike = Check("ms_ssim", False, limit=limits["ms_ssim"], detail="the sizes differ", is_floor=True)
         checks = [unlike if each.name == "ms_ssim" else each for each in checks]
-    if comparable:
-        notes += _comparison_notes(found, measured)
+    if wanted and comparable:
+        wanted = replace(wanted, frames=counts[1])
+        notes += _comparison_notes(found, measured.frames, max(counts))
     if found.variable_rate:
         notes.append("The clip's frame rate varies; its mean rate was judged.")
     geometry = _geometry(found, wanted, frames, size, fps)
@@ -142,38 +145,35 @@ def _limits(golden: Path | None) -> tuple[dict[str, float], list[str]]:
     ]
 
 
-def _measure(clip: Path, found: Geometry, golden: Path | None, wanted: Geometry | None) -> tuple[Measurement, Geometry]:
-    """Decode each file once, to its end. The geometry that comes back counts the frames that decoded."""
+def _measure(clip: Path, golden: Path | None, found: Geometry) -> tuple[Measurement, list[int]]:
+    """Decode each file once, to its end. Also returns how many frames each gave, which packets do not always tell."""
     depth = max(1, min(32, _READ_AHEAD_BYTES // (found.width * found.height * 3)))
-    decoded = 0
+    sources = [iter_frames(clip), *([golden_frames(golden)] if golden else [])]
+    counts = [0] * len(sources)
 
-    def counted(source: Iterator[Frame]) -> Iterator[Frame]:
-        nonlocal decoded
-        for frame in source:
-            decoded += 1
+    def counted(side: int, frames: Iterator[Frame]) -> Iterator[Frame]:
+        for frame in frames:
+            counts[side] += 1
             yield frame
 
     with ExitStack() as stack:
-        frames = counted(stack.enter_context(read_ahead(iter_frames(clip), depth)))
-        others = stack.enter_context(read_ahead(golden_frames(golden), depth)) if golden else None
+        sides = [counted(side, stack.enter_context(read_ahead(each, depth))) for side, each in enumerate(sources)]
         from oracle.measure import measure  # imports numba, while the decoders get going
 
-        measured = measure(frames, others, min(found.frames, wanted.frames) if wanted else found.frames)
-        for _ in frames:
+        measured = measure(sides[0], sides[1] if golden else None, found.frames)
+        for _ in chain(*sides):
             pass
-    if golden and wanted and measured.frames == wanted.frames:
-        fault = judge.golden_fault(measured.curve("golden_luma_std"), measured.curve("golden_temporal_diff"))
-        if fault:
-            raise unusable(f"{golden} proves nothing, as {fault}.")
-    return measured, replace(found, frames=decoded)
+    if golden and measured.frames == counts[1] and (fault := judge.golden_fault(measured, "golden_")):
+        raise unusable(f"{golden} proves nothing, as {fault}.")
+    return measured, counts
 
 
-def _comparison_notes(found: Geometry, measured: Measurement) -> list[str]:
+def _comparison_notes(found: Geometry, compared: int, longest: int) -> list[str]:
     from oracle.pixels import scale_weights
 
     notes = []
     if (scales := len(scale_weights(found.height, found.width))) < 5:
         notes.append(f"MS-SSIM used {scales} of its 5 scales: all five need a short side of 161 px.")
-    if measured.frames != found.frames:
-        notes.append(f"Only the first {measured.frames} frames were compared.")
+    if compared < longest:
+        notes.append(f"Only the first {compared} frames were compared.")
     return notes

@@ -39,7 +39,7 @@ def load_golden(path: StrPath) -> Golden:
     from oracle.measure import measure
 
     measured = measure(golden_frames(path), None, geometry.frames)
-    if fault := judge.golden_fault(measured.curve("luma_std"), measured.curve("temporal_diff")):
+    if fault := judge.golden_fault(measured):
         raise unusable(f"{path} proves nothing, as {fault}.")
     return Golden(path, geometry, None, False)
 

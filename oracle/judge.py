@@ -10,7 +10,6 @@ from oracle.result import Check
 
 _SOLID = "a frame is solid or nearly so"
 _FROZEN = "a frame repeats the one before"
-_STILL_GOLDEN = 0.02
 
 
 def against_golden(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
@@ -49,11 +48,13 @@ def alone(measured: Measurement) -> list[Check]:
     ]
 
 
-def golden_fault(stds: np.ndarray, diffs: np.ndarray) -> str | None:
-    """Why a golden with these curves would let a broken clip through, if it would."""
-    if stds.max() < MIN_LUMA_STD:
+def golden_fault(measured: Measurement, prefix: str = "") -> str | None:
+    """Why a golden would let a broken clip through, if it would. `prefix` picks its curves in `measured`."""
+    if measured.peaks[f"{prefix}luma_std"].value < MIN_LUMA_STD:
         return "every frame is solid"
-    if len(diffs) > 1 and diffs[1:].mean() < _STILL_GOLDEN:
+    # A rough codec moves a frozen picture by a few levels at its keyframes, and not at all in between.
+    repeats = np.median(measured.curve(f"{prefix}temporal_diff")) < MIN_TEMPORAL_DIFF / 10
+    if measured.frames > 1 and measured.peaks[f"{prefix}movement"].value < MIN_MOVEMENT * (3 if repeats else 1):
         return "it is frozen"
     return None
 

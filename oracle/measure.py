@@ -57,6 +57,7 @@ class _Meter:
         self.zoom = scanner.zoom
         self.lumas = np.zeros_like(scanner.lumas)
         self.history = History()
+        self.first_blocks: dict[str, np.ndarray] = {}
         self.moment: Moment | None = None
         self.span = _SpanSums(np.zeros(self.lumas.shape[1:], np.float32))
         spans = max(1, round(frames / SPAN_FRAMES))
@@ -68,6 +69,8 @@ class _Meter:
         for prefix, picture, previous in zip(("", "golden_"), pictures, self.lumas, strict=False):
             std, change = kernels.luma_moments(picture.rgb_sum, previous)
             stds.append(std / 3)
+            first = self.first_blocks.setdefault(prefix, picture.blocks)
+            self._note(f"{prefix}movement", Reading(float(np.abs(picture.blocks - first).max())))
             self._note(f"{prefix}luma_std", Reading(std / 3))
             self._note(f"{prefix}temporal_diff", Reading(change / 3 if self.measurement.frames > 1 else 0.0))
         if difference is None:

@@ -22,7 +22,7 @@ class History:
         self.samples: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_REACH * 2 + 1)
         self.distances: deque[np.ndarray] = deque(maxlen=_REACH * 2 + 1)
         self.steps: deque[float] = deque([0.0] * _RUN, maxlen=_RUN)
-        self.blocks: list[np.ndarray] = []
+        self.blocks: np.ndarray | None = None
 
     def add(self, picture: "Picture", luma_std: float) -> dict[str, Reading]:
         stride = min(picture.luma.shape) // _LATTICE | 1  # odd, so that it does not lock on to a codec's grid
@@ -32,15 +32,14 @@ class History:
         # To each earlier frame, pixel by pixel and in mean colour: motion can hide a flash from the first alone.
         distances = [[np.abs(sample - older).mean(), *np.abs(colour - tint)] for older, tint in self.samples]
         self.distances.appendleft(np.array(distances))
-        first, before = self.blocks or (picture.blocks, picture.blocks)
-        self.blocks = [first, picture.blocks]
-        self.steps.append(_unrelatedness(picture.blocks[0], before[0]))
+        if self.blocks is not None:
+            self.steps.append(_unrelatedness(picture.blocks[0], self.blocks))
+        self.blocks = picture.blocks[0]
         flash = self._excursion()
         return {
             "static": Reading(float(picture.energy.mean()) / (2 * luma_std**2 + 8)),
             "flashing": flash._replace(value=flash.value / (luma_std + 16)),
             "churn": Reading(sorted(self.steps)[_RUN // 2], lag=_RUN // 2),
-            "movement": Reading(float(np.abs(picture.blocks - first).max())),
         }
 
     def _excursion(self) -> Reading:

@@ -17,15 +17,17 @@ from oracle.report.media import image_address, video_address
 from oracle.report.sections import Curves, Section, Table, Text, Videos
 from oracle.result import HEADER, Check, Result
 
+_MOST_REASONS = 4
 # Videos in one row follow each other: play, pause or seek any of them.
 _SCRIPT = """
 for (const row of document.querySelectorAll(".row")) {
   const videos = [...row.querySelectorAll("video")];
   for (const lead of videos) for (const kind of ["play", "pause", "seeked"]) lead.addEventListener(kind, () => {
+    if (kind === "seeked" && lead.following) return void (lead.following = false);
     for (const other of videos) {
       if (other === lead || other.duration !== lead.duration) continue;
       if (Math.abs(other.currentTime - lead.currentTime) > (lead.paused ? 0.001 : 0.1))
-        other.currentTime = lead.currentTime;
+        Object.assign(other, {following: true, currentTime: lead.currentTime});
       if (other.paused !== lead.paused) lead.paused ? other.pause() : other.play().catch(() => {});
     }
   });
@@ -67,8 +69,11 @@ def _verdict(result: Result) -> list[str]:
         videos[f"golden: {result.reference.name}"] = result.reference
     failed_first = sorted(result.checks, key=lambda check: check.passed)
     curves = "".join(_check_chart(check) for check in failed_first if check.curve is not None)
+    reasons = [f"{check.name}: {check.detail}" for check in result.failures if check.detail]
+    if len(reasons) > _MOST_REASONS + 1:
+        reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS} more"]
     return [
-        *(f'<p class="FAIL">{escape(f"{c.name}: {c.detail}")}</p>' for c in result.failures if c.detail),
+        *(f'<p class="FAIL">{escape(reason)}</p>' for reason in reasons),
         *(f'<p class="dim">{escape(note)}</p>' for note in result.notes),
         f"<h2>Videos</h2>{_section(Videos('', videos))}",
         _worst_frame(result),
@@ -106,8 +111,8 @@ def _check_chart(check: Check) -> str:
     frames = np.arange(len(values))
     limit = np.full(len(values), check.limit) if check.limit_curve is None else check.limit_curve
     lines = [Line(frames, limit, "limit"), Line(frames, values, "c0" if check.passed else "bad")]
-    name, status, value, bound, _, _ = check.cells()
-    caption = escape(f"{name} {value} (limit {bound})")
+    name, status, value, *_ = check.cells()
+    caption = escape(f"{name}: {value}")
     return f'<figure class="{status}"><figcaption>{caption}</figcaption>{chart(lines, name)}</figure>'
 
 

@@ -7,7 +7,6 @@ import pytest
 import oracle
 from oracle import defects, pixels
 from oracle.checks import COMPARISONS
-from oracle.video import write_video
 from tests.benchmarks import oracle_unseen
 from tests.oracle.clips import encode, failed, pan
 
@@ -19,8 +18,8 @@ CAUGHT_BY = {
     "cut": "geometry",
     "mirrored": "ms_ssim",
     "garbage frame": "worst_frame",
-    "repeated frame": "timing",
-    "ghosting": "ghost",
+    "frozen tail": "timing",
+    "repeated frame": "ghost",
     "swapped frames": "motion",
     "flicker": "flicker",
     "brighter": "brightness",
@@ -183,7 +182,7 @@ def test_a_calm_golden_passes_and_still_exposes_a_frozen_clip(frames, judge, tmp
 
 @pytest.mark.parametrize("name", ["solid", "frozen"])
 def test_a_degenerate_golden_passes_nothing(name, frames, tmp_path):
-    write_video(tmp_path / "a.mp4", list(DEFECTS[name].clip(frames)), 24)
+    encode(tmp_path / "a.mp4", DEFECTS[name].clip(frames), crf="28", g="6")
     with pytest.raises(oracle.OracleError, match=f"unusable.*{name}"):
         oracle.check(tmp_path / "a.mp4", tmp_path / "a.mp4")
 
