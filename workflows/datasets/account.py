@@ -38,8 +38,8 @@ class Account:
     def __str__(self) -> str:
         return (
             f"Clips: {self.found} found = {self.kept} kept + {len(self.skipped)} skipped. "
-            f"Encoded {self.clips_encoded} clips and {self.captions_encoded} captions; "
-            f"{self.clips_cached} clips and {self.captions_cached} captions came from the cache."
+            f"Latents: {self.clips_encoded} encoded, {self.clips_cached} cached. "
+            f"Captions: {self.captions_encoded} encoded, {self.captions_cached} cached."
         )
 
 

@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 MIB = 2**20
 CACHE_BYTES = 16 * MIB
-OPEN_FILES = 8
 SLOW_GROUP_BYTES = 256 * MIB
 HASH_WHOLE_BYTES = 256 * MIB
 SAMPLES, SAMPLE_BYTES = 16, 4096
@@ -66,7 +65,7 @@ class Store:
         self.latent_shapes: set[tuple[int, ...]] = set()
         self.text_widths: set[int] = set()
         self._groups: list[Group] = []
-        self._open: OrderedDict[Path, pq.ParquetFile] = OrderedDict()
+        self._open: tuple[Path, pq.ParquetFile] | None = None
         self._cached: OrderedDict[Group, tuple[pa.Table, int]] = OrderedDict()
         self._cached_bytes = 0
         self._largest_group = 0
@@ -154,12 +153,10 @@ class Store:
                 self.geometries.append(geometry)
 
     def _file(self, path: Path) -> pq.ParquetFile:
-        if path not in self._open:
-            self._open[path] = pq.ParquetFile(path, page_checksum_verification=True)
-            if len(self._open) > OPEN_FILES:
-                self._open.popitem(last=False)[1].close()
-        self._open.move_to_end(path)
-        return self._open[path]
+        """Only the last stays open: a parsed footer takes about a megabyte, and a quarter of a millisecond to read."""
+        if self._open is None or self._open[0] != path:
+            self._open = path, pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
+        return self._open[1]
 
     def _table(self, group: Group) -> pa.Table:
         if group not in self._cached:

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any, NamedTuple
 from workflows.datasets.paths import names_video, unquote
 from workflows.datasets.text import read_text, tidy
 from workflows.errors import Refusal
+
+log = logging.getLogger(__name__)
 
 # Column names, without case or punctuation. A later group counts only where no column of an earlier one is there.
 PATH_COLUMNS = (
@@ -65,7 +69,7 @@ def read_table(file: Path) -> list[Listed]:
             f"{where}: none of the fields ({', '.join(names)}) gives the clip. "
             "Name one of them path, file_name, video or video_path."
         )
-    captions = _columns(names, CAPTION_COLUMNS)
+    captions = _columns(names, CAPTION_COLUMNS) or _only_prose(file, records, [n for n in names if n not in paths])
     if not captions:
         raise NotAManifest(
             f"{where}: no clip has a caption, as none of the fields ({', '.join(names)}) gives one. "
@@ -90,6 +94,22 @@ def _key(name: str) -> str:
 def _columns(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
     matches = ([name for name in names if _key(name) in group] for group in groups)
     return next(filter(None, matches), [])
+
+
+def _only_prose(file: Path, records: Sequence[Record], names: Sequence[str]) -> list[str]:
+    """A caption column may have any name, provided that it is the only one that holds sentences."""
+    sentences = Counter(name for record in records for name, value in record.cells if _is_sentence(value))
+    prose = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
+    if len(prose) != 1:
+        return []
+    log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, prose[0])
+    return prose
+
+
+def _is_sentence(value: Any) -> bool:
+    """Two words, or a run of a script that is written without spaces; but not a path."""
+    words = r"[^\W\d]\W? +[^\W\d]|[\u3040-\u9fff]{4}"
+    return isinstance(value, str) and bool(re.search(words, value)) and not re.search(r"\.\w{2,4}$", value)
 
 
 def _holds_videos(records: Sequence[Record], column: str) -> bool:
