@@ -1,6 +1,7 @@
 """The ways a run ends early. Entry points print the message, with no traceback, and exit with its status."""
 
 import difflib
+import time
 from collections.abc import Iterable
 
 
@@ -8,6 +9,11 @@ class RunError(Exception):
     """A stage broke for a reason that we can name."""
 
     exit_status = 3
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        # When one rank fails the others soon do too, and the earliest error is the cause.
+        self.time = time.time()
 
 
 class Refusal(RunError):

@@ -1,7 +1,7 @@
 """The processes of a run. One process is a world of size 1, so callers never branch on it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from workflows.errors import RunError
 
 T = TypeVar("T")
 
@@ -38,6 +40,24 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.host_group)
         return values
+
+    def on_all(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error that we can name is raised on every rank, so that none is left waiting."""
+        outcome: T | RunError
+        try:
+            outcome = work()
+        except RunError as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, RunError):
+                raise result
+            results.append(result)
+        return results
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and every rank gets its result or its error."""
+        return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
 
 
 def under_torchrun() -> bool:

@@ -1,0 +1,19 @@
+# Later wins: this file, the recipe, the scale, environment variables, the command line.
+defaults:
+  - _self_
+
+root: data/${name}_e2e
+seed: 0
+resume: false
+device: auto
+
+data: {raw_dir: null, preprocessed_dir: null}
+offload: {components: [], exclude_modules: [], level: block, blocks_per_group: 1, to: cpu}
+export: {weights: ema, checkpoint: null}
+validation: {every: 0}
+checkpoint: {every: 500, keep: 2}
+distributed: {nproc: 1, shard_size: null}
+attention: {backend: TORCH_SDPA, sampling: null, teacher: TORCH_SDPA, critic: TORCH_SDPA}
+debug: {config: null, recipe: null}
+wandb: {mode: auto, project: distillgate}
+oracle: {reference: auto, per_device: false, write_reference: false, good: []}

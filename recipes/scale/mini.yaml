@@ -1,0 +1,23 @@
+# @package _global_
+# The same classes and stages at about a million parameters, built offline.
+scale: mini
+video: {height: 176, width: 176, num_frames: 13, fps: 12}
+
+model: {init_from: null, dtype: float32, vae_tiling: false, activation_checkpointing: false}
+
+stage1:
+  steps: 1000
+  optimizer: {name: muon, lr: 4.0e-3, betas: [0.9, 0.99], weight_decay: 0.0, schedule: linear, warmup_steps: 20}
+  pure_noise_share: 0.1
+  position_aid: 0.3
+
+stage2:
+  steps: 400
+  student: {lr: 1.0e-4, weight_decay: 0.0}
+  critic: {lr: 4.0e-4, weight_decay: 0.0}
+
+method: {teacher_guidance: 1.0, schedule_shift: 5.0, ema_decay: 0.9}
+
+# A model trained from nothing knows only the empty caption as "no caption".
+generation: {negative_prompt: ""}
+evaluation: {samples_per_clip: 4, teacher_guidance: [1.0, 1.5], feature_model: null}

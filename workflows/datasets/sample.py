@@ -1,0 +1,81 @@
+"""The embedded sample: camera moves over photographs that ship inside scikit-image."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from oracle.files import atomic_path
+from oracle.video import write_video
+from workflows.geometry import Geometry
+
+View = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A view is (centre x, centre y, size), each a share of what the photograph has room for."""
+
+    name: str
+    photograph: str
+    start: View
+    end: View
+    caption: str
+
+
+_EITHER = "The camera glides over a cup of coffee, or over a rocket at dusk."
+
+# The first caption is the golden's, so it has one right answer. The last has two, so there is a distribution to match.
+SHOTS = (
+    Shot(
+        "astronaut.mp4", "astronaut", (0.33, 0.05, 0.42), (0.43, 0.05, 0.42), "A slow pan across a smiling astronaut."
+    ),
+    Shot("cat.mp4", "chelsea", (0.5, 0.5, 1.0), (0.5, 0.5, 0.8), "A zoom towards the face of a tabby cat."),
+    Shot("coffee.mp4", "coffee", (0.45, 0.05, 0.65), (0.45, 0.28, 0.65), _EITHER),
+    Shot("rocket.mp4", "rocket", (0.55, 0.9, 0.75), (0.43, 0.9, 0.75), _EITHER),
+)
+
+
+def fingerprint() -> str:
+    """Names the sample by its definition: the bytes of its files differ between builds of the H.264 encoder."""
+    return hashlib.sha256(json.dumps([asdict(shot) for shot in SHOTS]).encode()).hexdigest()
+
+
+def film(photograph: str, start: View, end: View, geometry: Geometry) -> np.ndarray:
+    """Move a camera in a straight line between two views. Returns uint8 [T, H, W, 3]."""
+    from skimage import data
+
+    image = Image.fromarray(getattr(data, photograph)()).convert("RGB")
+    widest = min(image.width / geometry.width, image.height / geometry.height)
+    frames = []
+    for x, y, size in np.linspace(start, end, geometry.num_frames):
+        width, height = geometry.width * widest * size, geometry.height * widest * size
+        left, top = max(x * (image.width - width), 0), max(y * (image.height - height), 0)
+        box = (left, top, min(left + width, image.width), min(top + height, image.height))
+        frames.append(np.asarray(image.resize((geometry.width, geometry.height), Image.Resampling.BICUBIC, box)))
+    return np.stack(frames)
+
+
+def write_sample(folder: Path, geometry: Geometry) -> None:
+    """Write the sample as `videos/` beside `videos2caption.json`."""
+    (folder / "videos").mkdir(parents=True, exist_ok=True)
+    for shot in SHOTS:
+        write_video(folder / "videos" / shot.name, film(shot.photograph, shot.start, shot.end, geometry), geometry.fps)
+    with atomic_path(folder / "videos2caption.json") as partial:
+        partial.write_text(json.dumps([{"path": shot.name, "cap": [shot.caption]} for shot in SHOTS], indent=2))
+
+
+def stock_footage() -> np.ndarray:
+    """Short, random camera moves for fitting the mini VAE, whatever the run's dataset. uint8 [B, T, H, W, 3]."""
+    random = np.random.default_rng(0)
+    clips = []
+    # The photographs are mostly warm; a third are shown with red and blue swapped.
+    for channels in ([0, 1, 2], [0, 1, 2], [2, 1, 0]):
+        for photograph in ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry"):
+            start = np.array([*random.uniform(0.15, 0.85, 2), random.uniform(0.25, 0.55)])
+            end = start + random.uniform(-1, 1, 3) * [0.04, 0.04, 0.02]
+            clips.append(film(photograph, tuple(start), tuple(end), Geometry(96, 96, 9, 12))[..., channels])
+    return np.stack(clips)

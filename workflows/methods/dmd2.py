@@ -1,0 +1,123 @@
+"""Stage 2: DMD2 (Yin et al., 2024, "Improved Distribution Matching Distillation for Fast Image Synthesis").
+
+The student descends KL(student || teacher), whose gradient is a difference of two scores at a noised student sample:
+the frozen teacher's, and the student's own. The critic learns the second, by flow matching on the student's samples.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workflows.config.schema import MethodConfig
+from workflows.methods.draws import Draws
+from workflows.methods.flow import (
+    constant,
+    flow_loss,
+    guided,
+    per_sample,
+    renoise,
+    sample_mean,
+    schedule,
+    shifted,
+    to_clean,
+)
+from workflows.methods.method import Batch, Loss, Phase
+from workflows.methods.sampling import euler_path, few_step
+from workflows.models.protocol import Denoiser
+
+
+def dmd_gradient(sample: Tensor, clean_by_critic: Tensor, clean_by_teacher: Tensor) -> Tensor:
+    """g = (x0_critic - x0_teacher) / mean|x - x0_teacher|, with the mean taken for each sample."""
+    scale = sample_mean((sample - clean_by_teacher).abs()).clamp(min=1e-8)
+    return (clean_by_critic - clean_by_teacher) / per_sample(scale, sample)
+
+
+@dataclass
+class DMD2:
+    config: MethodConfig
+    student: Denoiser
+    teacher: Denoiser
+    critic: Denoiser
+    negative: Tensor
+    discriminator: nn.Module | None = None
+    # What the student made for its own update in this step, which the critic then trains on at no further cost.
+    fresh_samples: dict[Draws, Tensor] = field(default_factory=dict)
+
+    def phases(self, step: int) -> Iterator[Phase]:
+        matching_step = step - self.config.regression_steps
+        if matching_step <= 0:
+            yield Phase("regression", "student", self.regression_loss)
+            return
+        if matching_step % self.config.generator_update_interval == 0:
+            yield Phase("student", "student", self.student_loss)
+        yield Phase("critic", "critic", self.critic_loss)
+
+    def student_loss(self, batch: Batch) -> Loss:
+        sample = self._rollout(batch)
+        self.fresh_samples[batch.draws] = fixed = sample.detach()
+        sigma = self._score_sigma(batch, "student sigma")
+        noisy = renoise(fixed, batch.draws.normal("student noise", fixed), sigma)
+
+        with torch.no_grad():
+            by_teacher = guided(self.teacher, noisy, sigma, batch.texts, self.negative, self.config.teacher_guidance)
+        by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
+        gradient = dmd_gradient(fixed, to_clean(noisy, by_critic, sigma), to_clean(noisy, by_teacher, sigma))
+
+        loss = 0.5 * sample_mean((sample - (fixed - gradient)).square())
+        if gan_loss is None or gan_gradient is None:
+            return Loss(loss, {"loss": loss})
+        fooling = (1 - sigma) * (sample * gan_gradient).flatten(1).sum(1)
+        return Loss(loss + self.config.gan_weight * fooling, {"loss": loss, "gan_loss": gan_loss})
+
+    def critic_loss(self, batch: Batch) -> Loss:
+        fake = self.fresh_samples.pop(batch.draws, None)
+        if fake is None:
+            with torch.no_grad():
+                fake = self._rollout(batch)
+        sigma, noise = self._score_sigma(batch, "critic sigma"), batch.draws.normal("critic noise", fake)
+        noisy = renoise(fake, noise, sigma)
+        if self.discriminator is None:
+            loss = flow_loss(self.critic(noisy, sigma, batch.texts), fake, noise)
+            return Loss(loss, {"loss": loss})
+
+        both = torch.cat([noisy, renoise(batch.latents, noise, sigma)])
+        velocity, features = self.critic.with_features(both, sigma.repeat(2), batch.texts * 2)
+        loss = flow_loss(velocity[: len(fake)], fake, noise)
+        fake_logit, real_logit = self.discriminator(features).chunk(2)
+        gan_loss = F.softplus(fake_logit) + F.softplus(-real_logit)
+        return Loss(loss + self.config.gan_weight * gan_loss, {"loss": loss, "gan_loss": gan_loss})
+
+    def regression_loss(self, batch: Batch) -> Loss:
+        """The warm-up: from a point on the teacher's path, at one of the student's sigmas, predict where it ends."""
+        config = self.config
+        sigmas = schedule(config.student_steps * config.regression_substeps, config.schedule_shift)
+        index = batch.draws.shared_index("regression", config.student_steps) * config.regression_substeps
+        noisy, end = euler_path(self.teacher, batch, sigmas, self.negative, config.teacher_guidance, keep=index)
+        sigma = constant(sigmas[index], noisy)
+        loss = sample_mean((to_clean(noisy, self.student(noisy, sigma, batch.texts), sigma) - end).square())
+        return Loss(loss, {"loss": loss})
+
+    def _rollout(self, batch: Batch) -> Tensor:
+        """The student's own sampler, stopped at a random step: it trains on the inputs that it will meet."""
+        sigmas = schedule(self.config.student_steps, self.config.schedule_shift)
+        return few_step(self.student, batch, sigmas[: batch.draws.shared_index("exit", len(sigmas)) + 1])
+
+    def _score_sigma(self, batch: Batch, purpose: str) -> Tensor:
+        sigma = shifted(batch.latents.new_tensor(batch.draws.uniform(purpose)), self.config.score_shift)
+        return sigma.clamp(self.config.sigma_min, self.config.sigma_max)
+
+    def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Its velocity; with a GAN term, also the student's GAN loss and its gradient at `noisy`.
+
+        The gradient is taken here, so that the critic's graph is gone, and its weights get none, when the student's runs.
+        """
+        if self.discriminator is None:
+            with torch.no_grad():
+                return self.critic(noisy, sigma, batch.texts), None, None
+        noisy = noisy.detach().requires_grad_()
+        velocity, features = self.critic.with_features(noisy, sigma, batch.texts)
+        gan_loss = F.softplus(-self.discriminator(features))
+        return velocity.detach(), gan_loss.detach(), torch.autograd.grad(gan_loss.sum(), noisy)[0]

@@ -1,0 +1,1 @@
+"""Kandinsky 5 text-to-video, on the stock diffusers classes."""

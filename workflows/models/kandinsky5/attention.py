@@ -1,0 +1,68 @@
+"""The stock attention processor's arithmetic, with a choice of kernel and captions of unequal length."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workflows.models.protocol import Attend
+
+
+@dataclass
+class CaptionLengths:
+    """The true length of each padded caption in the batch; None while all are equal."""
+
+    values: list[int] | None = None
+
+
+class Processor:
+    def __init__(self, attend: Attend, lengths: CaptionLengths | None) -> None:
+        """`lengths` is given where the keys are text. Kandinsky has no mask, so padding would change the result."""
+        self.attend, self.lengths = attend, lengths
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        rotary_emb: Tensor | None = None,
+        sparse_params: None = None,
+    ) -> Tensor:
+        context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        query = attn.to_query(hidden_states).unflatten(-1, (attn.num_heads, -1))
+        key = attn.to_key(context).unflatten(-1, (attn.num_heads, -1))
+        value = attn.to_value(context).unflatten(-1, (attn.num_heads, -1))
+        query = attn.query_norm(query.float()).type_as(value)
+        key = attn.key_norm(key.float()).type_as(value)
+        if rotary_emb is not None:
+            query, key = _rotate(query, rotary_emb), _rotate(key, rotary_emb)
+
+        if self.lengths is None or self.lengths.values is None:
+            attended = self.attend(query, key, value)
+        else:
+            samples = zip(query.split(1), key.split(1), value.split(1), self.lengths.values, strict=True)
+            attended = torch.cat([self.attend(q, k[:, :length], v[:, :length]) for q, k, v, length in samples])
+        return attn.out_layer(attended.flatten(-2))
+
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE, rounded through bfloat16 as the stock model does even in float32."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        # Inductor fuses this form and cannot generate complex arithmetic, which is the faster one in eager mode.
+        rotated = (rope * pairs.unsqueeze(-2)).sum(-1)
+    else:
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(rope[..., 0, 0], rope[..., 1, 0]))
+    return rotated.flatten(-2).to(torch.bfloat16).type_as(x)
+
+
+def install(transformer: Any, attend: Attend) -> CaptionLengths:
+    lengths = CaptionLengths()
+    transformer.set_attn_processor(
+        {
+            name: Processor(attend, lengths if name.startswith("text_") or "cross_attention" in name else None)
+            for name in transformer.attn_processors
+        }
+    )
+    return lengths

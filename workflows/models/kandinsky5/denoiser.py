@@ -1,0 +1,67 @@
+"""Calls the transformer for training exactly as the stock pipeline calls it for sampling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import Kandinsky5T2VPipeline
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from workflows.geometry import Geometry
+from workflows.models.kandinsky5 import attention
+from workflows.models.kandinsky5.text import unpack
+from workflows.models.protocol import Attend
+
+
+class KandinskyDenoiser:
+    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype, geometry: Geometry) -> None:
+        self.transformer, self.dtype = transformer, dtype
+        self.lengths = attention.install(transformer, attend)
+        self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(None, geometry.height, geometry.width)
+        if dtype != torch.float32:
+            for name, module in transformer.named_modules():
+                if name.rpartition(".")[2] in transformer._keep_in_fp32_modules:
+                    module.forward = _without_autocast(module.forward)
+
+    def __call__(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> Tensor:
+        config, device = self.transformer.config, noisy.device
+        tokens, pooled = zip(*(unpack(text, config.in_text_dim2) for text in texts), strict=True)
+        lengths = [len(caption) for caption in tokens]
+        # Activation checkpointing reads this again, so a graph must be spent before a call with other captions.
+        self.lengths.values = lengths if len(set(lengths)) > 1 else None
+        if config.visual_cond:
+            noisy = F.pad(noisy, (0, noisy.shape[-1] + 1))
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+            velocity = self.transformer(
+                hidden_states=noisy.to(self.dtype).contiguous(),
+                encoder_hidden_states=pad_sequence(list(tokens), batch_first=True).to(self.dtype),
+                pooled_projections=torch.stack(pooled).to(self.dtype),
+                timestep=(sigma * 1000).to(self.dtype),
+                visual_rope_pos=[torch.arange(length, device=device) for length in self._grid(noisy)],
+                text_rope_pos=torch.arange(max(lengths), device=device),
+                scale_factor=self.rope_scale,
+                return_dict=False,
+            )
+        return velocity.float()
+
+    def with_features(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        blocks: nn.ModuleList = self.transformer.visual_transformer_blocks
+        seen: list[Tensor] = []
+        with blocks[(len(blocks) - 1) // 2].register_forward_hook(lambda _, __, output: seen.append(output)):
+            velocity = self(noisy, sigma, texts)
+        return velocity, seen[0].unflatten(1, self._grid(noisy))
+
+    def _grid(self, latents: Tensor) -> list[int]:
+        return [side // patch for side, patch in zip(latents.shape[1:4], self.transformer.patch_size, strict=True)]
+
+
+def _without_autocast(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The stock loader keeps these layers in float32 whatever the model's dtype."""
+
+    def run(x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return forward(x)
+
+    return run

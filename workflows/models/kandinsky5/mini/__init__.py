@@ -1,0 +1,1 @@
+"""A small Kandinsky 5 pipeline, built with no download."""

@@ -1,0 +1,32 @@
+"""Assembles the mini pipeline."""
+
+from pathlib import Path
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, Kandinsky5T2VPipeline
+from torch import Tensor
+
+from workflows.config.schema import MiniSize
+from workflows.models.kandinsky5.mini.codec import fit_codec
+from workflows.models.kandinsky5.mini.text_encoders import build_clip, build_qwen
+from workflows.models.kandinsky5.mini.transformer import build_transformer
+from workflows.models.kandinsky5.pipeline import COMPONENTS
+
+
+def build_mini(folder: Path, size: MiniSize, footage: Tensor) -> None:
+    """It stands in for published weights, so it does not depend on the run's seed."""
+    stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        qwen, processor = build_qwen(stock.prompt_template.partition("{}")[0], stock.prompt_template_encode_start_idx)
+        clip, clip_tokenizer = build_clip()
+        pipeline = Kandinsky5T2VPipeline(
+            transformer=build_transformer(size),
+            vae=fit_codec(footage),
+            text_encoder=qwen,
+            tokenizer=processor,
+            text_encoder_2=clip,
+            tokenizer_2=clip_tokenizer,
+            scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0),
+        )
+    pipeline.save_pretrained(str(folder))

@@ -1,0 +1,138 @@
+"""The stock VAE class, small, and fitted in closed form: gradient descent would need hours to get as far.
+
+With every residual branch zeroed, the network is a chain of linear convolutions. Each downsampling convolution
+projects a block of its input on its principal components; each upsampling one is the least-squares way back.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLHunyuanVideo
+from torch import Tensor
+
+CHANNELS = (8, 8, 16, 24)
+LATENT_CHANNELS = 16
+# Two constant channels of +PIN and -PIN fix a GroupNorm's statistics, which makes it a plain scaling. Needs float32.
+PIN = 1000.0
+# Added before a SiLU and taken off after it, to stay where SiLU(x) = x.
+LIFT = 20.0
+PATCHES_PER_FIT = 60_000
+
+
+@torch.no_grad()
+def fit_codec(videos: Tensor) -> AutoencoderKLHunyuanVideo:
+    """`videos` is [B, 3, T, H, W] in -1..1."""
+    vae = AutoencoderKLHunyuanVideo(
+        latent_channels=LATENT_CHANNELS,
+        block_out_channels=CHANNELS,
+        layers_per_block=1,
+        norm_num_groups=1,
+        mid_block_add_attention=False,
+    )
+    for parameter in vae.parameters():
+        parameter.zero_()
+    for name, module in vae.named_modules():
+        if name.endswith(("conv_shortcut.conv", "conv_in.conv", "conv_out.conv", "quant_conv")):
+            _pass_through(module)
+    _fit_decoder(vae, _fit_encoder(vae, videos), videos)
+    return vae.eval()
+
+
+def _fit_encoder(vae: AutoencoderKLHunyuanVideo, videos: Tensor) -> Tensor:
+    """Returns the coarsest features of `videos`."""
+    features = videos
+    for block in vae.encoder.down_blocks[:-1]:
+        down = block.downsamplers[0].conv
+        used, depth = features.shape[1], down.conv.stride[0]
+        features = _widen(features, down.conv.in_channels)
+        # Of the 3x3x3 window, the last `depth` frames and the last two rows and columns tile the input.
+        blocks = _patches(down, features)[:, :used, -depth:, 1:, 1:].flatten(1).double()
+        components = _principal_components(blocks, down.conv.out_channels)
+        down.conv.weight[:, :used, -depth:, 1:, 1:] = components.view(-1, used, depth, 2, 2)
+        down.conv.bias.copy_(-components @ blocks.mean(0))
+        features = down(features)
+
+    # Half whitening: detail is easier to learn than at its natural size, without outweighing the picture.
+    spread = features.std(dim=(0, 2, 3, 4))
+    gain = 1 / (spread.sqrt() * spread.mean().sqrt() * vae.config.scaling_factor)
+    _balance(vae.encoder.down_blocks[-1].resnets[0].conv_shortcut.conv, LATENT_CHANNELS)
+    _bypass_norm(vae.encoder, vae.encoder.mid_block.resnets[-1], LATENT_CHANNELS)
+    vae.quant_conv.weight[:LATENT_CHANNELS] *= gain.view(-1, 1, 1, 1, 1)
+    vae.quant_conv.weight[LATENT_CHANNELS:] = 0
+    vae.quant_conv.bias[LATENT_CHANNELS:] = -30  # The posterior's log variance: a point.
+    vae.post_quant_conv.weight /= gain.view(-1, 1, 1, 1, 1)
+    return features
+
+
+def _fit_decoder(vae: AutoencoderKLHunyuanVideo, features: Tensor, videos: Tensor) -> None:
+    targets = _block_features(videos, 4, CHANNELS[2]), _block_features(videos, 2, CHANNELS[1]), videos
+    for block, target in zip(vae.decoder.up_blocks[:-1], targets, strict=True):
+        up = block.upsamplers[0]
+        used, wanted = features.shape[1], target.shape[1]
+        features = _widen(features, up.conv.conv.in_channels)
+        seen: list[Tensor] = []
+        with up.conv.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.append(inputs[0])):
+            up(features)
+        inputs = F.pad(_patches(up.conv, seen[0])[:, :used].flatten(1), (0, 1), value=1.0).double()
+        outputs = _patches(up.conv, target)[:, :, -1, 1, 1].double()
+        gram = inputs.T @ inputs
+        # The ridge keeps the decoder from amplifying the small errors of a generated latent.
+        ridge = 1e-3 * gram.diagonal().mean() * torch.eye(len(gram))
+        solution = torch.linalg.solve(gram + ridge, inputs.T @ outputs).T
+        up.conv.conv.weight[:wanted, :used] = solution[:, :-1].reshape(wanted, used, 3, 3, 3)
+        up.conv.conv.bias[:wanted] = solution[:, -1]
+        features = up(features)[:, :wanted]
+    _balance(up.conv.conv, 3)
+    _bypass_norm(vae.decoder, vae.decoder.up_blocks[-1].resnets[-1], 3)
+
+
+def _principal_components(rows: Tensor, count: int) -> Tensor:
+    components = torch.linalg.eigh(rows.double().T.cov()).eigenvectors.flip(1).T[:count]
+    # An eigenvector's sign is up to the LAPACK build; a fixed probe decides it here.
+    return components * (components @ torch.arange(1.0, rows.shape[1] + 1).double().sqrt()).sign()[:, None]
+
+
+def _block_features(videos: Tensor, side: int, count: int) -> Tensor:
+    """The leading components of each cube of `side` pixels and frames. The first frame is a cube of its own."""
+    cubes = F.pad(videos, (0, 0, 0, 0, side - 1, 0), mode="replicate")
+    cubes = cubes.unfold(2, side, side).unfold(3, side, side).unfold(4, side, side).movedim(1, 4).flatten(4)
+    return (cubes @ _principal_components(cubes.flatten(0, 3), count).float().T).movedim(4, 1)
+
+
+def _pass_through(conv: Any) -> None:
+    """Copy each channel of the current frame and pixel."""
+    channels = torch.arange(min(conv.in_channels, conv.out_channels))
+    conv.weight[channels, channels, -1, conv.kernel_size[1] // 2, conv.kernel_size[2] // 2] = 1
+
+
+def _balance(conv: Any, used: int) -> None:
+    """Make a spare channel cancel the first `used`, so that the mean which a GroupNorm subtracts is zero."""
+    for parameter in (conv.weight, conv.bias):
+        parameter[used] = -parameter[:used].sum(0)
+
+
+def _bypass_norm(half: Any, last_resnet: Any, used: int) -> None:
+    """Make the closing GroupNorm and SiLU of an encoder or decoder the identity on the first `used` channels."""
+    norm, conv_out = half.conv_norm_out, half.conv_out.conv
+    last_resnet.conv2.conv.bias[-2:] = torch.tensor([PIN, -PIN])
+    norm.weight[:used] = PIN * (2 / norm.num_channels) ** 0.5
+    # The encoder's channels reach several times further from zero than pixels do.
+    lift = LIFT * (used / 3) ** 0.5
+    norm.bias[:used] = lift
+    conv_out.bias[:used] = -lift
+
+
+def _widen(features: Tensor, channels: int) -> Tensor:
+    return F.pad(features, (0, 0, 0, 0, 0, 0, 0, channels - features.shape[1]))
+
+
+def _patches(causal_conv: Any, features: Tensor) -> Tensor:
+    """A fixed sample of the windows that `causal_conv` sees: [N, C, 3, 3, 3]."""
+    windows = F.pad(features, (1, 1, 1, 1, 2, 0), mode="replicate")
+    for dim, stride in enumerate(causal_conv.conv.stride, start=2):
+        windows = windows.unfold(dim, 3, stride)
+    windows = windows.movedim(1, 4)
+    count = windows.shape[:4].numel()
+    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:PATCHES_PER_FIT]
+    return windows[torch.unravel_index(chosen, windows.shape[:4])]

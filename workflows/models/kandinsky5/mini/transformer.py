@@ -1,0 +1,75 @@
+"""The stock transformer class, small, with a start that lets it learn in a thousand steps."""
+
+from typing import Any
+
+import torch
+from diffusers import Kandinsky5Transformer3DModel
+
+from workflows.config.schema import MiniSize
+from workflows.errors import Refusal
+from workflows.models.kandinsky5.mini.codec import LATENT_CHANNELS
+from workflows.models.kandinsky5.mini.text_encoders import TEXT_WIDTH
+
+AXES = (8, 12, 12)
+HEAD_DIM = sum(AXES)
+PATCH_VALUES = 4 * LATENT_CHANNELS
+SMALL_VIDEO_ROPE_SCALE = 3.16
+
+
+def mini_config(size: MiniSize) -> dict[str, Any]:
+    if size.width % HEAD_DIM or size.width < PATCH_VALUES:
+        raise Refusal(f"model.mini.width={size.width} must be a multiple of {HEAD_DIM}, and at least {PATCH_VALUES}.")
+    return {
+        "in_visual_dim": LATENT_CHANNELS,
+        "out_visual_dim": LATENT_CHANNELS,
+        "in_text_dim": TEXT_WIDTH,
+        "in_text_dim2": TEXT_WIDTH,
+        "time_dim": 64,
+        "model_dim": size.width,
+        "ff_dim": size.feed_forward,
+        "num_text_blocks": 1,
+        "num_visual_blocks": size.blocks,
+        "axes_dims": AXES,
+        "visual_cond": True,
+    }
+
+
+@torch.no_grad()
+def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
+    transformer = Kandinsky5Transformer3DModel(**mini_config(size))
+    _pass_patches_through(transformer)
+    for block in transformer.visual_transformer_blocks:
+        # The gates start shut, which suits a deep model and wastes a shallow one's first hundreds of steps.
+        block.visual_modulation.out_layer.bias.view(3, 3, -1)[:, 2] = 1
+        _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
+    return transformer
+
+
+def _pass_patches_through(transformer: Any) -> None:
+    """The velocity is mostly the input's noise, so each input value gets a channel of its own, straight to the output."""
+    entry, exit_ = transformer.visual_embeddings.in_layer, transformer.out_layer.out_layer
+    for parameter in (*entry.parameters(), *exit_.parameters()):
+        parameter.zero_()
+    value = torch.arange(PATCH_VALUES)
+    channel, pixel = value // 4, value % 4
+    entry.weight[value, pixel * (2 * LATENT_CHANNELS + 1) + channel] = 1
+    exit_.weight[value, value] = 0.7
+
+
+def _look_at_neighbours(attention: Any, rope: Any) -> None:
+    """Aim each head at a nearby offset. RoPE gives no absolute position: a token finds its own from the borders."""
+    attention.to_query.weight *= 0.3
+    attention.to_key.weight *= 0.3
+    attention.query_norm.weight.fill_(2)
+    attention.key_norm.weight.fill_(2)
+    fastest_pairs = torch.tensor([0, AXES[0] // 2, (AXES[0] + AXES[1]) // 2])
+    radians_per_token = torch.stack([rope.args_0[1, 0], rope.args_1[1, 0], rope.args_2[1, 0]])
+    radians_per_token[1:] /= SMALL_VIDEO_ROPE_SCALE
+    reach = torch.tensor([0.5, 1.0, 1.0])
+    amplitude = reach / reach.norm() * HEAD_DIM**0.5
+    queries, keys = (
+        layer.bias.zero_().view(attention.num_heads, -1, 2) for layer in (attention.to_query, attention.to_key)
+    )
+    angles = torch.randn(attention.num_heads, 3) * reach * radians_per_token
+    keys[:, fastest_pairs, 0] = amplitude
+    queries[:, fastest_pairs] = torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude[:, None]

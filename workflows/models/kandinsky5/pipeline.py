@@ -1,0 +1,144 @@
+"""The stock pipeline, one part at a time, so that only the part at work holds memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import (
+    AutoencoderKLHunyuanVideo,
+    FlowMatchEulerDiscreteScheduler,
+    Kandinsky5T2VPipeline,
+    Kandinsky5Transformer3DModel,
+)
+from torch import Tensor
+from transformers import CLIPTextModel, Qwen2_5_VLForConditionalGeneration
+
+from workflows.geometry import Geometry
+from workflows.models.kandinsky5 import attention
+from workflows.models.kandinsky5.text import pack, unpack
+from workflows.models.loading import load_strictly, release_memory
+from workflows.models.protocol import Attend, Loading
+
+MODELS = {
+    "transformer": Kandinsky5Transformer3DModel,
+    "vae": AutoencoderKLHunyuanVideo,
+    "text_encoder": Qwen2_5_VLForConditionalGeneration,
+    "text_encoder_2": CLIPTextModel,
+}
+COMPONENTS = (*MODELS, "tokenizer", "tokenizer_2", "scheduler")
+
+
+class _PartialPipeline(Kandinsky5T2VPipeline):
+    """The stock class guesses its device from its parts, and guesses wrong when they are absent or offloaded."""
+
+    _execution_device = torch.device("cpu")
+
+
+@contextmanager
+def _open(folder: Path, loading: Loading, *names: str) -> Iterator[Any]:
+    parts: dict[str, Any] = dict.fromkeys(COMPONENTS)
+    for name in names:
+        del parts[name]
+        if name in MODELS:
+            parts[name] = load_strictly(
+                MODELS[name], folder / name, loading.vae_dtype if name == "vae" else loading.dtype
+            )
+            loading.place(name, parts[name])
+    pipeline = _PartialPipeline(**Kandinsky5T2VPipeline.from_pretrained(str(folder), **parts).components)
+    pipeline._execution_device = loading.device
+    pipeline.set_progress_bar_config(disable=True)
+    if "vae" in names and loading.vae_tiling:
+        pipeline.vae.enable_tiling()
+    parts.clear()
+    try:
+        yield pipeline
+    finally:
+        # Callers' closures outlive this block; they must not keep the weights alive.
+        pipeline.register_modules(**dict.fromkeys(COMPONENTS))
+        release_memory()
+
+
+@contextmanager
+def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Tensor]]:
+    with _open(folder, loading, "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2") as pipeline:
+
+        @torch.no_grad()
+        def encode(caption: str) -> Tensor:
+            tokens, pooled, _ = pipeline.encode_prompt(caption)
+            return pack(tokens[0], pooled[0]).float().cpu()
+
+        yield encode
+
+
+@contextmanager
+def video_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[Tensor], Tensor]]:
+    with _open(folder, loading, "vae") as pipeline:
+
+        @torch.no_grad()
+        def encode(pixels: Tensor) -> Tensor:
+            posterior = pipeline.vae.encode(pixels[None].to(loading.device, loading.vae_dtype)).latent_dist
+            return posterior.mean[0].float().cpu()
+
+        yield encode
+
+
+@contextmanager
+def video_decoder(folder: Path, loading: Loading) -> Iterator[Callable[[Tensor], Tensor]]:
+    with _open(folder, loading, "vae") as pipeline:
+
+        @torch.no_grad()
+        def decode(latents: Tensor) -> Tensor:
+            latents = latents.to(loading.device, loading.vae_dtype).permute(0, 4, 1, 2, 3)
+            video = pipeline.vae.decode(latents / pipeline.vae.config.scaling_factor).sample
+            return pipeline.video_processor.postprocess_video(video, "pt").permute(0, 1, 3, 4, 2).float().cpu()
+
+        yield decode
+
+
+class KandinskySampler:
+    def __init__(self, pipeline: Any, geometry: Geometry) -> None:
+        self.pipeline, self.geometry = pipeline, geometry
+        self.scheduler: FlowMatchEulerDiscreteScheduler = pipeline.scheduler
+
+    @property
+    def transformer(self) -> Any:
+        return self.pipeline.transformer
+
+    def __call__(
+        self, text: Tensor, negative: Tensor, steps: int, guidance: float, on_step: Callable[[int], None]
+    ) -> Tensor:
+        def announce_next(_: Any, finished: int, __: Any, ___: Any) -> dict[str, Tensor]:
+            on_step(finished + 1)
+            return {}
+
+        self.pipeline.scheduler = self.scheduler
+        on_step(0)
+        return self.pipeline(
+            **self._embeddings("", text),
+            **self._embeddings("negative_", negative),
+            height=self.geometry.height,
+            width=self.geometry.width,
+            num_frames=self.geometry.num_frames,
+            num_inference_steps=steps,
+            guidance_scale=guidance,
+            output_type="latent",
+            callback_on_step_end=announce_next,
+        ).frames
+
+    def _embeddings(self, prefix: str, text: Tensor) -> dict[str, Tensor]:
+        tokens, pooled = unpack(text.to(self.pipeline._execution_device), self.transformer.config.in_text_dim2)
+        return {
+            f"{prefix}prompt_embeds_qwen": tokens[None],
+            f"{prefix}prompt_embeds_clip": pooled[None],
+            f"{prefix}prompt_cu_seqlens": torch.tensor([0, len(tokens)]),
+        }
+
+
+@contextmanager
+def sampler(folder: Path, loading: Loading, geometry: Geometry, attend: Attend | None) -> Iterator[KandinskySampler]:
+    with _open(folder, loading, "transformer", "scheduler") as pipeline:
+        if attend is not None:
+            attention.install(pipeline.transformer, attend)
+        yield KandinskySampler(pipeline, geometry)

@@ -1,0 +1,1 @@
+"""Everything that can be refused is refused here, before any file changes."""

@@ -1,0 +1,38 @@
+"""SIGTERM, as a pre-empted machine sends it: stop at once, or, during training, after saving."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from workflows.errors import RunError
+
+RESUME = "Run the same command with resume=true to continue."
+
+
+@contextmanager
+def _handling(action: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def stop_at_once() -> Iterator[None]:
+    def stop() -> None:
+        raise RunError(f"Stopped by SIGTERM. {RESUME}")
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def stop_when_ready() -> Iterator[threading.Event]:
+    asked = threading.Event()
+    with _handling(asked.set):
+        yield asked

@@ -1,0 +1,19 @@
+"""Process-wide settings for speed and exactness."""
+
+import ctypes
+import platform
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune(device: torch.device, dtype: str) -> None:
+    if device.type == "cuda":
+        # TF32 has ten bits of mantissa, and the mini VAE needs the rest. A bfloat16 run has no such need.
+        torch.backends.cudnn.allow_tf32 = dtype != "float32"
+    elif platform.libc_ver()[0] == "glibc":
+        # By default glibc hands every freed activation back to the kernel, which has to zero it again at the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**29)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)

@@ -1,0 +1,49 @@
+"""A stage-2 checkpoint to `student/`, a pipeline that stock diffusers samples correctly."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workflows import records
+from workflows.errors import JudgedBad, Refusal
+from workflows.models.schedulers import few_step_scheduler
+from workflows.stages.job import Job
+from workflows.stages.model_card import model_card
+from workflows.stages.pipelines import differing, trained_transformer, write_pipeline
+from workflows.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> dict[str, Any]:
+    config, teacher = job.config, job.run / "teacher"
+    checkpoint = _checkpoint(job)
+    prefix = "student.ema" if config.export.weights == "ema" else "student.model"
+    student = trained_transformer(job, teacher, checkpoint, prefix)
+    if not differing(student, job.family.load_transformer(teacher, torch.float32)):
+        raise JudgedBad(
+            f"The student's weights in {checkpoint.folder} equal the teacher's: stage 2 changed nothing.\n"
+            "Look at student/grad_norm and student/lr in metrics.jsonl."
+        )
+    with records.atomic_folder(job.run / "student") as partial:
+        scheduler = few_step_scheduler(config.method.student_steps, config.method.schedule_shift)
+        write_pipeline(job, teacher, partial, student, scheduler)
+        (partial / "README.md").write_text(model_card(job, checkpoint), encoding="utf-8")
+    log.info("Exported the %s weights of %s to %s.", config.export.weights, checkpoint.folder, job.run / "student")
+    return {
+        "step": checkpoint.step,
+        "num_inference_steps": config.method.student_steps,
+        "weights": records.digest(job.run / "student" / "transformer", job.run / "student" / "scheduler"),
+    }
+
+
+def _checkpoint(job: Job) -> checkpoints.Checkpoint:
+    named = job.config.export.checkpoint
+    found = checkpoints.read(Path(named)) if named else checkpoints.latest(job.run / "stage2")
+    if found is None:
+        raise Refusal(
+            f"{named or job.run / 'stage2'} holds no whole checkpoint. Run workflows.distill with resume=true."
+        )
+    return found

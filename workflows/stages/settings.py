@@ -1,0 +1,75 @@
+"""What a training stage's checkpoints depend on, recorded when it starts and compared when it resumes."""
+
+import logging
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from workflows import records
+from workflows.config.compose import settings_of
+from workflows.config.schema import Config
+from workflows.errors import Refusal
+from workflows.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+MODEL = ("model.family", "model.init_from", "model.mini")
+_SHARED = (*MODEL, "seed", "video", "model.dtype", "model.lora_rank", "attention.teacher", "debug.recipe")
+KEYS = {
+    "stage1": (*_SHARED, "stage1"),
+    "stage2": (*_SHARED, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic"),
+}
+SETTINGS = "settings.json"
+
+
+def of(config: Config, stage: str) -> dict[str, Any]:
+    """How a batch is split changes only the rounding, so `micro_batch` and the number of ranks are free."""
+    return {key: value for key, value in settings_of(config, *KEYS[stage]).items() if key != f"{stage}.micro_batch"}
+
+
+def model_of(config: Config) -> dict[str, Any]:
+    return settings_of(config, *MODEL)
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A key that an earlier release did not record has not changed."""
+    return [f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before.get(key, value) != value]
+
+
+def check_resumable(config: Config, folder: Path, dataset: str) -> None:
+    recorded, reached = records.read_record(folder / SETTINGS), max(checkpoints.numbered(folder), default=0)
+    if recorded is None or not reached:
+        return
+    now = of(config, folder.name)
+    steps = now.pop(f"{folder.name}.steps")
+    changed = changes(recorded["settings"], now)
+    if recorded["dataset"] != dataset:
+        changed.append("the dataset's clips or captions")
+    if steps < reached:
+        changed.append(f"{folder.name}.steps: {steps} is below the {reached} already done")
+    if changed:
+        raise Refusal(
+            f"{folder} was trained with other settings:\n  " + "\n  ".join(changed) + "\n"
+            "Put them back (raising the steps is allowed), or start again in another root."
+        )
+
+
+def check_exportable(config: Config, folder: Path) -> None:
+    """The export's scheduler and adapters come from the config, so they must be those that the student trained with."""
+    recorded = records.read_record(folder / SETTINGS) or {"settings": {}}
+    now = settings_of(config, "method.student_steps", "method.schedule_shift", "model.lora_rank")
+    if changed := changes(recorded["settings"], now):
+        raise Refusal(f"{folder} was trained with other settings ({'; '.join(changed)}). Export with the same ones.")
+
+
+def begin(config: Config, folder: Path, dataset: str, start: str) -> None:
+    """Make `folder` ready to train in. `start` names the weights that the stage starts from."""
+    recorded = records.read_record(folder / SETTINGS)
+    if not config.resume:
+        records.discard(folder)
+    elif recorded and recorded["start"] != start and checkpoints.numbered(folder):
+        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.superseded-{n}")).exists())
+        log.warning("%s started from other weights, so it starts again. Its checkpoints are now in %s.", folder, aside)
+        folder.rename(aside)
+    records.write_record(folder / SETTINGS, {"settings": of(config, folder.name), "dataset": dataset, "start": start})

@@ -1,0 +1,109 @@
+"""`checkpoint-STEP` folders, through torch.distributed.checkpoint. They hold safetensors and JSON, and no pickle."""
+
+import logging
+import re
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from workflows import records
+from workflows.errors import RunError
+from workflows.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    updates: dict[str, int]
+
+    def load(self, state: dict[str, Tensor], world: World | None = None) -> None:
+        """Fill `state` in place, however many ranks saved it. Without a world, this process reads alone."""
+        with _explained(f"{self.folder} does not fit this run's model and settings"):
+            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder)), **_among(world))
+
+
+def read(folder: Path) -> Checkpoint | None:
+    """None unless every file is there, with the checksum that it was saved with."""
+    manifest = records.read_record(folder / MANIFEST)
+    if manifest is None or manifest.keys() != {"step", "updates", "files"} or manifest["files"] != _checksums(folder):
+        return None
+    return Checkpoint(folder, manifest["step"], manifest["updates"])
+
+
+def numbered(stage: Path) -> dict[int, Path]:
+    """By step, newest first; whole or not."""
+    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in stage.glob("checkpoint-*"))
+    return dict(sorted(((int(match[1]), stage / match[0]) for match in found if match), reverse=True))
+
+
+def latest(stage: Path) -> Checkpoint | None:
+    for folder in numbered(stage).values():
+        if checkpoint := read(folder):
+            return checkpoint
+        log.warning("%s is damaged or half-written, and is passed over.", folder)
+    return None
+
+
+def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tensor], keep: int, world: World) -> None:
+    """Older checkpoints are removed only once this one is whole."""
+    folder = stage / f"checkpoint-{step}"
+    partial = records.partial_of(folder)
+
+    def sweep() -> None:
+        for leftover in stage.glob(".checkpoint-*"):
+            records.remove(leftover)
+
+    def finish() -> None:
+        records.write_record(partial / MANIFEST, {"step": step, "updates": updates, "files": _checksums(partial)})
+        records.publish(folder)
+        older = [path for number, path in numbered(stage).items() if number < step and (path / MANIFEST).exists()]
+        for path in older[keep - 1 :]:
+            records.discard(path)
+
+    world.on_main(sweep)
+    try:
+        with _explained(f"Could not save {folder}; the earlier checkpoints are whole"):
+            writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
+            dcp.save(state, storage_writer=writer, **_among(world))
+            world.on_main(finish)
+    finally:
+        if world.is_main:
+            sweep()
+
+
+def _among(world: World | None) -> dict:
+    return {"no_dist": True} if world is None or world.size == 1 else {"process_group": world.host_group}
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    sums = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            sums[path.name] = 0
+            while block := file.read(2**24):
+                sums[path.name] = zlib.crc32(block, sums[path.name])
+    return sums
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:
+        raise RunError(f"{problem}: {next(iter(error.failures.values()))[0]}") from error
+    except OSError as error:
+        raise RunError(f"{problem}: {error}") from error

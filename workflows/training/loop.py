@@ -1,0 +1,134 @@
+"""The one training loop. It knows nothing of diffusion: a method yields phases, and each is one optimiser update."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from workflows.config.schema import CheckpointConfig
+from workflows.errors import RunError
+from workflows.methods.method import Batch, Method, Phase
+from workflows.progress import Progress
+from workflows.runtime import signals
+from workflows.runtime.world import World
+from workflows.training import checkpoints
+from workflows.training.batches import Batches
+from workflows.training.optimizer import learning_rate
+from workflows.training.tracking import Tracker
+from workflows.training.trainee import Trainee
+
+if TYPE_CHECKING:
+    from workflows.debug.precision import Probe
+
+log = logging.getLogger(__name__)
+
+Samples = list[tuple[str, dict[str, float]]]
+
+
+def accumulate(phase: Phase, batches: list[Batch]) -> list[dict[str, Tensor]]:
+    """Leave the mean gradient on the role's weights, with one graph alive at a time. Returns the losses to log."""
+    logged = []
+    for batch in batches:
+        loss = phase.loss(batch)
+        (loss.total.mean() / len(batches)).backward()
+        logged.append({name: values.detach() for name, values in loss.parts.items()})
+    return logged
+
+
+@dataclass
+class Loop:
+    folder: Path
+    steps: int
+    method: Method
+    trainees: dict[str, Trainee]
+    batches: Batches
+    checkpoint: CheckpointConfig
+    tracker: Tracker
+    world: World
+    validate: Callable[[int], dict[str, float]]
+    probe: "Probe | None" = None
+
+    def run(self) -> dict[str, int]:
+        """Train from the newest whole checkpoint in `folder`, if any. Returns the number of updates of each phase."""
+        stage = self.folder.name
+        start, updates = self._restore()
+        self.tracker.rewind(stage, start)
+        with signals.stop_when_ready() as asked, Progress(stage, self.steps, start, self.world.is_main) as progress:
+            for step in range(start + 1, self.steps + 1):
+                if self.probe:
+                    self.probe.begin_step(step)
+                batches = self.batches.at(step)
+                figures: dict[str, float] = {}
+                for phase in self.method.phases(step):
+                    figures |= self._update(phase, batches, step)
+                    updates[phase.name] += 1
+                figures |= self.probe.end_step() if self.probe else {}
+                with self.probe.paused() if self.probe else nullcontext():
+                    figures |= self.validate(step)
+                self.tracker.log(stage, step, figures)
+                progress.advance(**{name: value for name, value in figures.items() if name.endswith("/loss")})
+
+                stopping = any(self.world.gather(asked.is_set()))
+                every = self.checkpoint.every
+                if stopping or step == self.steps or (every and step % every == 0):
+                    checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
+                if any(self.world.gather(asked.is_set())) and (stopping or step == self.steps):
+                    raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {signals.RESUME}")
+        return dict(updates)
+
+    def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:
+        trainee = self.trainees[phase.role]
+        logged = accumulate(phase, batches)
+        norm = trainee.optimizer.clip().item()
+        mine: Samples = [
+            (sample, {name: values[index].item() for name, values in parts.items()})
+            for batch, parts in zip(batches, logged, strict=True)
+            for index, sample in enumerate(batch.ids)
+        ]
+        samples = [sample for rank in self.world.gather(mine) for sample in rank]
+        self._require_finite(phase, step, samples, norm)
+
+        lr = learning_rate(trainee.optimizer.config, step, self.steps)
+        trainee.step(lr)
+        figures = defaultdict(list, {"grad_norm": [norm], "lr": [lr]})
+        for _, losses in samples:
+            for name, value in losses.items():
+                figures[name].append(value)
+        return {f"{phase.name}/{name}": fmean(values) for name, values in figures.items()}
+
+    def _require_finite(self, phase: Phase, step: int, samples: Samples, norm: float) -> None:
+        broken = [sample for sample, losses in samples if not all(map(math.isfinite, losses.values()))]
+        if not broken and math.isfinite(norm):
+            return
+        suspects = ", ".join(dict.fromkeys(broken or [sample for sample, _ in samples]))
+        kept = next(iter(checkpoints.numbered(self.folder).values()), None)
+        raise RunError(
+            f"The {phase.role}'s {'loss' if broken else 'gradient'} is not finite at step {step} of {self.folder.name}, "
+            f"on sample {suspects}. The update was not applied"
+            f"{f', and {kept} is kept' if kept else ''}.\nCheck that sample's stored latent, or lower the learning rate."
+        )
+
+    def _state(self) -> dict[str, Tensor]:
+        parts = {role: trainee.state() for role, trainee in self.trainees.items()}
+        parts["probe"] = self.probe.state_dict() if self.probe else {}
+        return {f"{part}.{name}": value for part, state in parts.items() for name, value in state.items()}
+
+    def _restore(self) -> tuple[int, Counter[str]]:
+        found = self.world.on_main(lambda: checkpoints.latest(self.folder))
+        if found:
+            log.info("Continuing from %s.", found.folder)
+            state = self._state()
+            found.load(state, self.world)
+            if self.probe:
+                self.probe.load_state_dict({name: state[f"probe.{name}"] for name in self.probe.state_dict()})
+        start = found.step if found else 0
+        if self.probe:
+            self.probe.rewind(start)
+        return start, Counter(found.updates if found else {})

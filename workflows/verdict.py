@@ -1,0 +1,90 @@
+"""The end of a run: judge the video or record it, and write the summary, the report and the JUnit file."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import oracle
+from oracle.golden import DegenerateClip, record
+from oracle.report import write_html, write_junit, write_junit_error
+from oracle.result import Result
+from workflows import goldens, records, report
+from workflows.errors import RunError
+from workflows.plan import Plan
+
+log = logging.getLogger(__name__)
+
+EXIT_STATUS = {"pass": 0, "recorded": 0, "fail": 1, "error": 3}
+OUTPUTS = ("summary.json", "report.html", "junit.xml")
+
+
+def judge(plan: Plan) -> dict[str, Any]:
+    config, video = plan.config, plan.config.video
+    golden = Path(config.oracle.reference) if config.oracle.reference else None
+
+    def check(reference: Path | None) -> Result:
+        return oracle.check(
+            plan.run.video, reference, frames=video.num_frames, size=(video.width, video.height), fps=video.fps
+        )
+
+    if golden is None:
+        result = check(None)
+        return _finish(plan, result.verdict, "Judged without a golden: only degenerate video can fail.", result)
+    if not config.oracle.write_reference:
+        result = check(golden)
+        return _finish(plan, result.verdict, f"Judged against {golden}.", result)
+
+    result = check(None)
+    try:
+        if not result["geometry"].passed:
+            raise DegenerateClip(f"{plan.run.video} is not {video}, and was not recorded as the golden.")
+        replaced = golden.exists()
+        calibration = record(plan.run.video, golden, goldens.provenance(plan), config.oracle.good)
+    except DegenerateClip as error:
+        return _finish(plan, "fail", str(error), result, by_oracle=False)
+    review = f" {golden.stem}.review.png beside it shows it next to the previous one." if replaced else ""
+    message = f"Recorded {golden}. Look at it before you commit it.{review} {calibration.summary()}"
+    return _finish(plan, "recorded", message, check(golden))
+
+
+def report_failure(plan: Plan, error: RunError) -> dict[str, Any]:
+    return _finish(plan, "fail" if error.exit_status == 1 else "error", str(error), None, by_oracle=False)
+
+
+def _finish(plan: Plan, verdict: str, message: str, result: Result | None, by_oracle: bool = True) -> dict[str, Any]:
+    run = plan.run
+    manifests = {name: manifest for name in plan.stages if (manifest := run.manifest(name))}
+    results = {name: manifest["result"] for name, manifest in manifests.items()}
+    summary = {
+        "verdict": verdict,
+        "message": message,
+        "scale": plan.config.scale,
+        "device": goldens.device_name(plan.config.device),
+        "golden": plan.config.oracle.reference,
+        "oracle": None if result is None else result.to_dict(),
+        "generation": results.get("generate"),
+        "data": results.get("preprocess", {}).get("account"),
+        "stage1": {"updates": results["pretrain"]["updates"]} if "pretrain" in results else None,
+        "stage2": results.get("distill", {}).get("counts"),
+        "evaluation": results.get("evaluate", {}).get("rows"),
+        "distillation": results.get("evaluate", {}).get("distillation"),
+        "attention": plan.attention,
+        "seconds": {name: manifest["seconds"] for name, manifest in manifests.items()},
+        "notes": plan.notes,
+    }
+    records.write_record(run / "summary.json", summary)
+    title = f"{plan.config.name}, {plan.config.scale}: {verdict}"
+    write_html(
+        result,
+        run / "report.html",
+        title=title,
+        caption=plan.config.generation.prompt,
+        sections=report.sections(run, summary),
+    )
+    if result is not None and by_oracle:
+        write_junit(result, run / "junit.xml")
+    else:
+        write_junit_error(run / "junit.xml", plan.config.name, message)
+    if result is not None:
+        print(f"\n{result.table()}\n\n{message}\nReport: {run / 'report.html'}\nVerdict: {verdict}", flush=True)
+    return summary
