@@ -1,0 +1,41 @@
+import os
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_variables_of_the_shell(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("KANDINSKY5_", "DISTILLGATE_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    """A complete pipeline folder, smaller even than mini."""
+    import torch
+
+    from workflows import models
+    from workflows.config.schema import MiniSize
+    from workflows.datasets.sample import stock_footage
+
+    folder = tmp_path_factory.mktemp("pipelines") / "tiny"
+    footage = torch.from_numpy(stock_footage()[::2, :, :48, :48]).permute(0, 4, 1, 2, 3) / 127.5 - 1
+    models.family("kandinsky5").build_mini(folder, MiniSize(width=64, feed_forward=64, blocks=2), footage)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(tiny_base, tmp_path_factory):
+    """The root of one whole tiny run. Read it; change only a copy."""
+    from tests.workflows import tiny
+
+    root = tmp_path_factory.mktemp("finished") / "run"
+    tiny.succeed("e2e", tiny_base, root)
+    return root
+
+
+@pytest.fixture
+def copied_run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")

@@ -1,0 +1,105 @@
+"""Runs the real entry points on a pipeline and clips small enough for a test."""
+
+import contextlib
+import hashlib
+import importlib
+import io
+import json
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from workflows import cli
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+SMALL = (
+    "+recipe=kandinsky5",
+    "scale=mini",
+    "device=cpu",
+    "video.height=32",
+    "video.width=48",
+    "video.num_frames=5",
+    "stage1.steps=4",
+    "stage2.steps=4",
+    "method.generator_update_interval=2",
+    "method.regression_steps=0",
+    "validation.every=0",
+    "evaluation.enabled=false",
+    "evaluation.teacher_steps=6",
+    "evaluation.samples_per_clip=1",
+    "oracle.reference=null",
+    "wandb.mode=disabled",
+)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    root: Path
+
+    @property
+    def summary(self):
+        return json.loads((self.root / "summary.json").read_text())
+
+
+def overrides(base, root, *extra, without=()):
+    """A later key replaces an earlier one."""
+    given = (*SMALL, f"model.init_from={base}", f"root={root}", *extra)
+    by_key = {each.partition("=")[0]: each for each in given}
+    return [each for key, each in by_key.items() if key not in without]
+
+
+def call(entry, arguments, root=None):
+    """`python -m workflows.ENTRY ARGUMENTS`, in this process."""
+    logger, out, err = logging.getLogger("workflows"), io.StringIO(), io.StringIO()
+    before = logger.handlers, logger.propagate, logger.level
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            stages = importlib.import_module(f"workflows.{entry}").STAGES
+            status = cli.main(None, stages, judged=entry == "e2e", argv=arguments)
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])
+    return Outcome(status, out.getvalue(), err.getvalue(), root and Path(root))
+
+
+def run(entry, base, root, *extra, without=()):
+    return call(entry, overrides(base, root, *extra, without=without), root)
+
+
+def succeed(entry, base, root, *extra, without=()):
+    """The chain finished. Whether a few steps of training give a passable video is not the question."""
+    outcome = run(entry, base, root, *extra, without=without)
+    assert outcome.status == 0 or (outcome.status == 1 and outcome.summary["oracle"]), outcome.out + outcome.err
+    return outcome
+
+
+def command(entry, base, root, *extra):
+    return [sys.executable, "-m", f"workflows.{entry}", *overrides(base, root, *extra)]
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(REPOSITORY)} | extra
+
+
+def weights(root, pipeline="student"):
+    return load_file(Path(root, pipeline, "transformer", "diffusion_pytorch_model.safetensors"))
+
+
+def largest_difference(one, other):
+    assert one.keys() == other.keys()
+    return max(float((one[name] - other[name]).abs().max()) for name in one)
+
+
+def snapshot(folder):
+    """Every path under `folder`, with a hash of each file."""
+    return {
+        str(path.relative_to(folder)): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in Path(folder).rglob("*")
+    }
