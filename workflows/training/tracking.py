@@ -59,7 +59,7 @@ class Tracker:
         self.root, self.config, self.project, self.enabled = Path(root).absolute(), config, project, enabled
         self.mode, self._why = requested_mode(mode)
         self._run: Any = None
-        self._stages: set[str] = set()
+        self._defined: set[str] = set()
         self._stack = ExitStack()
 
     @property
@@ -125,11 +125,11 @@ class Tracker:
         with self._sparing_the_run():
             # wandb's own step can only rise, so each stage gets an axis that can start at 1 and repeat after a resume.
             axis = f"{stage}/step"
-            if stage not in self._stages:
-                self._stages.add(stage)
-                self._run.define_metric(axis, hidden=True)
-                self._run.define_metric(f"{stage}/*", step_metric=axis)
-            self._run.log({f"{stage}/{name}": value for name, value in values.items()} | {axis: step})
+            row = {axis: step} | {f"{stage}/{name}": value for name, value in values.items()}
+            for name in [name for name in row if name not in self._defined]:
+                self._defined.add(name)
+                self._run.define_metric(name, **({"hidden": True} if name == axis else {"step_metric": axis}))
+            self._run.log(row)
 
     def _end_torn_line(self) -> None:
         path = self.root / METRICS

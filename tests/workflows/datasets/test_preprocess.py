@@ -237,6 +237,12 @@ def test_an_unsafe_output_is_refused_and_nothing_changes(raw, tmp_path, place, f
     assert (sorted(tmp_path.rglob("*")), snapshot(tmp_path)) == before
 
 
+def test_a_manifest_given_as_the_dataset_protects_its_folder(raw):
+    (raw / "metadata.csv").write_text("file_name,text\nclip00.mov,a")
+    with pytest.raises(Refusal, match="inside the raw dataset"):
+        check_output(raw / "out", raw / "metadata.csv")
+
+
 def test_two_runs_cannot_write_one_folder(raw, out):
     started, may_finish = threading.Event(), threading.Event()
 

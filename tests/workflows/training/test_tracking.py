@@ -76,7 +76,7 @@ def test_a_real_offline_run_holds_the_metrics_and_resumes_under_the_same_id(root
         first.log("stage1", 2, {"loss": 0.25})
     assert "wandb is offline: nobody is logged in" in first.description
     with tracker(root, "auto") as second:
-        second.log("stage2", 1, {"critic_loss": 4.0})
+        second.log("stage2", 1, {"critic/loss": 4.0})
         second.video("stage2", 1, "student", tmp_path / "clip.mp4")
         second.summary({"verdict": "pass"})
 
@@ -86,13 +86,15 @@ def test_a_real_offline_run_holds_the_metrics_and_resumes_under_the_same_id(root
     assert [{name: value for name, value in row.items() if name[0] != "_"} for row in history[:3]] == [
         {"stage1/step": 1, "stage1/loss": 0.5, "stage1/grad_norm": 2.0},
         {"stage1/step": 2, "stage1/loss": 0.25},
-        {"stage2/step": 1, "stage2/critic_loss": 4.0},
+        {"stage2/step": 1, "stage2/critic/loss": 4.0},
     ]
     (video,) = root.glob(f"wandb/offline-run-*/files/{history[3]['stage2/student.path']}")
     assert video.read_bytes() == (tmp_path / "clip.mp4").read_bytes()
-    assert {(m.glob_name, m.step_metric) for m in of("metric") if m.glob_name} == {
-        ("stage1/*", "stage1/step"),
-        ("stage2/*", "stage2/step"),
+    assert {(m.name, m.step_metric) for m in of("metric") if m.step_metric} == {
+        ("stage1/loss", "stage1/step"),
+        ("stage1/grad_norm", "stage1/step"),
+        ("stage2/critic/loss", "stage2/step"),
+        ("stage2/student", "stage2/step"),
     }
     assert {"verdict": "pass"} in [as_dict(summary.update) for summary in of("summary")]
     assert [run.run_id for run in of("run")] == [(root / "wandb/run-id").read_text().strip()] * 2
