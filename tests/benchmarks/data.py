@@ -98,7 +98,7 @@ def read_four_rows(out):
 
 
 def measure(warm_up_clip, work, *arguments):
-    """(CPU seconds, peak resident MiB) of one call, in a process that has finished its imports and done nothing else."""
+    """(CPU seconds, peak resident MiB) of one call, in a fresh process that has finished its imports."""
     torch.set_num_threads(1)
     hide_loading_bars()
     load_clip(warm_up_clip, GEOMETRY)
