@@ -44,7 +44,7 @@ def resolve(name: str, *, training: bool, device: torch.device | str, dtype: tor
     entry = BACKENDS[requested]
     trainable = ", ".join(other for other in NAMES if BACKENDS[other].has_backward and other != requested)
     if training and not entry.has_backward:
-        raise Refusal(f"Attention backend {requested} has no backward pass and cannot train. Use one of {trainable}.")
+        raise Refusal(f"Backend {requested} cannot train: it has no backward pass. Use one of {trainable}.")
     try:
         attend, kernel = entry.kernel_for(target)
     except Unavailable as cause:
