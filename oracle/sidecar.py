@@ -48,9 +48,10 @@ def read(golden: Path) -> Sidecar | None:
     if not path.exists():
         return None
     again = f"Run `python -m oracle calibrate {golden}` again."
-    data = _load(path)
-    if data is None:
-        raise OracleError(f"The sidecar {path} is not valid JSON. Restore it, or: {again}")
+    try:
+        data = _load(path)
+    except ValueError as error:
+        raise OracleError(f"The sidecar {path} is not valid JSON ({error}). Mend it, or calibrate again.") from None
     if data.get("sha256") != digest(golden):
         raise OracleError(f"The sidecar {path} is stale: it was made for another video than {golden}. {again}")
     limits, provenance, calibration = data.get("limits"), data.get("provenance"), data.get("calibration", {})
@@ -67,11 +68,14 @@ def read(golden: Path) -> Sidecar | None:
 def replaceable(golden: Path) -> dict[str, Any]:
     """What the sidecar that is about to be replaced holds. Raises if that file is not ours to replace."""
     path = sidecar_path(golden)
-    return (_load(path) or {}) if path.exists() else {}
+    try:
+        return _load(path) if path.exists() else {}
+    except ValueError:
+        return {}
 
 
-def _load(path: Path) -> dict[str, Any] | None:
-    """None for a file of ours that no longer parses."""
+def _load(path: Path) -> dict[str, Any]:
+    """Raises `ValueError` for a file of ours that no longer parses."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -80,7 +84,7 @@ def _load(path: Path) -> dict[str, Any] | None:
         data = json.loads(raw)
     except ValueError:
         if FORMAT.encode() in raw:
-            return None
+            raise
         data = None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise OracleError(
