@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from workflows.debug.names import nearest_layer
 from workflows.errors import Refusal, suggest
 
 if TYPE_CHECKING:
@@ -120,8 +121,8 @@ def _selected(transformer: "nn.Module", settings: Settings) -> dict[str, "nn.Mod
     selected = {name: module for name, module in modules.items() if settings.layers.search(name)}
     if not selected:
         pattern = settings.layers.pattern
-        names = [name for name in modules if name and name.count(".") <= pattern.count(".")]
-        raise Refusal(f"{PREFIX}LAYERS={pattern} matches no module of the transformer. {suggest(pattern, names)}")
+        hint = nearest_layer(pattern, list(filter(None, modules)))
+        raise Refusal(f"{PREFIX}LAYERS={pattern} matches no module of the transformer. {hint}")
     return selected
 
 

@@ -38,9 +38,8 @@ def train(model, probe=None, steps=(1, 2), seeds=(0, 1), autocast=False, lr=0.05
         if probe:
             probe.begin_step(step)
         for seed in seeds:
-            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                with torch.no_grad():
-                    target = call(model, 100 * step + seed + 50)
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast), torch.no_grad():
+                target = call(model, 100 * step + seed + 50)
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 loss = (call(model, 100 * step + seed).float() - target.float()).square().mean()
             loss.backward()

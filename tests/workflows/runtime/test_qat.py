@@ -98,6 +98,12 @@ def test_large_scores_and_infinite_inputs_stay_finite():
     assert all(x.isfinite().all() for x in results(*(x.requires_grad_() for x in (1e3 * q, 1e3 * k, v)), grad))
 
 
+def test_it_compiles_into_one_graph():
+    q, k, v, grad = inputs(9, 40)
+    out = torch.compile(qat.attend, fullgraph=True, backend="aot_eager")(q, k, v)
+    torch.testing.assert_close([out, *torch.autograd.grad(out, (q, k, v), grad)], results(q, k, v, grad))
+
+
 class Census(TorchDispatchMode):
     operations = largest = 0
 

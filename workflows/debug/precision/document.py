@@ -18,15 +18,21 @@ class Node:
     def refuse(self, problem: str) -> Refusal:
         return Refusal(f"{self.where}: {problem}")
 
-    def mapping(self, keys: Collection[str] | None = None, kind: str = "key") -> dict[str, "Node"]:
-        """A key with no value counts as absent, once it is known to be a valid key."""
+    def mapping(
+        self, keys: Collection[str] | None = None, kind: str = "key", *, of_mappings: bool = False
+    ) -> dict[str, "Node"]:
+        """A valid key with no value counts as absent, or in a mapping of mappings as an empty one."""
         if not isinstance(self.value, dict):
             found = "nothing" if self.value is None else repr(self.value)
             raise self.refuse(f"expected indented `key: value` lines, and found {found}.")
         for key in self.value:
             if keys is not None and key not in keys:
                 raise self.refuse(f"unknown {kind} {key!r}. {suggest(str(key), keys)}")
-        return {str(k): Node(v, f"{self.where} > {k}") for k, v in self.value.items() if v is not None}
+        return {
+            str(key): Node({} if value is None else value, f"{self.where} > {key}")
+            for key, value in self.value.items()
+            if value is not None or of_mappings
+        }
 
     def required(self, fields: dict[str, "Node"], key: str, example: str) -> "Node":
         if key not in fields:

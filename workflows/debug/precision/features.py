@@ -54,7 +54,7 @@ class Feature:
     keys: tuple[str, ...] = ()
 
     def entries(self, node: Node) -> list[Entry]:
-        """None if it is disabled. `gemms` x `tensors` keeps the pairs that exist: fprop has no gradient."""
+        """Empty if it is disabled. `gemms` x `tensors` keeps the pairs that exist: fprop has no gradient."""
         tensor_keys = ("tensors", "tensors_struct") if self.tensors else ()
         gemm_keys = ("gemms", "gemms_struct") if self.takes_gemms else ()
         fields = node.mapping(("enabled", *gemm_keys, *tensor_keys, *self.keys))
@@ -127,7 +127,7 @@ def _modify(rules: Rules, entry: Entry, cast: str) -> None:
 
 def _log_plain(rules: Rules, entry: Entry) -> None:
     for item in _stats(entry):
-        if isinstance(item.value, dict) or item.value == BLOCKWISE_RANGE:
+        if (isinstance(item.value, dict) and item.value) or item.value == BLOCKWISE_RANGE:
             given = item.mapping((BLOCKWISE_RANGE,), "statistic") if isinstance(item.value, dict) else {}
             options = given[BLOCKWISE_RANGE].mapping(("block_size", "dims")) if given else {}
             size = options["block_size"].whole(1) if "block_size" in options else 32

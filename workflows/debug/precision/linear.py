@@ -48,7 +48,7 @@ class Tap:
     def begin_step(self) -> None:
         self.due, self.measured, self.backward_passes = self.rules.due(self.clock.step), {}, 0
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
         if self._emulated:
             dtype = _compute_dtype(x)

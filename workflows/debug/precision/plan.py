@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 EXAMPLES = Path(recipes.__file__).parent / "debug"
 NAMESPACE = "transformer_engine"
+LORA_PART = re.compile(r"\.(base_layer|lora_[AB]\.[^.]+)$")
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,20 @@ class Plan:
 
     def rules_by_layer(self, module: nn.Module) -> dict[str, Rules]:
         layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+        # LoRA splits a layer into three, which all follow the section of the layer that they came from.
+        stock_names = {name: LORA_PART.sub("", name) for name in layers}
         owners: dict[str, Section] = {}
         for section in self.sections:
-            for name in section.selector.select(layers):
+            for name in section.selector.select(dict.fromkeys(stock_names.values())):
                 if name in owners:
                     raise section.node.refuse(
                         f"{name} is also selected by section {owners[name].name}, and a layer can be in only one."
                         " Narrow a selector, or put both sections' features in one."
                     )
                 owners[name] = section
-        return {name: owners[name].rules if name in owners else Rules(self.recipe) for name in layers}
+        return {
+            name: owners[stock].rules if stock in owners else Rules(self.recipe) for name, stock in stock_names.items()
+        }
 
 
 def load(config_path: Path | str | None, recipe: str | None) -> Plan | None:
@@ -65,7 +71,7 @@ def load(config_path: Path | str | None, recipe: str | None) -> Plan | None:
     if config_path is None:
         return None if recipe is None else Plan(recipe)
     root = document.read(locate(config_path))
-    found = (_section(name, node, recipe) for name, node in root.mapping().items())
+    found = (_section(name, node, recipe) for name, node in root.mapping(of_mappings=True).items())
     sections = tuple(section for section in found if section is not None)
     if not any(section.rules.logs or section.rules.modified or section.rules.high_precision for section in sections):
         log.warning("%s turns nothing on.", root.where)
@@ -91,7 +97,7 @@ def _section(name: str, node: Node, recipe: str | None) -> Section | None:
     if not node.required(fields, "enabled", "True").flag():
         return None
     selector = selectors.parse(node.required(fields, "layers", "{layer_types: [all]}"))
-    namespaced = fields[NAMESPACE].mapping(FEATURES, "feature") if NAMESPACE in fields else {}
+    namespaced = fields[NAMESPACE].mapping(FEATURES, "feature", of_mappings=True) if NAMESPACE in fields else {}
     if not (namespaced or fields.keys() & FEATURES.keys()):
         raise node.refuse(f"it has no feature. Add one under `{NAMESPACE}`, with `enabled: True` below its name.")
     rules = Rules(recipe)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from workflows.debug.precision import journal
@@ -33,7 +34,8 @@ class Probe:
             if layer_rules.changes_numbers or layer_rules.logs
         ]
         for tap in self._taps:
-            vars(tap.layer)["forward"] = tap
+            # A tap's Python state changes at every step, which would make a compiled block recompile as often.
+            vars(tap.layer)["forward"] = torch.compiler.disable(tap.forward)
 
     def detach(self) -> None:
         """Give every layer its stock forward pass back."""

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from workflows.debug.names import nearest_layer
 from workflows.debug.precision.document import Node
-from workflows.errors import suggest
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def parse(node: Node) -> Selector:
 
 def _exact(node: Node) -> Term:
     wanted = node.text()
-    return Term(node, lambda name: name == wanted, lambda layers: _nearest(wanted, layers))
+    return Term(node, lambda name: name == wanted, lambda layers: nearest_layer(wanted, layers))
 
 
 def _pattern(node: Node) -> Term:
@@ -69,12 +69,12 @@ def _pattern(node: Node) -> Term:
         pattern = re.compile(node.text())
     except re.error as error:
         raise node.refuse(f"{node.text()!r} is not a regular expression: {error}.") from None
-    return Term(node, pattern.search, lambda layers: _nearest(pattern.pattern, layers))
+    return Term(node, pattern.search, lambda layers: nearest_layer(pattern.pattern, layers))
 
 
 def _type(node: Node) -> Term:
     wanted = node.text()
-    return Term(node, lambda name: wanted == "all" or wanted in name, lambda layers: _nearest(wanted, layers))
+    return Term(node, lambda name: wanted == "all" or wanted in name, lambda layers: nearest_layer(wanted, layers))
 
 
 def _numbers(node: Node) -> Term:
@@ -90,18 +90,6 @@ def _numbers(node: Node) -> Term:
 def _numbers_found(layers: Collection[str]) -> str:
     numbers = [number for number in map(layer_number, layers) if number is not None]
     return f"The blocks are numbered {min(numbers)} to {max(numbers)}." if numbers else "None of them is in a block."
-
-
-def _nearest(wanted: str, layers: Collection[str]) -> str:
-    """Compares with runs of as many name parts as `wanted` has. If none is near, lists the single parts."""
-    length = wanted.count(".") + 1
-    split = [name.split(".") for name in layers]
-    runs = dict.fromkeys(".".join(parts[i : i + length]) for parts in split for i in range(len(parts)))
-    hint = suggest(wanted, runs)
-    if hint.startswith("Did you mean"):
-        return hint
-    words = dict.fromkeys(part for parts in split for part in parts if not part.isdecimal())
-    return f"Layer names are made of: {', '.join(words)}."
 
 
 _TERMS = {EXACT: _exact, PATTERN: _pattern, TYPES: _type, NUMBERS: _numbers}

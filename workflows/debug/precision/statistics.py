@@ -40,7 +40,7 @@ def _block_ranges(x: Tensor, size: int, square: bool) -> Tensor:
     # A block larger than the matrix holds the same values as one that just covers it.
     blocked = blocks(x, min(size, max(x.shape)), square)
     largest, smallest = blocked.abs().amax((1, 3)), _nonzero_magnitudes(blocked).amin((1, 3))
-    return torch.where(largest == 0, 0.0, largest.log2() - smallest.log2())
+    return torch.where((largest == 0) | largest.isinf(), largest, largest.log2() - smallest.log2())
 
 
 def members(population: Population, tensor: str, x: Tensor, cast: Quantised | None) -> Tensor:
@@ -74,7 +74,8 @@ def _sum_of_squares(values: Moments) -> float:
 
 
 def _dynamic_range(values: Moments, nonzero: Moments) -> float:
-    return 0.0 if _amax(values) == 0 else math.log2(_amax(values)) - math.log2(nonzero.low)
+    amax = _amax(values)
+    return amax if amax in (0, math.inf) else math.log2(amax / nonzero.low)
 
 
 PLAIN: dict[str, tuple[tuple[str, ...], Callable[..., float]]] = {

@@ -42,17 +42,17 @@ def resolve(name: str, *, training: bool, device: torch.device | str, dtype: tor
     if requested == AUTO:
         return _automatic(requested, target, "chosen automatically")
     entry = BACKENDS[requested]
-    trainable = ", ".join(other for other in NAMES if BACKENDS[other].has_backward and other != requested)
     if training and not entry.has_backward:
-        raise Refusal(f"Backend {requested} cannot train: it has no backward pass. Use one of {trainable}.")
+        able = ", ".join(other for other in NAMES if BACKENDS[other].has_backward)
+        raise Refusal(f"Attention backend {requested} has no backward pass, so it cannot train. Use one of {able}.")
     try:
         attend, kernel = entry.kernel_for(target)
     except Unavailable as cause:
         problem = f"{requested} is unavailable: {cause}"
         if training or not entry.falls_back:
             raise Refusal(
-                f"Attention backend {problem}.\nA training backend never falls back: mend that, or set attention.backend"
-                " to one that `python -m workflows.collect_env` lists as available."
+                f"Attention backend {problem}.\nA training backend never falls back. Fix that, or choose one that"
+                " `python -m workflows.collect_env` lists as available."
             ) from None
         backend = _automatic(requested, target, problem)
         log.warning("Attention backend %s. Running %s instead.", problem, backend.name)

@@ -1,0 +1,51 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from workflows import collect_env
+from workflows.runtime import attention
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_secrets_are_left_out(monkeypatch, capsys, options):
+    secrets = ("HF_TOKEN", "WANDB_API_KEY", "NCCL_Secret", "TORCH_HUB_TOKEN", "CUDA_api", "NVIDIA_ACCESS_ID")
+    for name in (*secrets, "DISTILLGATE_PASSWORD", "KANDINSKY5_KEY", "UNRELATED"):
+        monkeypatch.setenv(name, "made-up-value")
+    monkeypatch.setenv("TORCH_INDEX", "https://user:made-up-value@example.invalid/simple?sig=made-up-value")
+    monkeypatch.setenv("DISTILLGATE_ATTENTION_BACKEND", "FLASH_ATTN")
+    assert collect_env.main(options) == 0
+    output = capsys.readouterr().out
+    assert "made-up-value" not in output
+    assert "TORCH_INDEX=https://***@example.invalid/simple?***" in output
+    assert "DISTILLGATE_ATTENTION_BACKEND=FLASH_ATTN" in output
+
+
+def test_it_gives_versions_and_each_backends_availability_with_a_reason(capsys):
+    collect_env.main(["--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report.pop("version") == 1
+    assert not any("error" in group for group in report.values())
+    assert report["torch"]["torch_version"] == torch.__version__
+    assert any(package.startswith("diffusers==") for package in report["software"]["pip_packages"])
+    assert tuple(report["attention_backends"]) == attention.NAMES
+    assert report["attention_backends"]["TORCH_SDPA"].startswith("available: ")
+    if not torch.cuda.is_available():
+        assert report["attention_backends"]["FLASH_ATTN"].startswith("unavailable: it needs an NVIDIA GPU")
+
+
+def test_each_gpu_is_listed(monkeypatch):
+    card = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, total_memory=80 * 2**30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 92400)
+    assert collect_env.gpus()["nvidia_gpu_models"] == 2 * ["NVIDIA H100, sm_90, 80.0 GiB"]
+
+
+def test_a_torch_that_does_not_import_is_reported_and_the_rest_still_is(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    report = collect_env.collect()
+    assert report["torch"]["error"].startswith("ModuleNotFoundError")
+    assert report["host"]["python_version"].startswith("3.")
