@@ -2,15 +2,26 @@
 
 import json
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from workflows import models
+from workflows.config.schema import Config
 from workflows.errors import Refusal, RunError
 from workflows.models.protocol import Family
+from workflows.models.published import ARCHITECTURES
+
+T = TypeVar("T")
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Everything but pickles.
 PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
+# For each question to the hub before the work begins. Its client would retry for minutes.
+HUB_SECONDS = 10.0
 
 
 def is_folder(source: str) -> bool:
@@ -28,16 +39,58 @@ def describe(source: str, family: Family) -> dict[str, Any]:
     return config
 
 
+def architecture(config: Config) -> dict[str, Any]:
+    """The transformer's config, for an estimate. A published model that we know needs no network."""
+    family, source = models.family(config.model.family), config.model.init_from
+    family.check_geometry(config.video)
+    if source is None:
+        return family.mini_config(config.model.mini)
+    return ARCHITECTURES[source] if source in ARCHITECTURES and not is_folder(source) else describe(source, family)
+
+
+def sizes(source: str, family: Family) -> tuple[int, int]:
+    """The bytes of the whole pipeline, and of what is still to download. Refuses weights that are out of reach."""
+    if is_folder(source):
+        return _size_of(Path(source), family), 0
+    from huggingface_hub import model_info
+
+    try:
+        listed = _promptly(lambda: model_info(source, files_metadata=True)).siblings or []
+    except Exception as error:
+        index = _cached(source, "model_index.json")
+        if index is None or not _has_weights(index.parent, family):
+            raise _out_of_reach(source, error) from None
+        return _size_of(index.parent, family), 0
+    wanted = _wanted(family)
+    files = {file.rfilename: file.size or 0 for file in listed if any(fnmatch(file.rfilename, p) for p in wanted)}
+    if not any(name.endswith(".safetensors") for name in files):
+        raise Refusal(f"model.init_from={source} has no safetensors weights, and pickles are never loaded.")
+    return sum(files.values()), sum(size for name, size in files.items() if not _cached(source, name))
+
+
 def fetch(source: str, family: Family) -> Path:
     if is_folder(source):
         return Path(source)
     from huggingface_hub import snapshot_download
 
-    wanted = ["model_index.json", *(f"{name}/{pattern}" for name in family.components for pattern in PATTERNS)]
     try:
-        return Path(snapshot_download(source, allow_patterns=wanted))
+        return Path(snapshot_download(source, allow_patterns=_wanted(family)))
     except Exception as error:  # The hub client raises its own, httpx's and the system's.
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
+
+
+def _wanted(family: Family) -> list[str]:
+    return ["model_index.json", *(f"{name}/{pattern}" for name in family.components for pattern in PATTERNS)]
+
+
+def _size_of(folder: Path, family: Family) -> int:
+    return sum(path.stat().st_size for pattern in _wanted(family) for path in folder.glob(pattern))
+
+
+def _has_weights(folder: Path, family: Family) -> bool:
+    parts = [folder / name for name in family.components]
+    weighted = [part for part in parts if (part / "config.json").exists() and not part.name.startswith("tokenizer")]
+    return all(map(Path.is_dir, parts)) and all(any(part.glob("*.safetensors")) for part in weighted)
 
 
 def _check_folder(folder: Path) -> None:
@@ -64,10 +117,41 @@ def _download(source: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(_promptly(lambda: hf_hub_download(source, name)))
     except Exception as error:
-        raise Refusal(
-            f"model.init_from={source} is no folder here, and the Hugging Face hub does not serve it "
-            f"({str(error).strip().splitlines()[0]}).\nCheck the name, the network and HF_TOKEN; or download it "
-            "elsewhere and give its folder; or use scale=mini, which needs no download."
-        ) from None
+        if cached := _cached(source, name):
+            return cached
+        raise _out_of_reach(source, error) from None
+
+
+def _cached(source: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(source, name)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _promptly(ask: Callable[[], T]) -> T:
+    answer: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    # A daemon, unlike a pool's thread, does not keep a refused run from ending.
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(HUB_SECONDS)
+    if not answer.done():
+        raise TimeoutError(f"no answer in {HUB_SECONDS:g} s")
+    return answer.result()
+
+
+def _out_of_reach(source: str, error: Exception) -> Refusal:
+    return Refusal(
+        f"model.init_from={source} is no folder here, and the Hugging Face hub does not serve it "
+        f"({(str(error).strip() or repr(error)).splitlines()[0]}).\nCheck the name, the network and HF_TOKEN; or "
+        "download it elsewhere and give its folder; or use scale=mini, which needs no download."
+    )

@@ -1,19 +1,119 @@
 """Whether this machine can do the run."""
 
-import torch
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
+from workflows import goldens
+from workflows.config import rules
 from workflows.config.schema import Config
+from workflows.errors import Refusal
+from workflows.memory import Footprint, advice, describe, estimate, size
+from workflows.models import source
 from workflows.plan import Plan
+from workflows.preflight import disk, hardware
+from workflows.runtime import offloading
+from workflows.runtime.world import under_torchrun
+
+TRAINING = {"pretrain": "stage1", "distill": "stage2"}
+# CUDA's context, and the libraries' workspaces.
+CONTEXT_BYTES = 2**30
+# The allocator's blocks are never full. A run with less room than this is warned, and `auto` does not choose it.
+HEADROOM = 1.1
+
+
+def local_ranks(config: Config) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else config.distributed.nproc
 
 
 def settle_device(config: Config) -> None:
-    if config.device == "auto":
-        config.device = "cuda" if torch.cuda.is_available() else "cpu"
+    """Replace `device=auto`, and refuse a run that wants GPUs which are not here."""
+    if config.device == "cpu":
+        return
+    count, ranks = len(hardware.gpus()), local_ranks(config)
+    if not count and (config.device == "cuda" or config.scale in ("nightly", "full")):
+        asked = "device=cuda" if config.device == "cuda" else f"scale={config.scale}"
+        raise Refusal(
+            f"{asked} needs a GPU, and there is no GPU here ({hardware.why_no_gpu()}).\n"
+            "Run the small model on the CPU with `make nightly SCALE=mini`, or with scale=mini device=auto. "
+            "To run this very config on the CPU, however slowly, set device=cpu."
+        )
+    if 0 < count < ranks:
+        raise Refusal(
+            f"Too few GPUs: {ranks} ranks are to run here, and PyTorch sees {count}.\n"
+            f"Set distributed.nproc={count} (or KANDINSKY5_E2E_NUM_GPUS, or torchrun's --nproc-per-node), "
+            "widen CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
+    config.device = "cuda" if count else "cpu"
 
 
 def why_not_nightly(nightly: Config) -> str | None:
-    return "there is no GPU"
+    """A clause, or None if `scale=auto` may choose it. The cheap questions come first."""
+    if nightly.device == "cpu":
+        return "device=cpu was asked for"
+    count, ranks = len(hardware.gpus()), local_ranks(nightly)
+    if not count:
+        return "there is no GPU"
+    if count < ranks:
+        return f"nightly needs {ranks} GPUs, and there are {count}"
+    config = replace(nightly, device="cuda")
+    golden = goldens.locate(config)
+    if golden and not golden.exists() and not config.oracle.write_reference:
+        return f"nightly has no golden at {golden}"
+    rules.check(config)
+    footprints = _footprints(config, source.architecture(config), TRAINING.values())
+    needed, gpu = max(each.peak for each in footprints.values()) * HEADROOM + CONTEXT_BYTES, _tightest_gpu(config)
+    if needed > gpu.free:
+        return f"nightly wants {size(needed)} on each GPU, and the {gpu.name} has {size(gpu.free)} free"
+    return None
 
 
 def check(plan: Plan) -> None:
-    return
+    """Adds the memory estimate to the plan's notes, or refuses a run that cannot fit."""
+    config = plan.config
+    plan.notes += offloading.check(config, distilling="distill" in plan.stages)
+    stages = [TRAINING[name] for name in plan.stages if name in TRAINING]
+    footprints = _footprints(config, plan.transformer_config, stages)
+    plan.notes += [describe(config, stage, footprint) for stage, footprint in footprints.items()]
+    if footprints:
+        stage = max(footprints, key=lambda name: footprints[name].peak)
+        if config.device == "cuda":
+            plan.notes += _check_gpu(config, stage, footprints[stage].peak)
+        _check_host(config, footprints)
+    disk.check(plan, footprints, cleared=plan.judged and not config.resume and config.scale != "full")
+
+
+def _footprints(config: Config, transformer_config: dict[str, Any], stages: Iterable[str]) -> dict[str, Footprint]:
+    return {stage: estimate(config, transformer_config, stage) for stage in stages}
+
+
+def _tightest_gpu(config: Config) -> hardware.Gpu:
+    return min(hardware.gpus()[: local_ranks(config)], key=lambda gpu: gpu.free)
+
+
+def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
+    gpu = _tightest_gpu(config)
+    if peak * HEADROOM + CONTEXT_BYTES <= gpu.free:
+        return []
+    needed = peak + CONTEXT_BYTES
+    facts = (
+        f"{stage} needs about {size(needed)} on each GPU, CUDA's own share included, and the {gpu.name} has "
+        f"{size(gpu.free)} free of {size(gpu.total)}."
+    )
+    # The estimate is of eager blocks, and compiled ones keep less.
+    if needed <= gpu.free or config.model.compile:
+        return [f"Memory is tight: {facts} PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True wastes least."]
+    busy = " Other processes hold the rest: stop them, and it fits." if needed <= gpu.total else ""
+    raise Refusal(f"Too little GPU memory: {facts}{busy}\n{advice(config)}\nOr run the small model: scale=mini.")
+
+
+def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
+    on_cpu, ranks, available = config.device == "cpu", local_ranks(config), hardware.host_memory()
+    for stage, footprint in footprints.items():
+        needed = ranks * (footprint.peak if on_cpu else footprint.host)
+        if needed > available:
+            way_out = advice(config) if on_cpu else "Set model.lora_rank=64, or offload less, or use a larger machine."
+            raise Refusal(
+                f"Too little memory: {stage} needs about {size(needed)} of this computer's {size(available)}.\n{way_out}"
+            )

@@ -1,20 +1,132 @@
-"""Where frozen components live."""
+"""Where frozen components live: on the device, or off it until needed, through diffusers' group offloading."""
 
+import logging
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from workflows.config.schema import OffloadConfig
+from workflows.config.schema import Config, OffloadConfig
+from workflows.errors import Refusal, RunError
+
+log = logging.getLogger(__name__)
+
+# These read a child's weight without calling the child, so a leaf's hook never loads it.
+READ_THEIR_LEAVES = ("MultiheadAttention", "HunyuanDiTAttentionPool")
 
 
 def is_offloaded(config: OffloadConfig, component: str) -> bool:
     return bool({component, "all"} & set(config.components)) and component not in config.exclude_modules
 
 
+def offloads_teacher(config: Config) -> bool:
+    """In stage 2. With LoRA the teacher's weights are the student's and the critic's too, and those must stay."""
+    return is_offloaded(config.offload, "transformer") and not config.model.lora_rank
+
+
+def check(config: Config, distilling: bool) -> list[str]:
+    """Refuse what would break. Returns what the user should know of the rest."""
+    offload, ranks, notes = config.offload, config.distributed.nproc, []
+    if not offload.components:
+        return notes
+    if offload.to == "disk" and config.device == "cuda" and ranks > 1:
+        raise Refusal(
+            f"offload.to=disk does not work on {ranks} GPUs: diffusers reloads weights without the GPU's index. "
+            "Set offload.to=cpu."
+        )
+    if offload.to == "cpu" and config.device == "cpu":
+        notes.append("offload.to=cpu saves nothing on device=cpu; offload.to=disk does.")
+    if distilling and is_offloaded(offload, "transformer"):
+        if not offloads_teacher(config):
+            notes.append(
+                "Stage 2 does not offload its teacher: with LoRA it shares the student's frozen weights, and takes no "
+                "memory of its own. The transformer is offloaded when it samples."
+            )
+        elif ranks > 1:
+            notes.append(f"An offloaded teacher is not sharded: each of the {ranks} ranks keeps a whole one.")
+    return notes
+
+
 def placer(config: OffloadConfig, device: torch.device, scratch: Path) -> Callable[[str, nn.Module], None]:
     def place(component: str, module: nn.Module) -> None:
+        if is_offloaded(config, component):
+            problem = obstacle(module, config.level)
+            if problem is None:
+                _offload(component, module, config, device, scratch)
+                return
+            log.warning(
+                "%s cannot be offloaded at %s level, and stays on %s: %s. Set offload.exclude_modules=[%s] to accept "
+                "that%s.",
+                *(component, config.level, device, problem, component),
+                "" if obstacle(module, "block") else ", or offload.level=block",
+            )
         module.to(device)
 
     return place
+
+
+def obstacle(module: nn.Module, level: str) -> str | None:
+    """Why `module` would run with weights that were never loaded, if it would."""
+    if not getattr(module, "_supports_group_offloading", True):
+        return f"{type(module).__name__} does not support group offloading"
+    for name, layer in module.named_modules():
+        if level == "leaf" and any(kind.__name__ in READ_THEIR_LEAVES for kind in type(layer).__mro__):
+            return f"{name or 'it'} is a {type(layer).__name__}, which reads its layers' weights without calling them"
+    return None
+
+
+def _offload(component: str, module: nn.Module, config: OffloadConfig, device: torch.device, scratch: Path) -> None:
+    from diffusers.hooks import apply_group_offloading
+
+    if any(weight.requires_grad for weight in module.parameters()):
+        raise RunError(f"{component} has weights that train. Only a frozen model can be offloaded.")
+    folder = None
+    if config.to == "disk":
+        # diffusers names a file by its group alone and never rewrites it: in a used folder it runs another's weights.
+        scratch.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix=f"{component}-", dir=scratch)
+        weakref.finalize(module, shutil.rmtree, folder, ignore_errors=True)
+    _untie(module)
+    apply_group_offloading(
+        module,
+        onload_device=device,
+        offload_type=f"{config.level}_level",
+        num_blocks_per_group=config.blocks_per_group,
+        offload_to_disk_path=folder,
+        block_modules=sorted(_parts(module)),
+    )
+    module.register_forward_pre_hook(_forbid_gradients, with_kwargs=True)
+
+
+def _parts(module: nn.Module) -> set[str]:
+    """The children to look into, down to each list of blocks.
+
+    Left to itself diffusers looks one level deep, and loads all else when the root is called. A text encoder would
+    be one group, and a VAE, whose `decode` never calls the root, would not be loaded at all.
+    """
+    if not any(isinstance(layer, nn.ModuleList) for layer in module.modules()):
+        return set()
+    children = {name: c for name, c in module.named_children() if not isinstance(c, nn.ModuleList | nn.Sequential)}
+    return set(children).union(*map(_parts, children.values()))
+
+
+def _untie(module: nn.Module) -> None:
+    """The first group to own a tied weight releases it, and the second would then save whatever is left."""
+    seen: set[nn.Parameter] = set()
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(layer, name, nn.Parameter(weight.data, requires_grad=False))
+            seen.add(weight)
+
+
+def _forbid_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (*args, *kwargs.values())):
+        raise RunError(
+            f"No gradient can pass through an offloaded {type(module).__name__}: its weights are gone by then."
+        )

@@ -75,7 +75,10 @@ class Cast:
         return self._finish(transformer, attend)
 
     def frozen(self, attend: Attend, offload: Callable[[nn.Module], None] | None = None) -> Role:
-        return self._finish(self._view_of_base() if self.config.lora_rank else self.load(self.dtype), attend, offload)
+        """With LoRA it is the shared base, which the learners need on the device, so it is never offloaded."""
+        if self.config.lora_rank:
+            return self._finish(self._view_of_base(), attend)
+        return self._finish(self.load(self.dtype), attend, offload)
 
     def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         with seeded(self.seed, name):
