@@ -16,7 +16,7 @@ from oracle.result import Check, Result
 from oracle.threads import read_ahead
 from oracle.video import Frame, Geometry, iter_frames, probe
 
-_READ_AHEAD_BYTES = 32 << 20
+_READ_AHEAD_BYTES = 8 << 20
 
 
 def check(
