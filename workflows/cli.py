@@ -51,18 +51,26 @@ def main(
     arguments = parser(description).parse_intermixed_args(argv)
 
     def work() -> int:
-        config = settle(arguments.overrides, arguments.config_dir, judged)
         if arguments.cfg:
+            config, _ = _at_scale(arguments.overrides, arguments.config_dir, judged)
             print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
             return 0
-        return _run(config, stages, judged)
+        return _run(settle(arguments.overrides, arguments.config_dir, judged), stages, judged)
 
     return guarded(work)
 
 
 def settle(overrides: Sequence[str], config_dir: Path | None, judged: bool) -> Config:
     """The checked config, with its scale and device chosen. The run's first line says which, and why."""
+    config, why = _at_scale(overrides, config_dir, judged)
+    from workflows.preflight.machine import settle_device
 
+    settle_device(config)
+    log.info("scale=%s (%s), on %s, in %s", config.scale, why, config.device, config.root)
+    return config
+
+
+def _at_scale(overrides: Sequence[str], config_dir: Path | None, judged: bool) -> tuple[Config, str]:
     def at(scale: str) -> Config:
         return compose(
             [*(each for each in overrides if not each.lstrip("+").startswith("scale=")), f"scale={scale}"], config_dir
@@ -74,11 +82,7 @@ def settle(overrides: Sequence[str], config_dir: Path | None, judged: bool) -> C
 
         config, why = choose(at, judged)
     rules.check(config)
-    from workflows.preflight.machine import settle_device
-
-    settle_device(config)
-    log.info("# scale=%s (%s), on %s, in %s", config.scale, why, config.device, config.root)
-    return config
+    return config, why
 
 
 def _run(config: Config, stages: Sequence[str], judged: bool) -> int:

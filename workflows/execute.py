@@ -9,7 +9,8 @@ from dataclasses import asdict
 import torch
 
 from oracle.errors import OracleError
-from workflows import report, verdict
+from workflows import memory, report, verdict
+from workflows.config.schema import Config
 from workflows.errors import RunError
 from workflows.plan import Plan
 from workflows.runtime import signals
@@ -21,12 +22,7 @@ from workflows.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
-OUT_OF_MEMORY = """Out of memory. Try these, in order:
-  1. stage1.micro_batch=1 stage2.micro_batch=1 model.activation_checkpointing=true model.vae_tiling=true
-  2. offload.components=[all]
-  3. more GPUs, with distributed.nproc
-  4. model.lora_rank=64
-  5. fewer frames or pixels, with video.num_frames, video.height and video.width"""
+FROZEN_MODEL_ADVICE = "Try these, in order: model.vae_tiling=true, offload.components=[all], model.vae_dtype=bfloat16."
 
 
 def execute(plan: Plan, world: World) -> int:
@@ -43,7 +39,7 @@ def execute(plan: Plan, world: World) -> int:
         job = Job(plan, world, tracker)
         try:
             for name in plan.stages:
-                with explained(name):
+                with explained(name, config):
                     run_stage(job, name)
                     if STAGES[name].on_all_ranks:
                         world.barrier()
@@ -53,7 +49,7 @@ def execute(plan: Plan, world: World) -> int:
                 print(report.evaluation_text(job.result_of("evaluate")), flush=True)
             if not plan.judged:
                 return 0
-            with explained("oracle"):
+            with explained("oracle", config):
                 summary = verdict.judge(plan)
         except RunError as error:
             if plan.judged and world.is_main:
@@ -72,7 +68,7 @@ def record_failure(plan: Plan, error: RunError) -> None:
 
 
 @contextmanager
-def explained(stage: str) -> Iterator[None]:
+def explained(stage: str, config: Config) -> Iterator[None]:
     """Every way for a stage to break becomes a `RunError`. Only one that we cannot name keeps its traceback."""
     try:
         yield
@@ -82,7 +78,8 @@ def explained(stage: str) -> Iterator[None]:
         raise RunError(f"Interrupted in {stage}. {signals.RESUME}") from None
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunError(f"{stage}: {OUT_OF_MEMORY}") from error
+            advice = memory.advice(config) if stage in ("pretrain", "distill") else FROZEN_MODEL_ADVICE
+            raise RunError(f"Out of memory in {stage}. {advice}") from error
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
             raise RunError(
                 f"The disk filled up in {stage}. Nothing finished was lost. Make room. {signals.RESUME}"

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 
 from workflows.errors import Refusal, suggest
 
@@ -35,3 +36,5 @@ def quieten_libraries() -> None:
 
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
+    # The stock model's own RMSNorm says this in every bfloat16 run.
+    warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")

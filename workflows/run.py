@@ -85,6 +85,7 @@ class RunFolder:
                 # Manifests first, so that a kill part-way leaves no proof of a stage whose files are gone.
                 for name in ("manifests", *sorted(set(os.listdir(self.root)) - {MARKER, "manifests"})):
                     records.discard(self.root / name)
+            records.discard(self.root / "offload")  # What a killed run had offloaded to disk.
             records.write_record(self.root / "run.json", {"scale": scale})
             yield
 

@@ -7,7 +7,7 @@ model: {init_from: null, dtype: float32, vae_tiling: false, activation_checkpoin
 
 stage1:
   steps: 1000
-  optimizer: {name: muon, lr: 4.0e-3, betas: [0.9, 0.99], weight_decay: 0.0, schedule: linear, warmup_steps: 20}
+  optimizer: {name: muon, lr: 4.0e-3, betas: [0.9, 0.99], weight_decay: 0.0, clip_norm: 3.0, schedule: linear, warmup_steps: 20}
   pure_noise_share: 0.1
   position_aid: 0.3
 

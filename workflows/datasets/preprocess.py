@@ -85,27 +85,19 @@ def _claim(out: Path) -> Iterator[Index]:
 
 
 def _on_all(world: World, work: Callable[[], T]) -> list[T]:
-    """Every rank's result. An error that we can name is raised on every rank, so that none is left waiting."""
-    outcome: T | RunError
-    try:
-        outcome = work()
-    except RunError as error:
-        outcome = error
-    except OSError as error:
-        outcome = RunError(
-            f"Preprocessing stopped: {error}. What was encoded is kept: put that right and run it again."
-        )
-        outcome.__cause__ = error
-    results = []
-    for result in world.gather(outcome):
-        if isinstance(result, RunError):
-            raise result
-        results.append(result)
-    return results
+    return world.on_all(lambda: _explained(work))
 
 
 def _on_main(world: World, work: Callable[[], T]) -> T:
-    return _on_all(world, lambda: [work()] if world.is_main else [])[0][0]
+    return world.on_main(lambda: _explained(work))
+
+
+def _explained(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except OSError as error:
+        message = f"Preprocessing stopped: {error}. What was encoded is kept: put that right and run it again."
+        raise RunError(message) from error
 
 
 class _Run:

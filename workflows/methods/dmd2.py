@@ -112,7 +112,7 @@ class DMD2:
     def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Its velocity; with a GAN term, also the student's GAN loss and its gradient at `noisy`.
 
-        The gradient is taken here, so that the critic's graph is gone, and its weights get none, when the student's runs.
+        Taking the gradient here frees the critic's graph before the student's backward, and gives its weights none.
         """
         if self.discriminator is None:
             with torch.no_grad():

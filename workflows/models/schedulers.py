@@ -1,6 +1,11 @@
 """Stock schedulers that call a model at exactly the sigmas of `methods.flow.schedule`."""
 
+import math
+from pathlib import Path
+
 from diffusers import FlowMatchEulerDiscreteScheduler
+
+from workflows.errors import RunError
 
 TRAINING_STEPS = 1000
 
@@ -19,3 +24,17 @@ def few_step_scheduler(steps: int, shift: float, renoise: bool = True) -> FlowMa
     return FlowMatchEulerDiscreteScheduler(
         shift=k, shift_terminal=shift / (steps + shift - 1), stochastic_sampling=renoise
     )
+
+
+def require_student_scheduler(pipeline: Path, sigmas: list[float]) -> None:
+    """The saved scheduler must re-noise, and call the student at the sigmas that it trained on."""
+    saved = FlowMatchEulerDiscreteScheduler.from_pretrained(str(pipeline / "scheduler"))
+    saved.set_timesteps(len(sigmas))
+    found = saved.sigmas.tolist()[:-1]
+    same = all(math.isclose(ours, theirs, abs_tol=1e-4) for ours, theirs in zip(sigmas, found, strict=True))
+    if not same or not saved.config.stochastic_sampling:
+        raise RunError(
+            f"The exported scheduler {'re-noises' if saved.config.stochastic_sampling else 'takes Euler steps'} at "
+            f"sigmas {[round(sigma, 4) for sigma in found]}; the student re-noised at "
+            f"{[round(sigma, 4) for sigma in sigmas]}."
+        )

@@ -16,7 +16,7 @@ from workflows.preflight import data, machine
 from workflows.runtime import attention
 from workflows.runtime.attention.backends import BACKENDS
 from workflows.stages import settings
-from workflows.training import checkpoints
+from workflows.training import checkpoints, tracking
 
 TRAINING = {"pretrain": "stage1", "distill": "stage2"}
 NEEDS = {"distill": "teacher", "export": "teacher", "generate": "student", "evaluate": "student"}
@@ -52,6 +52,7 @@ def make_plan(config: Config, stages: Sequence[str], judged: bool) -> Plan:
     _check_resume(plan)
     _settle_attention(plan, shapes.head_dim)
     _check_debugging(plan)
+    tracking.requested_mode(config.wandb.mode)
     machine.check(plan)
     if "evaluate" in plan.stages and config.evaluation.feature_model:
         FeatureModel(config.evaluation.feature_model)

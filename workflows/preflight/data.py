@@ -62,11 +62,11 @@ def _to_preprocess(plan: Plan, shapes: Shapes) -> str:
         plan.dataset = sample.fingerprint()
         return sample.SHOTS[0].caption
     dataset = read_dataset(raw)
-    if plan.run.root.resolve().is_relative_to(raw.resolve()):
+    if plan.run.root.resolve().is_relative_to(dataset.root.resolve()):
         raise Refusal(
             f"root={plan.run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root."
         )
-    check_output(out, raw)
+    check_output(out, dataset.root)
     first = first_usable(dataset, plan.config.video)
     plan.dataset = dataset.fingerprint()
     return first.caption

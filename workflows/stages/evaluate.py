@@ -88,7 +88,7 @@ class Evaluation:
         self.guidances_tried: dict[str, float] = {}
 
     def teacher(self, sampler: Sampler) -> Candidate:
-        """At the guidance with the best fidelity on each prompt's first seed; without training clips, the first listed."""
+        """At the guidance with the best fidelity on each prompt's first seed; with no clips, at the first listed."""
         candidates = [
             Candidate(f"Euler, guidance {guidance:g}", sampler.scheduler, self.config.teacher_steps, guidance)
             for guidance in dict.fromkeys(self.config.teacher_guidance)

@@ -8,7 +8,8 @@ import torch
 
 from workflows import records
 from workflows.errors import JudgedBad, Refusal
-from workflows.models.schedulers import few_step_scheduler
+from workflows.methods.flow import schedule
+from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
 from workflows.stages.job import Job
 from workflows.stages.model_card import model_card
 from workflows.stages.pipelines import differing, trained_transformer, write_pipeline
@@ -30,6 +31,7 @@ def run(job: Job) -> dict[str, Any]:
     with records.atomic_folder(job.run / "student") as partial:
         scheduler = few_step_scheduler(config.method.student_steps, config.method.schedule_shift)
         write_pipeline(job, teacher, partial, student, scheduler)
+        require_student_scheduler(partial, schedule(config.method.student_steps, config.method.schedule_shift))
         (partial / "README.md").write_text(model_card(job, checkpoint), encoding="utf-8")
     log.info("Exported the %s weights of %s to %s.", config.export.weights, checkpoint.folder, job.run / "student")
     return {

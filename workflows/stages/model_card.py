@@ -34,8 +34,8 @@ tags: [distillgate, dmd2]
 # A {method.student_steps}-step student
 
 Distilled with DMD2: {checkpoint.updates.get("student", 0)} student updates in {checkpoint.step} steps, with
-{job.plan.attention["student"]["name"]} attention. These are the `{config.export.weights}` weights. The teacher's licence
-applies to them.
+{job.plan.attention["student"]["name"]} attention. These are the `{config.export.weights}` weights.
+The teacher's licence applies to them.
 
 Pass the steps and the guidance as below: the pipeline's defaults are wrong for a student. Its scheduler calls it at
 sigmas {sigmas}, and re-noises from torch's global generator, which `generator=` does not seed.

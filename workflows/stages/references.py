@@ -26,7 +26,7 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
             )
             del found[CLIPS_PER_CAPTION:]
 
-    paths = {entry.id: entry.path for entry in read_dataset(Path(raw)).entries} if raw and Path(raw).is_dir() else {}
+    paths = {entry.id: entry.path for entry in read_dataset(Path(raw)).entries} if raw and Path(raw).exists() else {}
     wanted = [row for found in rows.values() for row in found]
     if all(store.ids[row] in paths for row in wanted):
         clips = {row: load_clip(paths[store.ids[row]], job.config.video) for row in wanted}

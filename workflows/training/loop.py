@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from workflows.config.schema import CheckpointConfig
-from workflows.errors import RunError
+from workflows.errors import JudgedBad, RunError
 from workflows.methods.method import Batch, Method, Phase
 from workflows.progress import Progress
 from workflows.runtime import signals
@@ -60,6 +60,7 @@ class Loop:
         stage = self.folder.name
         start, updates = self._restore()
         self.tracker.rewind(stage, start)
+        before, updated = {role: trainee.checksum() for role, trainee in self.trainees.items()}, set()
         with signals.stop_when_ready() as asked, Progress(stage, self.steps, start, self.world.is_main) as progress:
             for step in range(start + 1, self.steps + 1):
                 if self.probe:
@@ -69,6 +70,7 @@ class Loop:
                 for phase in self.method.phases(step):
                     figures |= self._update(phase, batches, step)
                     updates[phase.name] += 1
+                    updated.add(phase.role)
                 figures |= self.probe.end_step() if self.probe else {}
                 with self.probe.paused() if self.probe else nullcontext():
                     figures |= self.validate(step)
@@ -77,9 +79,11 @@ class Loop:
 
                 stopping = any(self.world.gather(asked.is_set()))
                 every = self.checkpoint.every
+                if step == self.steps:
+                    self._require_learning(before, updated)
                 if stopping or step == self.steps or (every and step % every == 0):
                     checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
-                if any(self.world.gather(asked.is_set())) and (stopping or step == self.steps):
+                if stopping or (step == self.steps and any(self.world.gather(asked.is_set()))):
                     raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {signals.RESUME}")
         return dict(updates)
 
@@ -110,10 +114,19 @@ class Loop:
         suspects = ", ".join(dict.fromkeys(broken or [sample for sample, _ in samples]))
         kept = next(iter(checkpoints.numbered(self.folder).values()), None)
         raise RunError(
-            f"The {phase.role}'s {'loss' if broken else 'gradient'} is not finite at step {step} of {self.folder.name}, "
-            f"on sample {suspects}. The update was not applied"
-            f"{f', and {kept} is kept' if kept else ''}.\nCheck that sample's stored latent, or lower the learning rate."
+            f"The {phase.role}'s {'loss' if broken else 'gradient'} is not finite at step {step} of "
+            f"{self.folder.name}, on sample {suspects}. The update was not applied"
+            f"{f', and {kept} is kept' if kept else ''}.\n"
+            "Check that sample's stored latent, or lower the learning rate."
         )
+
+    def _require_learning(self, before: dict[str, list[float]], updated: set[str]) -> None:
+        for role in sorted(updated):
+            if all(self.world.gather(self.trainees[role].checksum() == before[role])):
+                raise JudgedBad(
+                    f"The {role}'s weights are the same after its updates in {self.folder.name}: it never trained.\n"
+                    f"Look at {role}/grad_norm and {role}/lr in metrics.jsonl."
+                )
 
     def _state(self) -> dict[str, Tensor]:
         parts = {role: trainee.state() for role, trainee in self.trainees.items()}

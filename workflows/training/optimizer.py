@@ -81,6 +81,8 @@ class Optimizer:
             weight.grad = None
 
     def _adamw(self, gradients: dict[str, Tensor], lr: float) -> None:
+        if not gradients:
+            return
         weights = [local(self.weights[name]) for name in gradients]
         adamw(
             weights,

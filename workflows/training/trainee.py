@@ -37,6 +37,11 @@ class Trainee:
         for name, average in self.ema.items():
             local(average).lerp_(local(self.weights[f"model.{name}"]).cpu(), 1 - self.ema_decay)
 
+    @torch.no_grad()
+    def checksum(self) -> list[float]:
+        """Changes when this rank's share of the weights does."""
+        return torch.stack([local(weight).sum(dtype=torch.float64) for weight in self.weights.values()]).tolist()
+
     def state(self) -> dict[str, Tensor]:
         """Live tensors: a checkpoint is saved from them, and loaded into them."""
         return {

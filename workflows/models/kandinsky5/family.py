@@ -49,7 +49,8 @@ class Kandinsky5:
         if frames % TIME_STRIDE != 1 or not 5 <= frames <= most:
             nearest = min(max(round((frames - 1) / TIME_STRIDE), 1) * TIME_STRIDE + 1, most)
             raise Refusal(
-                f"video.num_frames={frames}: Kandinsky 5 takes 4k + 1 frames, from 5 to {most}. The nearest is {nearest}."
+                f"video.num_frames={frames}: Kandinsky 5 takes 4k + 1 frames, from 5 to {most}. "
+                f"The nearest is {nearest}."
             )
 
     def check_pipeline(self, index: dict[str, Any], transformer_config: dict[str, Any], source: str) -> None:

@@ -14,6 +14,7 @@ AXES = (8, 12, 12)
 HEAD_DIM = sum(AXES)
 PATCH_VALUES = 4 * LATENT_CHANNELS
 SMALL_VIDEO_ROPE_SCALE = 3.16
+SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 8.0
 
 
 def mini_config(size: MiniSize) -> dict[str, Any]:
@@ -42,11 +43,12 @@ def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
         # The gates start shut, which suits a deep model and wastes a shallow one's first hundreds of steps.
         block.visual_modulation.out_layer.bias.view(3, 3, -1)[:, 2] = 1
         _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
+    _look_at_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
     return transformer
 
 
 def _pass_patches_through(transformer: Any) -> None:
-    """The velocity is mostly the input's noise, so each input value gets a channel of its own, straight to the output."""
+    """The velocity is mostly the input's noise, so each input value gets its own channel, straight to the output."""
     entry, exit_ = transformer.visual_embeddings.in_layer, transformer.out_layer.out_layer
     for parameter in (*entry.parameters(), *exit_.parameters()):
         parameter.zero_()
@@ -73,3 +75,20 @@ def _look_at_neighbours(attention: Any, rope: Any) -> None:
     angles = torch.randn(attention.num_heads, 3) * reach * radians_per_token
     keys[:, fastest_pairs, 0] = amplitude
     queries[:, fastest_pairs] = torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude[:, None]
+
+
+def _look_at_the_whole_clip(attention: Any) -> None:
+    """Make the first head hand every token the clip's mean colour, amplified.
+
+    Under heavy noise only an average over all tokens tells two clips of one caption apart. Without it each region
+    decides for itself, and samples are patchworks or all of one clip.
+    """
+    for layer in (attention.to_query, attention.to_key, attention.to_value):
+        layer.weight[:HEAD_DIM] = 0
+        layer.bias[:HEAD_DIM] = 0
+    # Equal keys, in the pair that RoPE turns the least, give equal weights.
+    attention.to_query.bias[HEAD_DIM - 1] = attention.to_key.bias[HEAD_DIM - 1] = HEAD_DIM**0.5
+    value = torch.arange(4 * SUMMARY_CHANNELS)
+    attention.to_value.weight[value, value] = 2
+    attention.out_layer.weight[:, :HEAD_DIM] = 0
+    attention.out_layer.weight[-1 - value // 4, value] = SUMMARY_GAIN / 8

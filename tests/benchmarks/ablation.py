@@ -1,0 +1,65 @@
+"""Stage 2 again with other settings, from the teacher of a finished mini run.
+
+python -m tests.benchmarks.ablation data/kandinsky5_e2e ["KEY=VALUE KEY=VALUE" ...]
+"""
+
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from tests.workflows import tiny
+from workflows.plan import Plan
+from workflows.runtime.world import World
+from workflows.stages.evaluate import Candidate, Evaluation
+from workflows.stages.job import Job
+from workflows.training.tracking import Tracker
+
+MINI = ("+recipe=kandinsky5", "scale=mini", "device=cpu", "wandb.mode=disabled", "validation.every=0")
+VARIANTS = ("",)
+
+
+def student_row(root):
+    """The evaluation stage's student row alone: the teacher's rows do not change."""
+    tracker = Tracker(root, config={}, mode="disabled", project="", enabled=False)
+    job = Job(Plan.load(root), World(torch.device("cpu")), tracker)
+    evaluation = Evaluation(job)
+    with (
+        job.family.video_decoder(root / "student", job.loading) as evaluation.decode,
+        job.family.sampler(root / "student", job.loading, job.config.video, job.attend("sampling")) as sampler,
+    ):
+        steps = job.result_of("export")["num_inference_steps"]
+        scores = evaluation.score(evaluation.sample(sampler, Candidate("student", sampler.scheduler, steps, 1.0)))
+    import numpy as np
+
+    print(
+        {
+            n: round(float(np.mean([f for f, m in zip(scores.fidelities, scores.nearest) if m == n])), 3)
+            for n in sorted(set(scores.nearest))
+        }
+    )
+    return scores.row(scores)
+
+
+def main(finished, *variants):
+    seed = Plan.load(Path(finished)).config.seed
+    print("| change | fidelity | coverage | samples nearest each clip | CPU seconds |\n|---|---|---|---|---|")
+    for variant in variants or VARIANTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            root = Path(shutil.copytree(finished, Path(scratch, "run")))
+            started = time.process_time()
+            for entry in ("distill", "export"):
+                outcome = tiny.call(entry, [*MINI, f"root={root}", f"seed={seed}", *variant.split()])
+                if outcome.status:
+                    sys.exit(outcome.err)
+            seconds, row = time.process_time() - started, student_row(root)
+        nearest = ", ".join(map(str, row["nearest"].values()))
+        cells = (f"`{variant}`" if variant else "the defaults", f"{row['fidelity']:.4f}", row["coverage"], nearest)
+        print("|", " | ".join(map(str, cells)), f"| {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

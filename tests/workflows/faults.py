@@ -1,0 +1,79 @@
+"""Ways to break the real pipeline, each a bug that a distillation run has had or could have."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+from diffusers import Kandinsky5Transformer3DModel
+from safetensors.torch import load_file, save_file
+
+from workflows.datasets.store import Store
+from workflows.methods import dmd2
+from workflows.models.kandinsky5.family import Kandinsky5
+from workflows.stages import export, generate
+from workflows.training.roles import Cast
+
+STAGES = {"pretrain": "stage1", "distill": "stage2", "export": "student", "generate": "generated"}
+
+
+@dataclass(frozen=True)
+class Fault:
+    stage: str
+    owner: object
+    name: str
+    broken: Callable  # Takes the real function, then its arguments.
+
+    def inject(self):
+        real = getattr(self.owner, self.name)
+        return mock.patch.object(self.owner, self.name, lambda *args, **named: self.broken(real, *args, **named))
+
+    def reopen(self, root):
+        """Undo this fault's stage and those after it, so that a resumed run repeats only them."""
+        for stage in list(STAGES)[list(STAGES).index(self.stage) :]:
+            shutil.rmtree(root / STAGES[stage])
+            (root / "manifests" / f"{stage}.json").unlink()
+
+
+def never_steps(has_average):
+    def broken(real, *arguments):
+        trainee = real(*arguments)
+        if bool(trainee.ema) == has_average:  # Only the student keeps one.
+            trainee.optimizer.config = replace(trainee.optimizer.config, lr=0.0)
+        return trainee
+
+    return broken
+
+
+def drops_a_tensor(real, transformer, folder):
+    real(transformer, folder)
+    file = f"{folder}/diffusion_pytorch_model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(file).items()}
+    del tensors["visual_transformer_blocks.1.cross_attention.out_layer.bias"]
+    save_file(tensors, file)
+
+
+def exports_the_teacher(real, job, start, *_):
+    return job.family.load_transformer(start, torch.float32)
+
+
+FAULTS = {
+    "a flipped DMD gradient": Fault("distill", dmd2, "dmd_gradient", lambda real, *scores: -real(*scores)),
+    "the student's optimiser never steps": Fault("distill", Cast, "trainee", never_steps(True)),
+    "the critic never trains": Fault("distill", Cast, "trainee", never_steps(False)),
+    "teacher weights exported": Fault("export", export, "trained_transformer", exports_the_teacher),
+    "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
+    "a tensor dropped from the export": Fault(
+        "export", Kandinsky5Transformer3DModel, "save_pretrained", drops_a_tensor
+    ),
+    "no latent scaling": Fault("pretrain", Kandinsky5, "latent_scale", lambda *_: 1.0),
+    "swapped captions": Fault(
+        "pretrain", Store, "__getitem__", lambda real, store, i: real(store, i)._replace(text=real(store, i - 1).text)
+    ),
+    "swapped colour channels": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[..., ::-1]),
+    "two frames out of order": Fault(
+        "generate", generate, "to_pixels", lambda real, *a: real(*a)[[0, 1, 2, 3, 4, 8, 6, 7, 5, 9, 10, 11, 12]]
+    ),
+    "the last frames cut": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[:-4]),
+}

@@ -1,0 +1,152 @@
+"""DMD2 on Gaussians, where every score is known in closed form."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from workflows.config.compose import compose
+from workflows.methods.dmd2 import DMD2, dmd_gradient
+from workflows.methods.draws import Draws
+from workflows.methods.flow import guided, per_sample, renoise, schedule, to_clean
+from workflows.methods.method import Batch
+from workflows.methods.sampling import euler_path, few_step
+
+CONFIG = replace(
+    compose(["+recipe=kandinsky5", "scale=full"]).method, teacher_guidance=1.0, score_shift=1.0, student_steps=1
+)
+TEXT = torch.zeros(2, 4)
+
+
+def batch(step, samples=8, values=256):
+    return Batch(
+        ["x"] * samples, torch.zeros(samples, values), [TEXT] * samples, Draws(0, "test", step, (*range(samples),))
+    )
+
+
+class Gaussian(nn.Module):
+    """The exact velocity for data from N(mean, std^2)."""
+
+    def __init__(self, mean, std):
+        super().__init__()
+        self.mean, self.std, self.calls = nn.Parameter(torch.tensor(mean)), nn.Parameter(torch.tensor(std)), 0
+
+    def forward(self, noisy, sigma, texts):
+        self.calls += 1
+        s = per_sample(sigma, noisy)
+        variance = (1 - s) ** 2 * self.std**2 + s**2
+        return (s - (1 - s) * self.std**2) / variance * (noisy - (1 - s) * self.mean) - self.mean
+
+
+class Affine(Gaussian):
+    """A one-step student: noise z becomes mean + std z."""
+
+    def forward(self, noisy, sigma, texts):
+        return (noisy - (self.mean + self.std * noisy)) / per_sample(sigma, noisy)
+
+
+def test_the_gradient_has_its_closed_form_value():
+    # For unit variances at sigma 1/2, E[x0 | x] = x + mean / 2. Teacher N(2, 1), critic N(-1, 1):
+    # the predictions are x + 1 and x - 1/2, and with x0 = (1, 3), eps = (1, -1), x = (1, 1).
+    sample, sigma = torch.tensor([[1.0, 3.0]]), torch.tensor([0.5])
+    noisy = renoise(sample, torch.tensor([[1.0, -1.0]]), sigma)
+    by_teacher, by_critic = (to_clean(noisy, Gaussian(mean, 1.0)(noisy, sigma, []), sigma) for mean in (2.0, -1.0))
+    assert by_teacher.tolist() == [[2.0, 2.0]]
+    assert dmd_gradient(sample, by_critic, by_teacher).tolist() == [[-1.5, -1.5]]
+
+
+def test_each_sample_is_normalised_by_itself():
+    sample, teacher = torch.tensor([[1.0, -1.0], [10.0, -10.0]]), torch.zeros(2, 2)
+    torch.testing.assert_close(dmd_gradient(sample, torch.ones(2, 2), teacher), torch.tensor([[1.0, 1.0], [0.1, 0.1]]))
+
+
+def test_the_students_loss_has_that_gradient():
+    # With x0 = z - 1 at sigma 1/2: g = -1.5 / E|x0 - x - 1|, and x0 - x - 1 is N(-1.5, 1/2), whose E|.| is 1.5086.
+    student, critic, teacher = Affine(-1.0, 1.0), Gaussian(-1.0, 1.0), Gaussian(2.0, 1.0)
+    method = DMD2(replace(CONFIG, sigma_min=0.5, sigma_max=0.5), student, teacher, critic, TEXT)
+    method.student_loss(batch(1, values=50_000)).total.mean().backward()
+    assert student.mean.grad.item() == pytest.approx(-1.5 / 1.5086, abs=0.005)
+    assert critic.mean.grad is None
+    assert teacher.mean.grad is None
+
+
+def test_the_student_converges_to_the_teacher():
+    student, critic = Affine(-1.0, 1.5), Gaussian(0.0, 1.0)
+    method = DMD2(replace(CONFIG, generator_update_interval=3), student, Gaussian(2.0, 0.5), critic, TEXT)
+    optimisers = {
+        "student": torch.optim.SGD(student.parameters(), 0.05),
+        "critic": torch.optim.SGD(critic.parameters(), 0.1),
+    }
+    for step in range(1, 601):
+        for phase in method.phases(step):
+            phase.loss(batch(step)).total.mean().backward()
+            optimisers[phase.role].step()
+            optimisers[phase.role].zero_grad()
+    assert (student.mean.item(), student.std.item()) == pytest.approx((2.0, 0.5), abs=0.03)
+
+
+def test_the_interval_counts_from_the_end_of_the_warm_up():
+    method = DMD2(replace(CONFIG, generator_update_interval=2, regression_steps=1), None, None, None, TEXT)
+    assert [[phase.name for phase in method.phases(step)] for step in (1, 2, 3, 4)] == [
+        ["regression"],
+        ["critic"],
+        ["student", "critic"],
+        ["critic"],
+    ]
+
+
+def test_the_rollout_stops_at_a_random_step_and_the_critic_reuses_its_sample():
+    student, lengths = Gaussian(0.0, 1.0), set()
+    method = DMD2(replace(CONFIG, student_steps=4), student, Gaussian(1.0, 1.0), Gaussian(0.0, 1.0), TEXT)
+    for step in range(1, 30):
+        student.calls = 0
+        method.student_loss(batch(step))
+        lengths.add(after_student := student.calls)
+        method.critic_loss(batch(step))
+        assert student.calls == after_student
+    assert lengths == {1, 2, 3, 4}
+
+
+def test_only_the_last_call_of_a_rollout_carries_a_gradient():
+    recording = []
+    few_step(lambda x, *_: recording.append(torch.is_grad_enabled()) or x, batch(1), schedule(3, 1.0))
+    assert recording == [False, False, True]
+
+
+def test_the_warm_up_regresses_on_the_teachers_path():
+    # The flow takes z to 2 + z / 2, so a student that is this map has nothing to learn.
+    config = replace(CONFIG, regression_substeps=200)
+    right, wrong = (
+        DMD2(config, Affine(mean, 0.5), Gaussian(2.0, 0.5), None, TEXT).regression_loss(batch(1)).total.mean().item()
+        for mean in (2.0, 3.0)
+    )
+    assert (right, wrong) == pytest.approx((0.0, 1.0), abs=0.01)
+
+
+def test_euler_reaches_the_data_distribution():
+    _, end = euler_path(Gaussian(2.0, 0.5), batch(1, values=4096), schedule(200, 1.0), TEXT, 1.0)
+    assert (end.mean().item(), end.std().item()) == pytest.approx((2.0, 0.5), abs=0.02)
+
+
+@pytest.mark.parametrize(("guidance", "expected"), [(1.0, 2.0), (4.5, 5.5)])
+def test_guidance_is_u_plus_w_times_c_minus_u(guidance, expected):
+    def model(noisy, sigma, texts):
+        return torch.stack(list(texts))
+
+    conditional, unconditional = torch.tensor([2.0]), torch.tensor([1.0])
+    assert guided(model, torch.zeros(1, 1), torch.ones(1), [conditional], unconditional, guidance).item() == expected
+
+
+def test_the_gan_term_pulls_the_student_towards_what_the_discriminator_calls_real():
+    class Critic(Gaussian):
+        def with_features(self, noisy, sigma, texts):
+            return self(noisy, sigma, texts), noisy
+
+    # Critic and teacher agree, so only the GAN term is left: d softplus(-(1 - sigma) m) / dm = -1/4 at m = 0.
+    student, critic = Affine(0.0, 1.0), Critic(0.0, 1.0)
+    config = replace(CONFIG, gan_weight=0.1, sigma_min=0.5, sigma_max=0.5)
+    method = DMD2(config, student, Gaussian(0.0, 1.0), critic, TEXT, discriminator=lambda features: features.mean(1))
+    method.student_loss(batch(1, values=20_000)).total.mean().backward()
+    assert student.mean.grad.item() == pytest.approx(0.1 * -0.25, rel=0.02)
+    assert critic.mean.grad is None

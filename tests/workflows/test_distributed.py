@@ -1,0 +1,116 @@
+"""Real ranks over gloo. Each launch costs two imports of torch, so each test checks several things."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.workflows import tiny
+from workflows.training.tracking import read_metrics
+
+BATCH = ("stage1.global_batch=2", "stage2.global_batch=2")
+# Muon and AdamW with a first moment in stage 1; AdamW without one, and Muon without momentum, in stage 2.
+EVERYTHING = (
+    *BATCH,
+    "stage1.optimizer.name=muon",
+    "stage2.student.name=adamw",
+    "stage2.student.betas=[0,0.999]",
+    "stage2.critic.name=muon",
+    "method.teacher_guidance=2",
+    "method.gan_weight=0.1",
+    "model.activation_checkpointing=true",
+    "validation.every=4",
+)
+
+
+def start(command, log):
+    with log.open("w") as file:
+        return subprocess.Popen(command, stdout=file, stderr=file, env=tiny.environment(OMP_NUM_THREADS="1"))
+
+
+def finish(process, log, statuses=(0, 1)):
+    try:
+        assert process.wait(600) in statuses, log.read_text()
+    finally:
+        process.kill()
+    return log.read_text()
+
+
+def assert_same_student(one, other):
+    """Measured against how far training moved the weights: they differ only by the order of sums."""
+    for pipeline, origin in (("teacher", "base"), ("student", "teacher")):
+        ours, theirs = (
+            {name: value - tiny.weights(root, origin)[name] for name, value in tiny.weights(root, pipeline).items()}
+            for root in (one, other)
+        )
+        error = sum((ours[name] - theirs[name]).square().sum() for name in ours)
+        assert (error / sum(value.square().sum() for value in ours.values())).sqrt() < 0.01
+    for ours, theirs in zip(read_metrics(one), read_metrics(other), strict=True):
+        assert ours == pytest.approx(theirs, rel=2e-3)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_base, tmp_path_factory):
+    return tiny.succeed("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
+
+
+def test_two_ranks_train_the_student_of_one_and_one_resumes_their_checkpoint(tiny_base, alone, tmp_path):
+    root, log = tmp_path / "run", tmp_path / "log"
+    finish(
+        start(tiny.command("e2e", tiny_base, root, *EVERYTHING, "distributed.nproc=2", "checkpoint.every=2"), log), log
+    )
+    assert len(list((root / "stage2" / "checkpoint-4").glob("*.safetensors"))) == 2
+    assert_same_student(root, alone)
+
+    shutil.rmtree(root / "stage2" / "checkpoint-4")
+    (root / "manifests" / "distill.json").unlink()
+    assert "checkpoint-2" in tiny.succeed("e2e", tiny_base, root, *EVERYTHING, "resume=true").out
+    assert_same_student(root, alone)
+
+
+def test_two_nodes_under_the_users_torchrun_with_hybrid_sharding(tiny_base, alone, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = tiny.command("e2e", tiny_base, tmp_path / "run", *EVERYTHING, "distributed.shard_size=1")[1:]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    logs = [tmp_path / f"node{node}" for node in range(2)]
+    nodes = [start([*torchrun, f"--node-rank={node}", *job], log) for node, log in enumerate(logs)]
+    for node, log in zip(nodes, logs, strict=True):
+        finish(node, log)
+    assert_same_student(tmp_path / "run", alone)
+
+
+def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_base, finished_run, tmp_path):
+    raw = shutil.copytree(finished_run / "raw", tmp_path / "raw")
+    (raw / "videos2caption.json").write_text(json.dumps([{"path": "cat.mp4", "cap": "A cat."}]))
+    settings = (
+        *BATCH,
+        f"data.raw_dir={raw}",
+        "model.lora_rank=4",
+        "stage2.steps=16",
+        "checkpoint.every=2",
+        "resume=true",
+    )
+    root, log = tmp_path / "run", tmp_path / "log"
+    command = tiny.command("e2e", tiny_base, root, *settings, "distributed.nproc=2")
+    parent, deadline = start(command, log), time.monotonic() + 600
+    while not (root / "stage2" / "checkpoint-2").exists() and parent.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert parent.poll() is None, log.read_text()
+    ranks = {child.environ().get("RANK"): child for child in psutil.Process(parent.pid).children()}
+    ranks["1"].send_signal(signal.SIGKILL)
+    said = finish(parent, log, [3])
+    assert "Rank 1 was killed by SIGKILL" in said
+    assert "clips repeat" in said
+    assert not ranks["0"].is_running()
+    assert json.loads((root / "summary.json").read_text())["verdict"] == "error"
+
+    assert "Continuing from" in finish(start(command, log), log)
+    assert_same_student(root, tiny.succeed("e2e", tiny_base, tmp_path / "alone", *settings).root)

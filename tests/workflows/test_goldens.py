@@ -1,0 +1,114 @@
+"""Recording a golden, and judging against it."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from oracle.golden import load_golden
+from oracle.video import write_video
+from tests.workflows import tiny
+from workflows import goldens
+from workflows.config.compose import compose
+from workflows.datasets import sample
+from workflows.geometry import Geometry
+
+GEOMETRY = Geometry(32, 48, 5, 12)
+
+
+def show(root, shot=sample.SHOTS[0], frames=None):
+    """Four steps of training give noise, so a resumed run is left to judge a sample clip in place of its own video."""
+    frames = sample.film(shot.photograph, shot.start, shot.end, GEOMETRY) if frames is None else frames
+    write_video(root / "generated" / "video.mp4", frames, 12)
+
+
+@pytest.fixture
+def attempt(tiny_base, copied_run, tmp_path):
+    show(copied_run)
+    return lambda *extra: tiny.run(
+        "e2e", tiny_base, copied_run, "resume=true", f"oracle.reference={tmp_path / 'gold' / 'video.mp4'}", *extra
+    )
+
+
+@pytest.fixture
+def golden(attempt, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("KANDINSKY5_E2E_WRITE_REFERENCE", "1")
+        outcome = attempt()
+    assert (outcome.status, outcome.summary["verdict"]) == (0, "recorded"), outcome.out + outcome.err
+    return tmp_path / "gold" / "video.mp4"
+
+
+def test_the_same_video_passes_and_another_fails(attempt, golden, copied_run):
+    assert (attempt().status, attempt().summary["verdict"]) == (0, "pass")
+    show(copied_run, sample.SHOTS[1])
+    outcome = attempt()
+    assert (outcome.status, outcome.summary["verdict"]) == (1, "fail")
+
+
+def test_recording_again_keeps_the_previous_golden_to_review(attempt, golden, copied_run):
+    first = golden.read_bytes()
+    show(copied_run, sample.SHOTS[2])
+    assert attempt("oracle.write_reference=true").summary["verdict"] == "recorded"
+    assert golden.with_name("video.previous.mp4").read_bytes() == first != golden.read_bytes()
+    assert golden.with_name("video.review.png").exists()
+
+
+def test_a_degenerate_clip_is_not_recorded(attempt, golden, copied_run):
+    before = tiny.snapshot(golden.parent)
+    show(copied_run, frames=np.full((5, 32, 48, 3), 90, np.uint8))
+    outcome = attempt("oracle.write_reference=true")
+    assert (outcome.status, outcome.summary["verdict"], tiny.snapshot(golden.parent)) == (1, "fail", before)
+
+
+def test_a_golden_for_another_run_is_refused(attempt, golden, copied_run, tmp_path):
+    raw = shutil.copytree(copied_run / "raw", tmp_path / "other")
+    (raw / "videos" / "cat.mp4").unlink()
+    before = tiny.snapshot(tmp_path)
+    for override, named in {
+        "generation.prompt=A dog": "prompt:",
+        "seed=3": "seed: 0 -> 3",
+        "video.width=64": "geometry:",
+        "video.fps=24": "geometry:",
+        f"data.raw_dir={raw}": "dataset:",
+    }.items():
+        outcome = attempt("resume=false", override)
+        assert (outcome.status, named in outcome.err, tiny.snapshot(tmp_path)) == (2, True, before)
+
+
+def test_changed_hyperparameters_and_devices_are_listed_and_left_to_the_gate(attempt, golden, monkeypatch):
+    monkeypatch.setattr(goldens, "device_name", lambda _: "NVIDIA GB200")
+    outcome = attempt("resume=false", "stage1.optimizer.lr=0.001")
+    assert outcome.status == 1
+    assert "stage1.optimizer.lr: 0.004 -> 0.001" in outcome.out
+    assert "device: 'cpu' -> 'NVIDIA GB200'" in outcome.out
+
+
+def test_a_device_matches_only_by_its_whole_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, found = compose(["+recipe=kandinsky5", "scale=nightly"]), {}
+    for name in ("NVIDIA B200", "NVIDIA GB200"):
+        monkeypatch.setattr(goldens, "device_name", lambda _, name=name: name)
+        found[name] = str(goldens.locate(config))
+    assert found == {
+        "NVIDIA B200": "data/references/kandinsky5/nightly/nvidia-b200/video.mp4",
+        "NVIDIA GB200": "data/references/kandinsky5/nightly/nvidia-gb200/video.mp4",
+    }
+
+
+def test_the_committed_golden_is_for_the_default_job_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recorded = load_golden(goldens.locate(compose(["+recipe=kandinsky5", "scale=mini"]))).provenance
+    assert (recorded["prompt"], recorded["seed"], recorded["dataset"]) == (
+        sample.SHOTS[0].caption,
+        0,
+        sample.fingerprint(),
+    )
+
+
+def test_three_and_three_steps_fail_against_the_committed_golden(tmp_path):
+    steps = ["stage1.steps=3", "stage2.steps=3", "method.generator_update_interval=1"]
+    quick = ["evaluation.enabled=false", "validation.every=0", "wandb.mode=disabled"]
+    outcome = tiny.call("e2e", ["+recipe=kandinsky5", "scale=mini", f"root={tmp_path}", *steps, *quick], tmp_path)
+    assert outcome.status == 1
+    assert not next(check for check in outcome.summary["oracle"]["checks"] if check["name"] == "ms_ssim")["passed"]

@@ -1,0 +1,131 @@
+"""Stopping, killing and resuming. Each run ends on the student of one that was left alone, bit for bit."""
+
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+
+from tests.workflows import tiny
+from workflows import records
+from workflows.methods.dmd2 import DMD2
+from workflows.training.tracking import read_metrics
+
+LONGER = ("stage1.steps=12", "stage2.steps=12", "checkpoint.every=3", "method.gan_weight=0.1", "resume=true")
+# A file whose appearance shows that the run has reached a stage.
+MOMENTS = {
+    "base": "plan.json",
+    "preprocess": "manifests/base.json",
+    "stage 1": "stage1/checkpoint-3",
+    "a stage-1 save": "stage1/.checkpoint-*.partial",
+    "the teacher's export": ".teacher.partial",
+    "stage 2": "stage2/checkpoint-3",
+    "a stage-2 save": "stage2/.checkpoint-*.partial",
+    "export": ".student.partial",
+    "generate": "manifests/export.json",
+}
+
+
+@pytest.fixture(scope="module")
+def processes():
+    """Forked from a server that has done the imports, which are most of the cost of a tiny run."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["workflows.execute", "workflows.models.kandinsky5.family", __name__])
+    return context
+
+
+def work(base, root):
+    raise SystemExit(tiny.run("e2e", base, root, *LONGER).status)
+
+
+def run_until(processes, base, root, pattern, then=None, delay=0.0):
+    process = processes.Process(target=work, args=(base, root))
+    process.start()
+    deadline = time.monotonic() + 300
+    while then and process.is_alive() and not any(root.glob(pattern)) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    if then:
+        time.sleep(delay)
+        os.kill(process.pid, then)
+    process.join(300)
+    return process.exitcode
+
+
+@pytest.fixture(scope="module")
+def unbroken(processes, tiny_base, tmp_path_factory):
+    root = tmp_path_factory.mktemp("unbroken")
+    assert run_until(processes, tiny_base, root, "") in (0, 1)
+    return root
+
+
+def assert_same_run(root, unbroken):
+    assert tiny.largest_difference(tiny.weights(root), tiny.weights(unbroken)) == 0
+    assert read_metrics(root) == read_metrics(unbroken)
+    assert (
+        records.read_record(root / "summary.json")["stage2"] == records.read_record(unbroken / "summary.json")["stage2"]
+    )
+
+
+def test_sigkill_in_every_stage_and_in_the_middle_of_saves(processes, tiny_base, unbroken, tmp_path):
+    chance = random.Random(int(os.environ.get("KILL_SEED", 0)))
+    for moment, pattern in MOMENTS.items():
+        delay = chance.uniform(0, 0.004 if "." in pattern[:8] or moment == "base" else 0.08)
+        assert run_until(processes, tiny_base, tmp_path, pattern, signal.SIGKILL, delay) == -signal.SIGKILL, moment
+        assert not (tmp_path / "summary.json").exists(), moment
+    assert run_until(processes, tiny_base, tmp_path, "") in (0, 1)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_sigterm_saves_and_exits(processes, tiny_base, unbroken, tmp_path):
+    assert run_until(processes, tiny_base, tmp_path, "stage2/checkpoint-3", signal.SIGTERM) == 3
+    reached = read_metrics(tmp_path)[-1]["step"]
+    assert f"after saving stage2/checkpoint-{reached}" in records.read_record(tmp_path / "summary.json")["message"]
+    assert run_until(processes, tiny_base, tmp_path, "") in (0, 1)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_resume_skips_finished_stages(tiny_base, copied_run):
+    before = tiny.snapshot(copied_run / "student")
+    out = tiny.succeed("e2e", tiny_base, copied_run, "resume=true").out
+    assert all(f"{stage}: already finished" in out for stage in ("pretrain", "distill", "export", "generate"))
+    assert tiny.snapshot(copied_run / "student") == before
+
+
+def test_raising_the_steps_continues_with_the_same_average(tiny_base, tmp_path, monkeypatch):
+    constant = ("stage2.student.schedule=constant", "stage2.critic.schedule=constant", "export.weights=ema")
+    tiny.succeed("e2e", tiny_base, tmp_path / "whole", *constant, "stage2.steps=8")
+    tiny.succeed("e2e", tiny_base, tmp_path / "parts", *constant)
+    steps, phases = [], DMD2.phases
+    monkeypatch.setattr(DMD2, "phases", lambda self, step: steps.append(step) or phases(self, step))
+    outcome = tiny.succeed("e2e", tiny_base, tmp_path / "parts", *constant, "stage2.steps=8", "resume=true")
+    assert (steps, outcome.summary["stage2"]["student_updates"]) == ([5, 6, 7, 8], 4)
+    assert tiny.largest_difference(tiny.weights(tmp_path / "parts"), tiny.weights(tmp_path / "whole")) == 0
+
+
+def test_a_longer_stage_1_sets_the_old_stage_2_aside(tiny_base, finished_run, copied_run):
+    outcome = tiny.succeed("e2e", tiny_base, copied_run, "resume=true", "stage1.steps=6")
+    assert tiny.snapshot(copied_run / "stage2.superseded-1") == tiny.snapshot(finished_run / "stage2")
+    assert "started from other weights" in outcome.err
+    assert tiny.largest_difference(tiny.weights(copied_run), tiny.weights(finished_run)) > 0
+
+
+def test_batch_2_gives_the_gradients_of_two_accumulations(tiny_base, tmp_path, monkeypatch):
+    from workflows.training.optimizer import Optimizer
+
+    gradients, step = [], Optimizer.step
+
+    def record(self, lr):
+        gradients.append(torch.cat([w.grad.flatten() for w in self.weights.values() if w.grad is not None]))
+        step(self, lr)
+
+    batch = ("stage2.global_batch=2", "stage2.steps=2", "method.gan_weight=0.1", "method.teacher_guidance=2")
+    root = tiny.succeed("e2e", tiny_base, tmp_path, "stage1.steps=1").root
+    monkeypatch.setattr(Optimizer, "step", record)
+    for micro_batch in (1, 2):
+        assert tiny.run("distill", tiny_base, root, *batch, f"stage2.micro_batch={micro_batch}").status == 0
+    assert len(gradients) == 6  # critic, student, critic; twice
+    for accumulated, batched in zip(gradients[:3], gradients[3:], strict=True):
+        assert (accumulated - batched).norm() / accumulated.norm() < 2e-3  # RoPE rounds through bfloat16
