@@ -21,6 +21,8 @@ class Comparison:
     slack: float
     """Added to a calibrated limit, so that it is no hair trigger where harmless copies happen to score near 0."""
     fault: str
+    lowest: float = 0.0
+    """Calibration sets no limit below this: for a statistic that a mild codec can raise more than a rough one."""
 
     @property
     def name(self) -> str:
@@ -30,7 +32,7 @@ class Comparison:
 PER_FRAME = (
     Comparison(s.worst_frame, 0.1, 0.005, "a frame is unlike the golden's"),
     Comparison(s.timing, 0.95, 0.05, "a frame comes early or late"),
-    Comparison(s.ghost, 0.9, 0.08, "a neighbouring frame shows through"),
+    Comparison(s.ghost, 0.95, 0.08, "a neighbouring frame shows through", lowest=0.65),
     Comparison(s.motion, 1.0, 0.02, "things move differently"),
     Comparison(s.flicker, 1.8, 0.2, "the level or colour jumps between frames"),
     Comparison(s.brightness, 4.2, 0.7, "too bright or too dark"),
@@ -39,12 +41,12 @@ PER_FRAME = (
     Comparison(s.saturation, 0.13, 0.01, "saturation or hue differs"),
     Comparison(s.shading, 2.2, 0.1, "light and dark differ from place to place"),
     Comparison(s.colour, 2.8, 0.1, "colours differ from place to place"),
-    Comparison(s.patch, 7.5, 0.5, "a patch of one frame differs"),
+    Comparison(s.patch, 14.0, 1.0, "a patch of one frame differs"),
     Comparison(s.speck, 45.0, 3.0, "single pixels differ"),
     Comparison(s.shift, 0.8, 0.03, "the picture is displaced"),
     Comparison(s.blur, 1.5, 0.03, "edges are softer"),
     Comparison(s.sharpen, 1.15, 0.03, "edges are harder"),
-    Comparison(s.noise, 0.48, 0.02, "flat areas are noisy"),
+    Comparison(s.noise, 0.42, 0.02, "flat areas are noisy"),
 )
 PER_SPAN = (
     Comparison(s.tile, 3.6, 0.2, "a tile stays too bright, dark or coloured"),

@@ -34,6 +34,7 @@ def fit_limits(
     notes = []
     library = _worst(_distances(scores(measured)) for measured in harmless.values())
     limits = {name: HARMLESS_MARGIN * library[name] + _SLACK[name] for name in library}
+    limits |= {check.name: max(limits[check.name], check.lowest) for check in COMPARISONS}
     users = {name: _distances(scores(measured)) for name, measured in given.items()}
     worst = _worst([library, *users.values()])
     if users:

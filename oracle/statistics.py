@@ -42,12 +42,12 @@ class Moment:
         self.error: np.ndarray = error - self.offset[:, None, None]
         self.content: np.ndarray = golden.blocks - golden.blocks.mean((1, 2), keepdims=True)
         self.roughness = float(np.abs(self.error[0]).mean())
-        # A codec starved enough to drop detail or hold a region still leaves errors everywhere. A clean clip has no
-        # such excuse, so the statistics that a codec can mimic are divided by this.
-        self.leeway = 0.4 + min(self.roughness, 1.0)
+        self.leeway = _leeway(self.roughness)
         before = before or self
         self.offset_before, self.error_before = before.offset, before.error[0]
         self.step: np.ndarray = self.content[0] - before.content[0]
+        # What a codec can hide its error in. That error stops growing with motion, so a fast pan excuses no more.
+        self.cover: np.ndarray = np.sqrt(golden.energy) + np.minimum(np.abs(self.step), 8)
 
 
 @dataclass
@@ -82,8 +82,16 @@ def timing(now: Moment) -> Reading:
 def ghost(now: Moment) -> Reading:
     """The correlation behind `timing`: how much of the error, however small, is the neighbouring frame."""
     power = _dot(now.step, now.step) + 0.02
-    late, early = (_dot(e, now.step) / (power * (_dot(e, e) + 0.1)) ** 0.5 for e in (-now.error[0], now.error_before))
-    return Reading(max(late, early, 0.0) / now.leeway, lag=int(early > late))
+
+    def strength(error: np.ndarray) -> float:
+        shared = max(_dot(error, now.step), 0.0)
+        correlation = shared / (power * (_dot(error, error) + 0.1)) ** 0.5
+        unexplained = float(np.abs(error - shared / power * now.step).mean())
+        # Under a quarter of a step counts for less: in a pan, a codec's rounded motion vectors leave just that.
+        return correlation * min(1.0, 4 * shared / power) / _leeway(unexplained)
+
+    late, early = strength(-now.error[0]), strength(now.error_before)
+    return Reading(max(late, early), lag=int(early > late))
 
 
 def motion(now: Moment) -> Reading:
@@ -126,15 +134,13 @@ def colour(now: Moment) -> Reading:
 
 
 def patch(now: Moment) -> Reading:
-    """The error of each 2x2 blocks, against the detail and motion there."""
-    cover = _windows(np.sqrt(now.golden.energy) + np.abs(now.step), 2)
-    return _worst(np.abs(_windows(now.error, 2)).max(0) / (1 + cover / 16), 2)
+    """The error of each block, against the detail and motion there."""
+    return _worst(np.abs(now.error).max(0) / (1 + now.cover / 16), 1)
 
 
 def speck(now: Moment) -> Reading:
     """The error of single pixels, against the detail and motion in and around their block."""
-    cover = _dilate(np.sqrt(now.golden.energy) + np.abs(now.step))
-    return _worst(now.difference.peak / (1 + cover / 8), 1)
+    return _worst(now.difference.peak / (1 + _dilate(now.cover) / 8), 1)
 
 
 def shift(now: Moment) -> Reading:
@@ -202,6 +208,14 @@ def tone(span: Span) -> Reading:
     count, total = span.tone.T
     total = total - count * total.sum() / count.sum()
     return Reading(float(np.sqrt((total**2 / (count + 10)).sum() / count.sum())))
+
+
+def _leeway(roughness: float) -> float:
+    """What the statistics that a codec can mimic are divided by.
+
+    A codec starved enough to drop detail or hold a region still leaves errors everywhere. A clean clip has no excuse.
+    """
+    return 0.4 + min(roughness, 1.0)
 
 
 def _energy_gain(now: Moment) -> float:

@@ -19,6 +19,7 @@ CAUGHT_BY = {
     "mirrored": "ms_ssim",
     "garbage frame": "worst_frame",
     "repeated frame": "timing",
+    "ghosting": "ghost",
     "swapped frames": "motion",
     "flicker": "flicker",
     "brighter": "brightness",
@@ -55,12 +56,7 @@ def test_each_defect_fails_and_by_the_check_meant_for_it(name, frames, calibrate
 
 
 def test_every_check_has_a_defect_that_trips_it():
-    assert {*CAUGHT_BY.values(), "ghost"} == {*CORE, *(check.name for check in COMPARISONS)}
-
-
-def test_a_faint_ghost_fails_where_the_clip_is_otherwise_clean(frames, calibrated, tmp_path):
-    clip = encode(tmp_path / "a.mkv", DEFECTS["ghosting"].clip(frames, scale=0.05), "ffv1", "bgr0")
-    assert "ghost" in failed(oracle.check(clip, calibrated))
+    assert set(CAUGHT_BY.values()) == {*CORE, *(check.name for check in COMPARISONS)}
 
 
 @pytest.mark.parametrize("name", oracle_unseen.HARMLESS)
