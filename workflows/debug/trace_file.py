@@ -30,7 +30,7 @@ Trace = dict[Place, dict[str, Any]]  # in the order of execution
 def read(path: Path) -> Trace:
     try:
         data = path.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).split("\n")
+        lines = data.decode(json.detect_encoding(data)).splitlines()
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -52,7 +52,9 @@ def _record(line: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except ValueError:
-        raise Refusal(f"{where} is not a whole JSON record. If a crash cut it short, delete that line.") from None
+        cut_short = line.startswith("{") and "}" not in line
+        advice = "If a crash cut it short, delete that line." if cut_short else "A trace has one JSON object a line."
+        raise Refusal(f"{where} is not a whole JSON record. {advice}") from None
     if not (isinstance(record, dict) and all(isinstance(record.get(key), str) for key in ("module", "tensor"))):
         raise Refusal(f'{where} is not from an activation trace, whose records have a "module" and a "tensor".')
     if record.get("version", VERSION) != VERSION:

@@ -114,7 +114,8 @@ def mxfp8(x: Tensor, number: Format = E4M3) -> Quantised:
     needed = (_block_amax(blocked) / number.largest).nan_to_num(nan=1.0, posinf=1.0)
     below = _floor_to_power_of_two(needed).clamp(min=2.0**-127)
     scale_inv = torch.where(needed > below, 2 * below, below)
-    return _unblocked(number.round_(blocked / scale_inv), scale_inv, x)
+    # The clamp is for a CPU that is set to flush subnormals, where 2^-127 is zero.
+    return _unblocked(number.round_(blocked * scale_inv.reciprocal().clamp_(max=2.0**127)), scale_inv, x)
 
 
 def nvfp4(

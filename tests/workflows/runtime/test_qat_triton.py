@@ -13,16 +13,25 @@ from workflows.runtime.attention import qat
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 
+import triton.language as tl  # noqa: E402
+
 from workflows.runtime.attention import qat_triton  # noqa: E402
 
-# dtype, head size, queries, keys, queries in a slab. The interpreter has no bfloat16 matmul.
+# dtype, head size, queries, keys, queries in a slab.
 CASES = [
     ("float32", 32, 70, 101, 2048),
     ("float32", 16, 100, 45, 32),
     ("float32", 64, 1, 7, 2048),
     ("float16", 64, 130, 96, 64),
     ("float16", 128, 20, 33, 2048),
+    ("bfloat16", 64, 70, 75, 64),
 ]
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+def widened_dot(a, b):
+    """The interpreter cannot multiply bfloat16 matrices, so this rounds as the kernel does and then widens."""
+    return tl.dot(a.to(b.dtype).to(tl.float32), b.to(tl.float32), input_precision="ieee")
 
 
 def interpret():
@@ -34,7 +43,9 @@ def interpret():
         out = qat.attend(3 * q, k, v, kernel=kernel)
         results.append([out, *torch.autograd.grad(out.square().sum(), (q, k, v))])
     through_autograd = max(((a - b).norm() / b.norm()).item() for a, b in zip(*results, strict=True))
+    own_dot = qat_triton._dot
     for dtype, head_dim, queries, keys, qat_triton.QUERY_SLAB in CASES:
+        qat_triton._dot = triton.jit(widened_dot) if dtype == "bfloat16" else own_dot
         found.append(qat.disagreement(qat_triton, cpu, getattr(torch, dtype), head_dim, queries, keys))
     print(json.dumps({"cases": found, "through_autograd": through_autograd}))
 
@@ -56,7 +67,7 @@ def interpreted():
 def test_the_kernel_matches_pytorch_forward_and_backward(interpreted, case):
     errors = interpreted["cases"][CASES.index(case)]
     assert list(errors) == ["sampling output", "training output", "dQ", "dK", "dV"]
-    assert all(error < (1e-5 if case[0] == "float32" else 2e-3) for error in errors.values()), errors
+    assert all(error < TOLERANCE[case[0]] for error in errors.values()), errors
 
 
 def test_a_batch_matches_through_autograd_after_the_self_check(interpreted):

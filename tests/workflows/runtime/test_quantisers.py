@@ -104,8 +104,13 @@ def test_without_a_tensor_scale_nvfp4_zeroes_blocks_up_to_6_over_1024():
 
 
 @every_quantiser
-def test_zeros_stay_zeros(quantise):
-    result = quantise(torch.zeros(3, 40))
+@pytest.mark.parametrize("flush_subnormals", [False, True])
+def test_zeros_stay_zeros(quantise, flush_subnormals):
+    torch.set_flush_denormal(flush_subnormals)
+    try:
+        result = quantise(torch.zeros(3, 40))
+    finally:
+        torch.set_flush_denormal(False)
     assert not result.values.any()
     assert result.scale_inv.isfinite().all()
 

@@ -30,7 +30,7 @@ from workflows.runtime.quantisers import nvfp4
 KERNEL_VARIABLE = "DISTILLGATE_QAT_KERNEL"
 KERNELS = ("triton", "torch")
 
-# Relative L2 error. bfloat16 rounding gives about 0.003, and leaving P~ unquantised about 0.1.
+# Relative L2 error. bfloat16 rounding gives about 0.005, and leaving P~ unquantised about 0.09.
 SELF_CHECK_TOLERANCE = 0.02
 
 

@@ -49,8 +49,9 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 def _exponentials(queries: Tensor, keys: Tensor, real_keys: int) -> tuple[Tensor, Tensor, Tensor]:
     """P~ as [heads, tiles, blocks, 16, queries], each block's amax, and each tile's factor from P~ to the softmax."""
-    # Base 2, because exp2 is the cheaper exponential.
-    scores = keys @ (queries * (math.log2(math.e) / math.sqrt(queries.shape[-1]))).mT
+    # Base 2, because exp2 is the cheaper exponential. Scaling after the product keeps its inputs exact in TF32.
+    scale = math.log2(math.e) / math.sqrt(queries.shape[-1])
+    scores = torch.baddbmm(keys.new_zeros(()), keys, queries.mT, beta=0, alpha=scale)
     scores[:, real_keys:] = -math.inf
     scores = scores.unflatten(1, (-1, KEY_TILE // NVFP4_BLOCK, NVFP4_BLOCK))
     block_max = scores.amax(3, keepdim=True)

@@ -1,6 +1,7 @@
 """Reading the YAML: what it selects, when it logs, and what is refused."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -213,6 +214,13 @@ def test_each_shipped_example_runs_by_name_without_a_warning(tmp_path, caplog, e
     assert bool(figures) == ("Log" in example.read_text().partition("\n")[2])
     assert all(torch.tensor(list(figures.values())).isfinite())
     assert not caplog.messages
+
+
+def test_the_example_in_the_docs_fits_the_model(tmp_path, meta_model):
+    page = (Path(__file__).resolve().parents[4] / "docs" / "precision.md").read_text()
+    (tmp_path / "docs.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    rules = precision.load(tmp_path / "docs.yaml", None).rules_by_layer(meta_model)
+    assert sum(layer.changes_numbers for layer in rules.values()) == 4
 
 
 def test_a_missing_file_leads_to_the_examples():
