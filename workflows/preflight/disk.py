@@ -34,12 +34,12 @@ def check(plan: Plan, footprints: Mapping[str, Footprint], cleared: bool) -> Non
 
     # What a folder holds now is either kept as part of its total, or removed before it is written again.
     more = {name: max(total - _held(root / name), 0) for name, total in planned.items()} | {"the download": download}
-    if sum(more.values()) > disk.free:
+    if (needed := sum(more.values())) > disk.free:
         parts = ", ".join(f"{name} {size(count)}" for name, count in more.items() if count)
         savings = ["checkpoint.keep=1"] * (config.checkpoint.keep > 1)
         savings += ["model.lora_rank=64"] * (not config.model.lora_rank)
         raise Refusal(
-            f"Too little disk: root={root} needs {size(sum(more.values()))} ({parts}), and has {size(disk.free)} free.\n"
+            f"Too little disk: root={root} needs {size(needed)} ({parts}), and has {size(disk.free)} free.\n"
             f"Make room, or put root on a larger disk{'. These write less: ' * bool(savings)}{', '.join(savings)}."
         )
 

@@ -115,5 +115,6 @@ def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
         if needed > available:
             way_out = advice(config) if on_cpu else "Set model.lora_rank=64, or offload less, or use a larger machine."
             raise Refusal(
-                f"Too little memory: {stage} needs about {size(needed)} of this computer's {size(available)}.\n{way_out}"
+                f"Too little memory: {stage} needs about {size(needed)} of this computer's {size(available)}.\n"
+                f"{way_out}"
             )

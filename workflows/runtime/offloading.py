@@ -111,8 +111,17 @@ def _parts(module: nn.Module) -> set[str]:
     """
     if not any(isinstance(layer, nn.ModuleList) for layer in module.modules()):
         return set()
-    children = {name: c for name, c in module.named_children() if not isinstance(c, nn.ModuleList | nn.Sequential)}
+    children = {
+        name: child
+        for name, child in module.named_children()
+        if not isinstance(child, nn.ModuleList | nn.Sequential) and not _has_gaps(child)
+    }
     return set(children).union(*map(_parts, children.values()))
+
+
+def _has_gaps(module: nn.Module) -> bool:
+    """diffusers trips over a list that holds None, so its owner stays in its parent's group."""
+    return any(isinstance(child, nn.ModuleList) and None in child for child in module.children())
 
 
 def _untie(module: nn.Module) -> None:

@@ -1,0 +1,81 @@
+name: Nightly
+
+# Never on a pull request: that would run a stranger's code on the self-hosted machine.
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+    inputs:
+      record_golden:
+        description: Record the golden instead of judging against it
+        type: boolean
+        default: false
+      scale:
+        description: mini tries the runner in minutes, with no download
+        type: choice
+        options: [nightly, mini]
+        default: nightly
+
+permissions:
+  contents: read
+
+concurrency:
+  group: nightly
+
+jobs:
+  nightly:
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 300
+    env:
+      SCALE: ${{ inputs.scale || 'nightly' }}
+      KANDINSKY5_E2E_WRITE_REFERENCE: ${{ inputs.record_golden && '1' || '0' }}
+      KANDINSKY5_E2E_NUM_GPUS: ${{ vars.NIGHTLY_GPUS || '1' }}
+      PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True
+    steps:
+      # This also clears the last night's run, so that none of its files can be uploaded as tonight's.
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install
+        id: install
+        run: make install
+      - name: Describe the machine
+        run: .venv/bin/python -m workflows.collect_env
+
+      - name: Distil and judge
+        id: run
+        # Below the job's limit, which would leave no time to upload.
+        timeout-minutes: 240
+        env:
+          ARGS: ${{ vars.NIGHTLY_ARGS }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          WANDB_API_KEY: ${{ secrets.WANDB_API_KEY }}
+        run: make nightly
+
+      - name: Upload the report
+        if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: nightly-report
+          if-no-files-found: warn
+          path: |
+            data/kandinsky5_nightly/report.html
+            data/kandinsky5_nightly/generated/video.mp4
+            data/kandinsky5_nightly/junit.xml
+            data/kandinsky5_nightly/summary.json
+            data/kandinsky5_nightly/metrics.jsonl
+      - name: Upload the golden
+        if: inputs.record_golden && steps.run.outcome == 'success'
+        uses: actions/upload-artifact@v4
+        with:
+          name: golden
+          if-no-files-found: error
+          path: data/references/
+
+      - name: CUDA tests
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        timeout-minutes: 30
+        run: make test-cuda

@@ -1,0 +1,85 @@
+"""The memory estimate against the allocator's own record, then the estimates that docs/memory.md lists.
+
+python -m tests.benchmarks.memory
+"""
+
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tests.workflows import rig
+from workflows.memory import estimate, size
+from workflows.models import source
+from workflows.runtime.world import World
+
+HERE = (
+    *("scale=nightly", "device=cpu", "model.init_from=null", "stage1.steps=1", "stage2.steps=1"),
+    *("model.mini.width=256", "model.mini.feed_forward=1024", "model.mini.blocks=8", "attention.backend=TORCH_SDPA"),
+    *("video.height=192", "video.width=192", "video.num_frames=13"),
+)
+MEASURED = [
+    ("stage1",),
+    ("stage2",),
+    ("stage2", "model.lora_rank=16"),
+    ("stage2", "method.gan_weight=0.03"),
+    ("stage2", "attention.backend=ATTN_QAT_TRAIN"),
+    ("stage2", "model.activation_checkpointing=false"),
+    ("stage2", "distributed.nproc=4"),
+]
+REAL = [
+    (),
+    ("offload.components=[all]",),
+    ("method.gan_weight=0.03",),
+    ("distributed.nproc=2",),
+    ("distributed.nproc=8",),
+    ("model.lora_rank=64",),
+]
+
+
+class Measured(Exception):
+    """Ends the loop before its checkpoint."""
+
+
+def measure(config, architecture, stage):
+    """Several ranks are real FSDP as rank 0 sees it, over collectives that move nothing."""
+    ranks = config.distributed.nproc
+    if ranks > 1:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+    def stop(step):
+        raise Measured
+
+    def work():
+        with tempfile.TemporaryDirectory() as folder:
+            roles = rig.Rig(config, architecture, world=World(torch.device("cpu"), 0, ranks))
+            loop = getattr(roles, stage)(folder)
+            loop.world, loop.validate, loop._require_finite = World(torch.device("cpu")), stop, lambda *_: None
+            try:
+                rig.train(loop)
+            except Measured:
+                return
+
+    peak = rig.peak_bytes(work)
+    if ranks > 1:
+        dist.destroy_process_group()
+    return peak
+
+
+def main():
+    for stage, *overrides in MEASURED:
+        config = rig.configure(*HERE, *overrides)
+        architecture = source.architecture(config)
+        measured, estimated = measure(config, architecture, stage), estimate(config, architecture, stage, 24).peak
+        label = " ".join([stage, *overrides])
+        print(f"{label:46} measured {size(measured)}, estimated {size(estimated)} ({estimated / measured - 1:+.1%})")
+    for overrides in REAL:
+        config = rig.configure("scale=nightly", *overrides)
+        one, two = (estimate(config, source.architecture(config), stage) for stage in ("stage1", "stage2"))
+        label = " ".join(["nightly", *overrides])
+        print(f"{label:46} stage 1 {size(one.peak)}, stage 2 {size(two.peak)} and {size(two.host)} on the host")
+
+
+if __name__ == "__main__":
+    main()

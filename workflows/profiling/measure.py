@@ -1,0 +1,162 @@
+"""Warm-up, then one generation inside a profiler's range, on one rank."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.files import atomic_path
+from oracle.video import write_video
+from workflows import models
+from workflows.debug.trace import tracing
+from workflows.evaluation.measures import to_pixels
+from workflows.execute import explained
+from workflows.models import source
+from workflows.models.protocol import Loading
+from workflows.profiling.request import Request
+from workflows.runtime import attention, offloading
+from workflows.runtime.tuning import tune
+from workflows.runtime.world import World
+
+COMPONENTS = ("text_encoder", "dit", "vae_decode")
+
+
+class Generation:
+    """Text to pixels. All three parts stay loaded, so that no loading is timed."""
+
+    def __init__(self, request: Request, pipeline: Path, world: World, stack: ExitStack) -> None:
+        config, self.request, self.device = request.config, request, world.device
+        family, model = models.family(config.model.family), config.model
+        dtype, place = getattr(torch, model.dtype), offloading.placer(config.offload, self.device, request.output)
+        loading = Loading(self.device, dtype, getattr(torch, model.vae_dtype), model.vae_tiling, place)
+        self.backend = attention.resolve(
+            config.attention.sampling or config.attention.backend,
+            training=False,
+            device=self.device,
+            dtype=dtype,
+            head_dim=family.shapes(source.describe(str(pipeline), family), config.video).head_dim,
+        )
+        attend = None if self.backend.name == "TORCH_SDPA" else self.backend.attend
+        self.encode = stack.enter_context(family.text_encoder(pipeline, loading))
+        self.sampler = stack.enter_context(family.sampler(pipeline, loading, config.video, attend))
+        self.decode = stack.enter_context(family.video_decoder(pipeline, loading))
+        self.tracer = stack.enter_context(tracing(self.sampler.transformer))
+        if request.flow_shift is not None:
+            self.sampler.scheduler = self.sampler.scheduler.from_config(
+                self.sampler.scheduler.config, shift=request.flow_shift
+            )
+        if model.compile:
+            for block in family.blocks(self.sampler.transformer):
+                block.compile()
+        self.sampler.transformer.register_forward_pre_hook(self._count)
+        self.seconds: dict[str, float] = {}
+        self.model_calls = 0
+
+    def __call__(self) -> Tensor:
+        request, generation = self.request, self.request.config.generation
+        steps, guidance = request.steps or 1, request.guidance or 1.0
+        self.model_calls = 0
+        torch.manual_seed(generation.seed)
+        with self._timed("generation"):
+            with self._timed("text_encoder"):
+                text = self.encode(str(generation.prompt))
+                negative = self.encode(generation.negative_prompt) if guidance > 1 else text
+            with self._timed("dit"):
+                latents = self.sampler(text, negative, steps, guidance, lambda step: setattr(self.tracer, "step", step))
+            with self._timed("vae_decode"):
+                return self.decode(latents)[0]
+
+    def _count(self, *_: object) -> None:
+        self.model_calls += 1
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        with torch.cuda.nvtx.range(name) if self.device.type == "cuda" else torch.profiler.record_function(name):
+            started = self._now()
+            yield
+            self.seconds[name] = self._now() - started
+
+    def _now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+
+@contextmanager
+def profiler_range(device: torch.device, trace: Path, note: Callable[[str], None]) -> Iterator[None]:
+    """CUDA's range, which nsys captures; without CUDA, torch's own profiler. It closes whatever happens inside."""
+    if device.type == "cuda":
+        torch.cuda.profiler.start()
+        note("cudaProfilerStart")
+        try:
+            yield
+        finally:
+            torch.cuda.profiler.stop()
+            note("cudaProfilerStop")
+        return
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True)
+    profiler.start()
+    note("torch.profiler.start")
+    try:
+        yield
+    finally:
+        profiler.stop()
+        note("torch.profiler.stop")
+        with atomic_path(trace) as partial:
+            profiler.export_chrome_trace(str(partial))
+
+
+def measure(request: Request, pipeline: Path, world: World) -> list[dict[str, Any]]:
+    """Every rank's figures. Each rank makes the whole clip."""
+    device, events = world.device, []
+    trace = request.output / f"trace-rank{world.rank}.json"
+    tune(device, request.config.model.dtype)
+
+    def on_all(step: str, work: Callable[[], object]) -> None:
+        """Also a barrier: nsys ends its capture when the first rank leaves the range."""
+
+        def named() -> None:
+            with explained(step, request.config):
+                work()
+
+        world.on_all(named)
+
+    made: list[Generation] = []
+    videos: list[Tensor] = []
+    with ExitStack() as stack:
+        on_all("loading", lambda: made.append(Generation(request, pipeline, world, stack)))
+        generate = made[0]
+        for _ in range(request.warmup_runs):
+            on_all("the warm-up", generate)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        with profiler_range(device, trace, events.append):
+            on_all("the profiled generation", lambda: videos.append(generate()))
+    video = request.output / "video.mp4"
+    world.on_main(lambda: write_video(video, to_pixels(videos[0], "The video"), request.config.video.fps))
+    return world.gather(
+        {
+            "rank": world.rank,
+            "pid": os.getpid(),
+            "events": events,
+            "seconds": generate.seconds,
+            "model_calls": generate.model_calls,
+            "peak_memory_mb": round(_peak_memory(device) / 2**20, 1),
+            "attention": generate.backend.to_dict(),
+            "trace": None if device.type == "cuda" else str(trace),
+        }
+    )
+
+
+def _peak_memory(device: torch.device) -> int:
+    """On a GPU, its tensors. On a CPU, the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
