@@ -1,4 +1,4 @@
-"""One LoRA stage-2 step of the real architecture, with random weights and a small clip. It takes about 8 GiB.
+"""One LoRA stage-2 step of the real architecture, with random weights and a small clip.
 
 python -m tests.benchmarks.real_architecture [KEY=VALUE ...]
 """

@@ -100,7 +100,7 @@ def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tm
     assert (velocity(merged) - expected).norm() < 0.01 * (velocity(teacher) - expected).norm()
 
 
-@pytest.mark.skipif(not os.environ.get("RUN_SLOW"), reason="compiles for minutes; set RUN_SLOW=1")
+@pytest.mark.skipif(not os.environ.get("RUN_SLOW"), reason="compiles for a minute; set RUN_SLOW=1")
 def test_compiled_blocks_give_the_same_gradient(tmp_path):
     from torch._dynamo.utils import counters
 

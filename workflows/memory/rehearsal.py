@@ -141,8 +141,8 @@ class Rehearsal:
     def _materialise(self, role: Role, offloaded: bool = False) -> None:
         """From meta tensors, which `Module.to` can move, to fake ones, which autocast sees. Shared ones stay shared."""
         for layer in role.transformer.modules():
-            owned: dict[str, Any]
-            for owned in (layer._parameters, layer._buffers, vars(layer)):
+            places: list[dict[str, Any]] = [layer._parameters, layer._buffers, vars(layer)]
+            for owned in places:
                 for name, meta in list(owned.items()):
                     if isinstance(meta, Tensor):
                         if meta not in self.fakes:

@@ -1,6 +1,7 @@
 """`model.init_from`: a pipeline folder, or the name of one on the Hugging Face hub."""
 
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from workflows.config.schema import Config
 from workflows.errors import Refusal, RunError
 from workflows.models.protocol import Family
 from workflows.models.published import ARCHITECTURES
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -65,6 +68,8 @@ def sizes(source: str, family: Family) -> tuple[int, int]:
     files = {file.rfilename: file.size or 0 for file in listed if any(fnmatch(file.rfilename, p) for p in wanted)}
     if not any(name.endswith(".safetensors") for name in files):
         raise Refusal(f"model.init_from={source} has no safetensors weights, and pickles are never loaded.")
+    if not any(files.values()):
+        log.warning("The hub gives no file sizes for %s, so the disk check leaves its download out.", source)
     return sum(files.values()), sum(size for name, size in files.items() if not _cached(source, name))
 
 

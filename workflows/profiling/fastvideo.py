@@ -1,7 +1,6 @@
 """Reads a FastVideo benchmark file onto a request."""
 
 import json
-import math
 from collections.abc import Collection
 from functools import reduce
 from pathlib import Path
@@ -47,7 +46,7 @@ class _File:
         value = self.unread.pop(key, None)
         if value is None:
             return None
-        is_number = type(value) in (int, float) and abs(value) < 2**63 and math.isfinite(value)
+        is_number = type(value) in (int, float) and abs(value) < 2**63
         if not (is_number and kind(value) == value if kind in (int, float) else isinstance(value, kind)):
             raise Refusal(f"{self.path}: {key} must be {KINDS[kind]}, not {json.dumps(value, ensure_ascii=False)}.")
         if is_number and value < least:
@@ -57,8 +56,9 @@ class _File:
     def _unique(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise Refusal(f"{self.path} gives {key} twice, with different values. Keep one.")
+            found[key] = value
         return found
 
 

@@ -101,6 +101,7 @@ def profiler_range(device: torch.device, trace: Path, note: Callable[[str], None
             torch.cuda.profiler.stop()
             note("cudaProfilerStop")
         return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would report the lack of a GPU as an error.
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True)
     profiler.start()
     note("torch.profiler.start")
@@ -115,7 +116,8 @@ def profiler_range(device: torch.device, trace: Path, note: Callable[[str], None
 
 def measure(request: Request, pipeline: Path, world: World) -> list[dict[str, Any]]:
     """Every rank's figures. Each rank makes the whole clip."""
-    device, events = world.device, []
+    device = world.device
+    events: list[str] = []
     trace = request.output / f"trace-rank{world.rank}.json"
     tune(device, request.config.model.dtype)
 

@@ -31,7 +31,8 @@ def offloads_teacher(config: Config) -> bool:
 
 def check(config: Config, distilling: bool) -> list[str]:
     """Refuse what would break. Returns what the user should know of the rest."""
-    offload, ranks, notes = config.offload, config.distributed.nproc, []
+    offload, ranks = config.offload, config.distributed.nproc
+    notes: list[str] = []
     if not offload.components:
         return notes
     if offload.to == "disk" and config.device == "cuda" and ranks > 1:
@@ -121,7 +122,7 @@ def _parts(module: nn.Module) -> set[str]:
 
 def _has_gaps(module: nn.Module) -> bool:
     """diffusers trips over a list that holds None, so its owner stays in its parent's group."""
-    return any(isinstance(child, nn.ModuleList) and None in child for child in module.children())
+    return any(block is None for child in module.children() if isinstance(child, nn.ModuleList) for block in child)
 
 
 def _untie(module: nn.Module) -> None:

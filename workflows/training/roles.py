@@ -18,6 +18,9 @@ from workflows.models.protocol import Attend, Denoiser, Family
 from workflows.runtime import sharding
 from workflows.training.trainee import Trainee
 
+# All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
+COMPILED_VARIANTS = 64
+
 
 @dataclass
 class Role:
@@ -104,7 +107,7 @@ class Cast:
         blocks = self.family.blocks(transformer)
         if self.config.compile:
             for block in blocks:
-                block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+                block.forward = torch.compile(block.forward, recompile_limit=COMPILED_VARIANTS)  # type: ignore
         if offload:
             offload(transformer)
         else:

@@ -1,6 +1,7 @@
 """The machine's facts are injected; all that reads them is real."""
 
 import json
+import shutil
 import socket
 import subprocess
 import threading
@@ -170,8 +171,6 @@ def test_a_hub_that_never_answers(silent_hub, tmp_path):
 
 
 def test_cached_weights_need_no_hub_and_a_cached_config_is_not_enough(silent_hub, tiny_base, tmp_path):
-    import shutil
-
     repository = tmp_path / "hub" / f"models--{HUB.replace('/', '--')}"
     snapshot = shutil.copytree(tiny_base, repository / "snapshots" / ("0" * 40))
     (repository / "refs").mkdir()

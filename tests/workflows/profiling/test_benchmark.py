@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -91,11 +89,10 @@ def test_cudas_range_closes_after_a_failure(monkeypatch, tmp_path):
     assert calls == ["start", "stop"]
 
 
-def test_every_rank_is_profiled(tiny_base, tmp_path):
+def test_every_rank_is_profiled(tiny_base, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     file = write(tmp_path, tiny_base, run_config={"num_warmup_runs": 0, "required_gpus": 2})
-    command = [sys.executable, "-m", "workflows.benchmark", "--config", file, "--output-dir", tmp_path, "device=cpu"]
-    done = subprocess.run(command, env=tiny.environment(), cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert benchmark.main(["--config", str(file), "--output-dir", str(tmp_path), "device=cpu"]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     for events in (summary["worker_start_events"], summary["worker_stop_events"]):
         assert [event["rank"] for event in events] == [0, 1] and events[0]["pid"] != events[1]["pid"]
@@ -128,6 +125,7 @@ def test_a_typed_key_beats_the_file(tmp_path):
         ({"generation_kwargs": {"num_frames": 5.5}}, "num_frames must be a whole number"),
         ({"generation_kwargs": {"seed": True}}, "seed must be a whole number"),
         ({"generation_kwargs": {"num_inference_steps": 0}}, "must be at least 1"),
+        ({"init_kwargs": {"flow_shift": float("nan")}}, "must be a number, not NaN"),
         ({"init_kwargs": {"vae_precision": "fp16"}}, "Use bf16 or fp32"),
         ({"test_prompts": [3]}, "must be text"),
     ],

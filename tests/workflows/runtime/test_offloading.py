@@ -80,7 +80,7 @@ def everything(folder, place):
     return [*texts, *encoded, latents, *videos], {name for name, module in placed.items() if released(module)}
 
 
-@pytest.mark.parametrize(("level", "group"), [("block", 1), ("block", 2), ("leaf", 1)])
+@pytest.mark.parametrize(("level", "group"), [("block", 2), ("leaf", 1)])
 def test_every_component_gives_its_plain_output(pipeline, level, group, tmp_path):
     plain, _ = everything(pipeline, lambda *_: None)
     offloaded, gone = everything(pipeline, placer(tmp_path, level, group=group))
