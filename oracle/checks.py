@@ -39,14 +39,14 @@ PER_FRAME = (
     Comparison(s.tint, 1.7, 0.3, "a colour cast"),
     Comparison(s.contrast, 0.03, 0.005, "contrast differs"),
     Comparison(s.saturation, 0.13, 0.01, "saturation or hue differs"),
-    Comparison(s.shading, 2.2, 0.1, "light and dark differ from place to place"),
+    Comparison(s.shading, 4.0, 0.1, "light and dark differ from place to place"),
     Comparison(s.colour, 2.8, 0.1, "colours differ from place to place"),
     Comparison(s.patch, 14.0, 1.0, "a patch of one frame differs"),
     Comparison(s.speck, 45.0, 3.0, "single pixels differ"),
     Comparison(s.shift, 0.8, 0.03, "the picture is displaced"),
     Comparison(s.blur, 1.5, 0.03, "edges are softer"),
     Comparison(s.sharpen, 1.15, 0.03, "edges are harder"),
-    Comparison(s.noise, 0.42, 0.02, "flat areas are noisy"),
+    Comparison(s.noise, 0.45, 0.02, "flat areas are noisy"),
 )
 PER_SPAN = (
     Comparison(s.tile, 3.6, 0.2, "a tile stays too bright, dark or coloured"),

@@ -11,6 +11,8 @@ Scores = dict[str, float]
 HARMLESS_MARGIN = 1.25
 _SLACK = {"ms_ssim": 0.005, "pause": 0.5} | {check.name: check.slack for check in COMPARISONS}
 _CLEAR_GAP = 1.1
+# Each of these is one signed number for a whole picture, so a handful of reruns can all lie near 0 by chance.
+_SIGNED = ("flicker", "brightness", "tint", "contrast", "saturation", "blur")
 
 
 def rerun_margin(count: int) -> float:
@@ -40,9 +42,11 @@ def fit_limits(
     if users:
         reruns = any(worst[name] > limits[name] for name in limits)
         margin = rerun_margin(len(users)) if reruns else HARMLESS_MARGIN
+        if reruns:
+            limits |= {name: 2 * limits[name] for name in _SIGNED}
         for name, distance in _worst(users.values()).items():
             limits[name] = max(limits[name], margin * distance + _SLACK[name])
-        notes.append(f"Limits lie at least {margin:.3g} times as far out as the {len(users)} good clips given.")
+        notes.append(f"Limits lie at least {margin:.3g} times as far out as the good clips given ({len(users)}).")
     for kind, measured in core.items():
         distance = 1 - scores(measured)["ms_ssim"]
         if distance <= HARMLESS_MARGIN * library["ms_ssim"]:
