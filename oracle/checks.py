@@ -9,6 +9,7 @@ from oracle import statistics as s
 MIN_LUMA_STD = 2.0
 MIN_TEMPORAL_DIFF = 0.2
 MIN_MOVEMENT = 3.0
+MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Comparison:
     slack: float
     """Added to a calibrated limit, so that it is no hair trigger where harmless copies happen to score near 0."""
     fault: str
+    margin: float = MARGIN
+    """Over the worst harmless copy. Wider for the maximum of very many values, which has a long tail."""
     lowest: float = 0.0
     """Calibration sets no limit below this: for a statistic that a mild codec can raise more than a rough one."""
 
@@ -41,8 +44,8 @@ PER_FRAME = (
     Comparison(s.saturation, 0.13, 0.01, "saturation or hue differs"),
     Comparison(s.shading, 4.0, 0.1, "light and dark differ from place to place"),
     Comparison(s.colour, 2.8, 0.1, "colours differ from place to place"),
-    Comparison(s.patch, 14.0, 1.0, "a patch of one frame differs"),
-    Comparison(s.speck, 45.0, 3.0, "single pixels differ"),
+    Comparison(s.patch, 16.0, 1.0, "a patch of one frame differs", margin=1.7),
+    Comparison(s.speck, 45.0, 3.0, "single pixels differ", margin=1.5),
     Comparison(s.shift, 0.8, 0.03, "the picture is displaced"),
     Comparison(s.blur, 1.5, 0.03, "edges are softer"),
     Comparison(s.sharpen, 1.15, 0.03, "edges are harder"),

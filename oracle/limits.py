@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from oracle.checks import COMPARISONS, MIN_TEMPORAL_DIFF
+from oracle.checks import COMPARISONS, MARGIN, MIN_TEMPORAL_DIFF
 from oracle.curves import Measurement
 from oracle.errors import DegenerateClip
 
 Scores = dict[str, float]
 
-HARMLESS_MARGIN = 1.25
+_MARGINS = {check.name: check.margin for check in COMPARISONS}
 _SLACK = {"ms_ssim": 0.005, "pause": 0.5} | {check.name: check.slack for check in COMPARISONS}
 _CLEAR_GAP = 1.1
 # Each of these is one signed number for a whole picture, so a handful of reruns can all lie near 0 by chance.
@@ -35,13 +35,13 @@ def fit_limits(
     """(limits, the worst good scores, notes). `core` holds the solid and the frozen clip."""
     notes = []
     library = _worst(_distances(scores(measured)) for measured in harmless.values())
-    limits = {name: HARMLESS_MARGIN * library[name] + _SLACK[name] for name in library}
+    limits = {name: _MARGINS.get(name, MARGIN) * library[name] + _SLACK[name] for name in library}
     limits |= {check.name: max(limits[check.name], check.lowest) for check in COMPARISONS}
     users = {name: _distances(scores(measured)) for name, measured in given.items()}
     worst = _worst([library, *users.values()])
     if users:
         reruns = any(worst[name] > limits[name] for name in limits)
-        margin = rerun_margin(len(users)) if reruns else HARMLESS_MARGIN
+        margin = rerun_margin(len(users)) if reruns else MARGIN
         if reruns:
             limits |= {name: 2 * limits[name] for name in _SIGNED}
         for name, distance in _worst(users.values()).items():
@@ -49,7 +49,7 @@ def fit_limits(
         notes.append(f"Limits lie at least {margin:.3g} times as far out as the good clips given ({len(users)}).")
     for kind, measured in core.items():
         distance = 1 - scores(measured)["ms_ssim"]
-        if distance <= HARMLESS_MARGIN * library["ms_ssim"]:
+        if distance <= MARGIN * library["ms_ssim"]:
             notes.append(f"MS-SSIM cannot tell a {kind} clip ({1 - distance:.4f}) from a re-encode; other checks do.")
             continue
         for name, user in users.items():
