@@ -74,8 +74,8 @@ def explained(stage: str, config: Config) -> Iterator[None]:
         yield
     except RunError:
         raise
-    except KeyboardInterrupt:
-        raise RunError(f"Interrupted in {stage}. {signals.RESUME}") from None
+    except KeyboardInterrupt as stop:
+        raise RunError(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {signals.RESUME}") from None
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             advice = memory.advice(config) if stage in ("pretrain", "distill") else FROZEN_MODEL_ADVICE

@@ -38,3 +38,5 @@ def quieten_libraries() -> None:
         library.utils.logging.disable_progress_bar()
     # The stock model's own RMSNorm says this in every bfloat16 run.
     warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
+    # Its output is a view, and nothing here changes it in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")

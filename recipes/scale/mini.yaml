@@ -6,18 +6,19 @@ video: {height: 176, width: 176, num_frames: 13, fps: 12}
 model: {init_from: null, dtype: float32, vae_tiling: false, activation_checkpointing: false}
 
 stage1:
-  steps: 1000
+  steps: 1600
   optimizer: {name: muon, lr: 4.0e-3, betas: [0.9, 0.99], weight_decay: 0.0, clip_norm: 3.0, schedule: linear, warmup_steps: 20}
   pure_noise_share: 0.1
   position_aid: 0.3
 
 stage2:
-  steps: 400
-  student: {lr: 1.0e-4, weight_decay: 0.0}
+  steps: 300
+  student: {lr: 7.0e-5, weight_decay: 0.0, schedule: linear}
   critic: {lr: 4.0e-4, weight_decay: 0.0}
 
-method: {teacher_guidance: 1.0, schedule_shift: 5.0, ema_decay: 0.9}
+method: {teacher_guidance: 1.0, schedule_shift: 5.0, sigma_max: 0.995, ema_decay: 0.9}
+validation: {every: 400}
 
 # A model trained from nothing knows only the empty caption as "no caption".
 generation: {negative_prompt: ""}
-evaluation: {samples_per_clip: 4, teacher_guidance: [1.0, 1.5], feature_model: null}
+evaluation: {samples_per_clip: 6, teacher_guidance: [1.0, 1.5], feature_model: null}

@@ -19,7 +19,13 @@ from workflows.stages.job import Job
 from workflows.training.tracking import Tracker
 
 MINI = ("+recipe=kandinsky5", "scale=mini", "device=cpu", "wandb.mode=disabled", "validation.every=0")
-VARIANTS = ("",)
+VARIANTS = (
+    "",
+    "export.weights=student",
+    "method.gan_weight=0.01",
+    "method.regression_steps=20 stage2.steps=320",
+    "method.schedule_shift=1",
+)
 
 
 def student_row(root):
@@ -33,14 +39,6 @@ def student_row(root):
     ):
         steps = job.result_of("export")["num_inference_steps"]
         scores = evaluation.score(evaluation.sample(sampler, Candidate("student", sampler.scheduler, steps, 1.0)))
-    import numpy as np
-
-    print(
-        {
-            n: round(float(np.mean([f for f, m in zip(scores.fidelities, scores.nearest) if m == n])), 3)
-            for n in sorted(set(scores.nearest))
-        }
-    )
     return scores.row(scores)
 
 

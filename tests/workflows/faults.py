@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
-from diffusers import Kandinsky5Transformer3DModel
+from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
 from safetensors.torch import load_file, save_file
 
+from workflows.datasets.sample import SHOTS
 from workflows.datasets.store import Store
 from workflows.methods import dmd2
-from workflows.models.kandinsky5.family import Kandinsky5
 from workflows.stages import export, generate
 from workflows.training.roles import Cast
 
@@ -58,6 +58,14 @@ def exports_the_teacher(real, job, start, *_):
     return job.family.load_transformer(start, torch.float32)
 
 
+def skips_the_scaling(real, vae, latents):
+    return real(vae, latents * vae.config.scaling_factor)
+
+
+def other_caption(real, pipeline, _):
+    return real(pipeline, SHOTS[1].caption)
+
+
 FAULTS = {
     "a flipped DMD gradient": Fault("distill", dmd2, "dmd_gradient", lambda real, *scores: -real(*scores)),
     "the student's optimiser never steps": Fault("distill", Cast, "trainee", never_steps(True)),
@@ -67,8 +75,9 @@ FAULTS = {
     "a tensor dropped from the export": Fault(
         "export", Kandinsky5Transformer3DModel, "save_pretrained", drops_a_tensor
     ),
-    "no latent scaling": Fault("pretrain", Kandinsky5, "latent_scale", lambda *_: 1.0),
-    "swapped captions": Fault(
+    "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
+    "the prompt swapped for another caption": Fault("generate", Kandinsky5T2VPipeline, "encode_prompt", other_caption),
+    "captions swapped in training": Fault(
         "pretrain", Store, "__getitem__", lambda real, store, i: real(store, i)._replace(text=real(store, i - 1).text)
     ),
     "swapped colour channels": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[..., ::-1]),

@@ -26,16 +26,16 @@ class Shot:
     caption: str
 
 
-_EITHER = "A close-up of a tabby cat, or of a cup of coffee."
+_EITHER = "The camera glides over a cup of coffee, or over a rocket at dusk."
 
 # The first caption is the golden's, so it has one right answer. The last has two, so there is a distribution to match.
 SHOTS = (
     Shot(
         "astronaut.mp4", "astronaut", (0.33, 0.05, 0.42), (0.43, 0.05, 0.42), "A slow pan across a smiling astronaut."
     ),
-    Shot("rocket.mp4", "rocket", (0.55, 0.9, 0.75), (0.43, 0.9, 0.75), "A rocket on its launch pad at dusk."),
-    Shot("cat.mp4", "chelsea", (0.5, 0.5, 1.0), (0.5, 0.5, 0.8), _EITHER),
+    Shot("cat.mp4", "chelsea", (0.5, 0.5, 1.0), (0.5, 0.5, 0.8), "A zoom towards the face of a tabby cat."),
     Shot("coffee.mp4", "coffee", (0.45, 0.05, 0.65), (0.45, 0.28, 0.65), _EITHER),
+    Shot("rocket.mp4", "rocket", (0.55, 0.9, 0.75), (0.43, 0.9, 0.75), _EITHER),
 )
 
 

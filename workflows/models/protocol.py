@@ -51,8 +51,10 @@ class Shapes:
 class Sampler(Protocol):
     """The family's stock pipeline around a loaded transformer."""
 
-    transformer: nn.Module
     scheduler: Any
+
+    @property
+    def transformer(self) -> nn.Module: ...
 
     def __call__(
         self, text: Tensor, negative: Tensor, steps: int, guidance: float, on_step: Callable[[int], None]

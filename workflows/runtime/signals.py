@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from workflows.errors import RunError
-
 RESUME = "Run the same command with resume=true to continue."
 
 
@@ -25,7 +23,8 @@ def _handling(action: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def stop_at_once() -> Iterator[None]:
     def stop() -> None:
-        raise RunError(f"Stopped by SIGTERM. {RESUME}")
+        # Not an Exception, which a library on the way up could take for a failure of its own.
+        raise KeyboardInterrupt("SIGTERM")
 
     with _handling(stop):
         yield

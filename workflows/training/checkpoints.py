@@ -104,6 +104,7 @@ def _explained(problem: str) -> Iterator[None]:
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except CheckpointException as error:
-        raise RunError(f"{problem}: {next(iter(error.failures.values()))[0]}") from error
+        cause = next(iter(error.failures.values()))[0]
+        raise (cause if isinstance(cause, KeyboardInterrupt) else RunError(f"{problem}: {cause}")) from error
     except OSError as error:
         raise RunError(f"{problem}: {error}") from error

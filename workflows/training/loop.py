@@ -111,6 +111,8 @@ class Loop:
         broken = [sample for sample, losses in samples if not all(map(math.isfinite, losses.values()))]
         if not broken and math.isfinite(norm):
             return
+        if self.probe:  # This step's statistics are the ones that show which layer went wrong.
+            self.probe.end_step()
         suspects = ", ".join(dict.fromkeys(broken or [sample for sample, _ in samples]))
         kept = next(iter(checkpoints.numbered(self.folder).values()), None)
         raise RunError(

@@ -14,7 +14,7 @@ AXES = (8, 12, 12)
 HEAD_DIM = sum(AXES)
 PATCH_VALUES = 4 * LATENT_CHANNELS
 SMALL_VIDEO_ROPE_SCALE = 3.16
-SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 8.0
+SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 12.0
 
 
 def mini_config(size: MiniSize) -> dict[str, Any]:
@@ -86,8 +86,9 @@ def _look_at_the_whole_clip(attention: Any) -> None:
     for layer in (attention.to_query, attention.to_key, attention.to_value):
         layer.weight[:HEAD_DIM] = 0
         layer.bias[:HEAD_DIM] = 0
-    # Equal keys, in the pair that RoPE turns the least, give equal weights.
-    attention.to_query.bias[HEAD_DIM - 1] = attention.to_key.bias[HEAD_DIM - 1] = HEAD_DIM**0.5
+    # Equal keys, in the pair that RoPE turns the least, give equal weights. They are normalised, so a large
+    # bias only keeps training from disturbing them.
+    attention.to_query.bias[HEAD_DIM - 1] = attention.to_key.bias[HEAD_DIM - 1] = 1000
     value = torch.arange(4 * SUMMARY_CHANNELS)
     attention.to_value.weight[value, value] = 2
     attention.out_layer.weight[:, :HEAD_DIM] = 0
