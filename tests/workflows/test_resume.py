@@ -118,7 +118,8 @@ def test_batch_2_gives_the_gradients_of_two_accumulations(tiny_base, tmp_path, m
     gradients, step = [], Optimizer.step
 
     def record(self, lr):
-        gradients.append(torch.cat([w.grad.flatten() for w in self.weights.values() if w.grad is not None]))
+        flat = torch.cat([w.grad.flatten() for w in self.weights.values() if w.grad is not None])
+        gradients.extend([flat] if type(flat) is torch.Tensor else [])  # The memory estimate steps on fake tensors.
         step(self, lr)
 
     batch = ("stage2.global_batch=2", "stage2.steps=2", "method.gan_weight=0.1", "method.teacher_guidance=2")
