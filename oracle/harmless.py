@@ -22,7 +22,8 @@ def reencoded(
     frames = iter(frames)
     first = next(frames)
     height, width = first.shape[:2]
-    padding = ((0, max(height % 2, 32 - height)), (0, max(width % 2, 32 - width)), (0, 0))
+    least = 128 if codec == "libx265" else 32  # x265 writes past its buffers on frames of less than two blocks
+    padding = ((0, max(height % 2, least - height)), (0, max(width % 2, least - width)), (0, 0))
     encoder = cast(av.VideoCodecContext, av.CodecContext.create(codec, "w"))
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(_DECODERS.get(codec, codec), "r"))
     encoder.height, encoder.width, encoder.pix_fmt = height + padding[0][1], width + padding[1][1], pix_fmt

@@ -52,6 +52,7 @@ def assert_same_student(one, other):
         error = sum((ours[name] - theirs[name]).square().sum() for name in ours)
         assert (error / sum(value.square().sum() for value in ours.values())).sqrt() < 0.01
     for ours, theirs in zip(read_metrics(one), read_metrics(other), strict=True):
+        assert ours.pop("stage") == theirs.pop("stage")
         assert ours == pytest.approx(theirs, rel=2e-3)
 
 
@@ -84,6 +85,7 @@ def test_two_nodes_under_the_users_torchrun_with_hybrid_sharding(tiny_base, alon
     nodes = [start([*torchrun, f"--node-rank={node}", *job], log) for node, log in enumerate(logs)]
     for node, log in zip(nodes, logs, strict=True):
         finish(node, log)
+    assert "Verdict:" in logs[0].read_text(), logs[0].read_text()
     assert_same_student(tmp_path / "run", alone)
 
 

@@ -9,7 +9,7 @@ from oracle.video import read_video, write_video
 from tests.workflows import tiny
 from workflows.datasets.sample import film
 from workflows.errors import Refusal, RunError
-from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency
+from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.measures import to_pixels
 from workflows.evaluation.rows import Scores, conclusion
 from workflows.geometry import Geometry
@@ -122,13 +122,15 @@ def test_the_feature_measures_rank_harmless_copies_first(real_clips, tmp_path):
         model = FeatureModel("facebook/dinov2-small")
     except Refusal as error:
         pytest.skip(str(error))
-    clips = [read_video(path) for path in sorted((real_clips / "videos").glob("*.mp4"))]
-    clips = [np.ascontiguousarray(clip[:: len(clip) // 5][:5, ::2, ::2]) for clip in clips]
-    for clip, foreign in zip(clips, [*clips[1:], clips[0]], strict=True):
+    clips = [read_video(path)[:49].copy() for path in sorted((real_clips / "videos").glob("*.mp4"))]
+    sparse = [clip[:: len(clip) // 6] for clip in clips]
+    for clip, few, foreign in zip(clips, sparse, [*sparse[1:], sparse[0]], strict=True):
         write_video(tmp_path / "copy.mp4", clip, 24, crf=18)
-        harmless = read_video(tmp_path / "copy.mp4"), clip.clip(0, 254) + 1
-        bad = gaussian_filter(clip, (0, 2, 2, 0)), clip[:1].repeat(5, 0), foreign
-        features = model(clip)
-        distances = [kernel_distance(model(copy), features) for copy in (*harmless, *bad)]
+        harmless = read_video(tmp_path / "copy.mp4")[:: len(clip) // 6], few.clip(0, 254) + 1
+        original, strange = model(few), model(foreign)
+        bad = model(gaussian_filter(few, (0, 3, 3, 0))), original[:1].repeat(len(few), 1), strange
+        distances = [
+            kernel_distance(with_motion(copy), with_motion(original)) for copy in (*map(model, harmless), *bad)
+        ]
         assert max(distances[:2]) < min(distances[2:]), distances
-        assert subject_consistency(features) > subject_consistency(model(np.concatenate([clip[:3], foreign[3:]])))
+        assert subject_consistency(original) > subject_consistency(torch.cat([original[:3], strange[3:]]))

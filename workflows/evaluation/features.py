@@ -37,6 +37,11 @@ class FeatureModel:
         return F.normalize(self.model(**inputs).pooler_output.flatten(1).double().cpu(), dim=1)
 
 
+def with_motion(features: Tensor) -> Tensor:
+    """Each frame after the first, with how far it moved from the one before: a frozen video has the right frames."""
+    return torch.cat([features[1:], features.diff(dim=0).norm(dim=1, keepdim=True)], dim=1)
+
+
 def kernel_distance(one: Tensor, other: Tensor) -> float:
     """Squared maximum mean discrepancy between two sets of frames; 0 for equal sets.
 

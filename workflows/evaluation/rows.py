@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workflows.evaluation import measures
-from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency
+from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.measures import Video
 
 NO_CLIPS = "no prompt is the caption of a training clip"
@@ -60,7 +60,8 @@ class Scores:
             "subject_consistency": NO_FEATURES,
         }
         if self.features:
-            figures["kernel_distance"] = kernel_distance(torch.cat(self.features), torch.cat(teacher.features))
+            frames = (torch.cat([with_motion(video) for video in each.features]) for each in (self, teacher))
+            figures["kernel_distance"] = kernel_distance(*frames)
             figures["subject_consistency"] = fmean(map(subject_consistency, self.features))
         reasons = {name: why for name, why in figures.items() if isinstance(why, str)}
         counts = {name: self.nearest.count(name) for name in sorted(clips)}

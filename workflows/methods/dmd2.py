@@ -120,4 +120,6 @@ class DMD2:
         noisy = noisy.detach().requires_grad_()
         velocity, features = self.critic.with_features(noisy, sigma, batch.texts)
         gan_loss = F.softplus(-self.discriminator(features))
-        return velocity.detach(), gan_loss.detach(), torch.autograd.grad(gan_loss.sum(), noisy)[0]
+        # The zero term routes the backward pass through the output, where FSDP gathers the weights that it needs.
+        (gradient,) = torch.autograd.grad(gan_loss.sum() + 0 * velocity.sum(), noisy)
+        return velocity.detach(), gan_loss.detach(), gradient
