@@ -1,5 +1,6 @@
 """Where a run's golden is, and whether it is a golden for this run."""
 
+import os
 import re
 from dataclasses import asdict
 from importlib.metadata import version
@@ -95,6 +96,11 @@ def check(plan: Plan, golden: Path) -> list[str]:
 def _check_recordable(config: Config, golden: Path) -> None:
     if golden.suffix.lower() != ".mp4" or golden.is_dir():
         raise Refusal(f"oracle.reference={golden} must name an .mp4 file to record to.")
+    folder = next(place for place in golden.absolute().parents if place.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise Refusal(f"The golden cannot be recorded at {golden}: {folder} is not a writable folder.")
+    if config.data.raw_dir and golden.resolve().is_relative_to(Path(config.data.raw_dir).resolve()):
+        raise Refusal(f"oracle.reference={golden} lies in the raw dataset, which is only ever read. Record elsewhere.")
     if absent := [clip for clip in config.oracle.good if not Path(clip).is_file()]:
         raise Refusal(f"oracle.good names {absent[0]}, which is no file.")
     sidecar.replaceable(golden)

@@ -179,6 +179,18 @@ def test_an_export_with_another_schedule_than_the_student_learned(refused, copie
     assert "method.student_steps" in refused("method.student_steps=2", entry="export")
 
 
+def test_an_export_after_the_teacher_was_replaced(refused, tiny_base, copied_run):
+    assert tiny.run("pretrain", tiny_base, copied_run, "stage1.steps=1").status == 0
+    assert "another teacher" in refused(entry="export")
+
+
+def test_a_golden_that_could_not_be_recorded(refused, tmp_path):
+    write_sample(tmp_path / "clips", Geometry(32, 48, 5, 12))
+    record = ("oracle.write_reference=true", "data.raw_dir=clips")
+    assert "only ever read" in refused(*record, "oracle.reference=clips/golden.mp4")
+    assert "not a writable folder" in refused(*record, "oracle.reference=clips/videos2caption.json/golden.mp4")
+
+
 def test_data_of_another_geometry(refused, copied_run):
     assert "5 frames of 48x32" in refused("video.height=64", entry="pretrain")
 

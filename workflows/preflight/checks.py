@@ -119,7 +119,8 @@ def _check_resume(plan: Plan) -> None:
         if stage in plan.stages and config.resume:
             settings.check_resumable(config, run / folder, plan.dataset)
     if plan.stages == ["export"]:
-        settings.check_exportable(config, run / "stage2")
+        named = config.export.checkpoint
+        settings.check_exportable(config, Path(named).parent if named else run / "stage2", run / "teacher")
 
 
 def _settle_attention(plan: Plan, head_dim: int) -> None:

@@ -55,9 +55,13 @@ def check_resumable(config: Config, folder: Path, dataset: str) -> None:
         )
 
 
-def check_exportable(config: Config, folder: Path) -> None:
-    """The export's scheduler and adapters come from the config, so they must be those that the student trained with."""
-    recorded = records.read_record(folder / SETTINGS) or {"settings": {}}
+def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
+    """The export's scheduler comes from the config and its frozen weights from `teacher`. Both must fit."""
+    recorded = records.read_record(folder / SETTINGS)
+    if recorded is None:
+        return
+    if recorded["start"] != records.digest(teacher / "transformer"):
+        raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
     now = settings_of(config, "method.student_steps", "method.schedule_shift", "model.lora_rank")
     if changed := changes(recorded["settings"], now):
         raise Refusal(f"{folder} was trained with other settings ({'; '.join(changed)}). Export with the same ones.")
