@@ -73,18 +73,19 @@ def _finish(plan: Plan, verdict: str, message: str, result: Result | None, by_or
         "notes": plan.notes,
     }
     records.write_record(run / "summary.json", summary)
-    title = f"{plan.config.name}, {plan.config.scale}: {verdict}"
     write_html(
         result,
         run / "report.html",
-        title=title,
+        title=f"{plan.config.name}, scale={plan.config.scale}",
         caption=plan.config.generation.prompt,
         sections=report.sections(run, summary),
+        verdict=verdict,
     )
     if result is not None and by_oracle:
         write_junit(result, run / "junit.xml")
     else:
         write_junit_error(run / "junit.xml", plan.config.name, message)
     if result is not None:
-        print(f"\n{result.table()}\n\n{message}\nReport: {run / 'report.html'}\nVerdict: {verdict}", flush=True)
+        table = f"\n{result.table()}\n" if result.verdict == verdict else ""
+        print(f"{table}\n{message}\nReport: {run / 'report.html'}\nVerdict: {verdict}", flush=True)
     return summary

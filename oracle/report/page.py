@@ -46,9 +46,14 @@ def write_html(
     title: str = "Video check",
     caption: str | None = None,
     sections: Iterable[Section] = (),
+    verdict: str | None = None,
 ) -> None:
-    """The verdict, both videos, the worst frame, every check and its curve, then `sections`. `result` may be None."""
-    badge = "" if result is None else f'<span class="badge {result.verdict}">{result.verdict.upper()}</span>'
+    """The verdict, both videos, the worst frame, every check and its curve, then `sections`.
+
+    `result` may be None. `verdict` replaces the result's own in the heading.
+    """
+    verdict = verdict or (None if result is None else result.verdict)
+    badge = f'<span class="badge {escape(verdict)}">{escape(verdict.upper())}</span>' if verdict else ""
     body = [f"<h1>{badge}{escape(title)}</h1>", f"<p>{escape(caption)}</p>" if caption else ""]
     if result is not None:
         body += _verdict(result)

@@ -1,6 +1,6 @@
 """What each debug feature adds to a forward and backward pass: python -m tests.benchmarks.debug_logging
 
-The model has the mini scale's width, blocks and 605 tokens, and runs on one CPU thread.
+The model has the mini scale's width and blocks, on 605 tokens, and runs on one CPU thread.
 """
 
 import argparse

@@ -36,6 +36,8 @@ def golden(attempt, tmp_path, monkeypatch):
         patch.setenv("KANDINSKY5_E2E_WRITE_REFERENCE", "1")
         outcome = attempt()
     assert (outcome.status, outcome.summary["verdict"]) == (0, "recorded"), outcome.out + outcome.err
+    assert "PASS" not in outcome.out
+    assert 'class="badge recorded"' in (outcome.root / "report.html").read_text()
     return tmp_path / "gold" / "video.mp4"
 
 
