@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,12 @@ def real_clips():
     if not REAL_CLIPS.is_dir():
         pytest.skip("the real Kandinsky 5 clips are not beside this checkout")
     return REAL_CLIPS
+
+
+def pytest_configure():
+    """Before any fixture: with the shell's output folder set, a test run would preprocess over the user's data."""
+    for name in [name for name in os.environ if name.startswith(("KANDINSKY5_", "DISTILLGATE_"))]:
+        del os.environ[name]
 
 
 def pytest_runtest_setup(item):

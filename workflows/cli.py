@@ -43,6 +43,9 @@ def guarded(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("error: interrupted", file=sys.stderr)
         return RunError.exit_status
+    except Exception:  # Python would exit 1, which means that the video was judged bad.
+        log.exception("Unexpected error")
+        return RunError.exit_status
 
 
 def main(
@@ -55,7 +58,7 @@ def main(
             config, _ = _at_scale(arguments.overrides, arguments.config_dir, judged)
             print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
             return 0
-        return _run(settle(arguments.overrides, arguments.config_dir, judged), stages, judged)
+        return _run(settle(arguments.overrides, arguments.config_dir, judged), stages, judged, arguments.config_dir)
 
     return guarded(work)
 
@@ -85,14 +88,14 @@ def _at_scale(overrides: Sequence[str], config_dir: Path | None, judged: bool) -
     return config, why
 
 
-def _run(config: Config, stages: Sequence[str], judged: bool) -> int:
+def _run(config: Config, stages: Sequence[str], judged: bool, config_dir: Path | None) -> int:
     logs.quieten_libraries()
     from workflows.execute import execute, record_failure
     from workflows.launch import launch
     from workflows.runtime.world import join
 
     with join(config.device) as world, ExitStack() as held:
-        plan = world.on_main(lambda: _prepare(config, stages, judged, held))
+        plan = world.on_main(lambda: _prepare(config, stages, judged, config_dir, held))
         world.on_all(lambda: _require_shared_root(plan))
         if world.size == config.distributed.nproc or not {"preprocess", "pretrain", "distill"} & set(stages):
             return execute(plan, world)
@@ -104,12 +107,12 @@ def _run(config: Config, stages: Sequence[str], judged: bool) -> int:
             raise
 
 
-def _prepare(config: Config, stages: Sequence[str], judged: bool, held: ExitStack) -> "Plan":
+def _prepare(config: Config, stages: Sequence[str], judged: bool, config_dir: Path | None, held: ExitStack) -> "Plan":
     from workflows.preflight.checks import clears_root, make_plan
     from workflows.verdict import OUTPUTS
 
     try:
-        plan = make_plan(config, stages, judged)
+        plan = make_plan(config, stages, judged, config_dir)
     except OracleError as error:
         raise Refusal(str(error)) from None
     for note in plan.notes:

@@ -10,7 +10,6 @@ from typing import Any
 import recipes
 from oracle import sidecar
 from oracle.golden import load_golden
-from workflows.config.compose import settings_of
 from workflows.config.schema import Config
 from workflows.errors import Refusal
 from workflows.plan import Plan
@@ -19,7 +18,7 @@ from workflows.stages import settings
 REFERENCES = Path("data", "references")
 _PACKAGE = Path(recipes.__file__).parent
 RECORD = "Record one with KANDINSKY5_E2E_WRITE_REFERENCE=1"
-HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug.recipe")
+HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug")
 
 
 def device_name(device: str) -> str:
@@ -43,7 +42,7 @@ def locate(config: Config) -> Path | None:
 
 def provenance(plan: Plan) -> dict[str, Any]:
     config = plan.config
-    chosen = settings_of(config, *HYPERPARAMETERS)
+    chosen = settings.chosen(config, HYPERPARAMETERS)
     if config.model.init_from and Path(config.model.init_from).exists():
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
     return {

@@ -57,6 +57,10 @@ class RunFolder:
                 "Choose a new or empty folder."
             )
 
+    def check_holds_no_run(self) -> None:
+        if inner := next((path.parent for path in self.root.rglob(MARKER) if path.parent != self.root), None):
+            raise Refusal(f"root={self.root} holds another run, {inner}, which clearing it would delete. Move either.")
+
     def check_holds_none(self, inputs: Mapping[str, str | None]) -> None:
         """Both where a path is written and where its links lead: clearing the root would break either."""
         root = Path(os.path.realpath(self.root))

@@ -1,14 +1,6 @@
-import os
 import shutil
 
 import pytest
-
-
-@pytest.fixture(autouse=True)
-def no_variables_of_the_shell(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("KANDINSKY5_", "DISTILLGATE_")):
-            monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session")

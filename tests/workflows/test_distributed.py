@@ -89,6 +89,14 @@ def test_two_nodes_under_the_users_torchrun_with_hybrid_sharding(tiny_base, alon
     assert_same_student(tmp_path / "run", alone)
 
 
+def test_the_nightly_recipe_runs_on_two_ranks_in_bfloat16(tiny_base, tmp_path):
+    nightly = ("scale=nightly", "stage1.steps=2", "stage2.steps=2", "video.fps=12", "distributed.nproc=2")
+    log = tmp_path / "log"
+    assert "Verdict:" in finish(start(tiny.command("e2e", tiny_base, tmp_path / "run", *nightly), log), log)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert (summary["attention"]["student"]["name"], summary["stage2"]["student_updates"]) == ("ATTN_QAT_TRAIN", 1)
+
+
 def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_base, finished_run, tmp_path):
     raw = shutil.copytree(finished_run / "raw", tmp_path / "raw")
     (raw / "videos2caption.json").write_text(json.dumps([{"path": "cat.mp4", "cap": "A cat."}]))

@@ -58,6 +58,7 @@ def refused(tiny_base, tmp_path, monkeypatch):
         ("model.init_from=/nowhere", "does not exist"),
         ("data.raw_dir=nowhere", "nowhere"),
         ("evaluation.prompt_file=nowhere.txt", "cannot be read"),
+        ("export.checkpoint=other/stage2/checkpoint-9", "workflows.export"),
         ("method.ema_decay=0", "export.weights=student"),
     ],
 )
@@ -136,6 +137,19 @@ def test_a_root_that_holds_an_input(refused, copied_run, tmp_path, override):
     assert "which this run needs" in refused(override)
 
 
+def test_a_root_that_holds_another_run(refused, copied_run):
+    with RunFolder(copied_run / "full").claim("full", clear=False):
+        assert "holds another run" in refused()
+
+
+def test_a_root_that_holds_the_recipe_or_a_clip(refused, copied_run, tmp_path):
+    assert "--config-dir" in refused(f"--config-dir={copied_run / 'raw'}")
+    (tmp_path / "clips").mkdir()
+    (tmp_path / "clips" / "cat.mp4").symlink_to(copied_run / "raw" / "videos" / "cat.mp4")
+    (tmp_path / "clips" / "cat.txt").write_text("A cat.")
+    assert "the clip cat.mp4" in refused("data.raw_dir=clips")
+
+
 def test_a_root_inside_the_dataset(refused, tmp_path):
     write_sample(tmp_path / "clips", Geometry(32, 48, 5, 12))
     assert "only ever read" in refused("data.raw_dir=clips", root=tmp_path / "clips" / "run")
@@ -166,6 +180,8 @@ def test_a_stage_before_its_inputs_exist(refused, entry, first):
     [
         ("stage1.optimizer.lr=0.5", "stage1.optimizer.lr"),
         ("method.teacher_guidance=2", "method.teacher_guidance"),
+        ("debug.config=fake_quant", "debug.config"),
+        ("model.vae_tiling=true", "model.vae_tiling"),
         ("seed=1", "seed: 0 -> 1"),
         ("stage2.steps=2", "below the 4 already done"),
         ("video.width=64", "video.width"),

@@ -94,6 +94,14 @@ def test_resume_skips_finished_stages(tiny_base, copied_run):
     assert tiny.snapshot(copied_run / "student") == before
 
 
+def test_a_damaged_last_checkpoint_is_trained_again_not_replaced_by_an_older_one(tiny_base, finished_run, tmp_path):
+    tiny.succeed("e2e", tiny_base, tmp_path, "checkpoint.every=3")
+    next((tmp_path / "stage2" / "checkpoint-4").glob("*.safetensors")).write_bytes(b"")
+    (tmp_path / "manifests" / "export.json").unlink()
+    assert "Continuing from" in tiny.succeed("e2e", tiny_base, tmp_path, "resume=true", "debug.config=tensor_stats").out
+    assert tiny.largest_difference(tiny.weights(tmp_path), tiny.weights(finished_run)) == 0
+
+
 def test_raising_the_steps_continues_with_the_same_average(tiny_base, tmp_path, monkeypatch):
     constant = ("stage2.student.schedule=constant", "stage2.critic.schedule=constant", "export.weights=ema")
     tiny.succeed("e2e", tiny_base, tmp_path / "whole", *constant, "stage2.steps=8")

@@ -23,12 +23,14 @@ NEEDS = {"distill": "teacher", "export": "teacher", "generate": "student", "eval
 MADE_BY = {"teacher": "pretrain", "student": "export"}
 
 
-def make_plan(config: Config, stages: Sequence[str], judged: bool) -> Plan:
+def make_plan(config: Config, stages: Sequence[str], judged: bool, config_dir: Path | None = None) -> Plan:
     plan = Plan(
         config, [name for name in stages if name != "evaluate" or config.evaluation.enabled or not judged], judged
     )
+    if judged and config.export.checkpoint:
+        raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
     golden = goldens.locate(config) if judged else None
-    _check_root(plan, golden)
+    _check_root(plan, golden, config_dir)
     family = models.family(config.model.family)
     family.check_geometry(config.video)
     if golden and not golden.exists():  # Before the network is asked for anything.
@@ -63,7 +65,7 @@ def clears_root(plan: Plan) -> bool:
     return plan.judged and not plan.config.resume and plan.config.scale != "full"
 
 
-def _check_root(plan: Plan, golden: Path | None) -> None:
+def _check_root(plan: Plan, golden: Path | None, config_dir: Path | None) -> None:
     config, run = plan.config, plan.run
     run.check_ours()
     if run.scale == "full" and config.scale != "full":
@@ -85,11 +87,12 @@ def _check_root(plan: Plan, golden: Path | None) -> None:
         **{f"oracle.good[{index}]": clip for index, clip in enumerate(config.oracle.good)},
     }
     if clears_root(plan):
+        run.check_holds_no_run()
         inputs |= {
+            "--config-dir": str(config_dir) if config_dir else None,
             "generation.prompt_file": config.generation.prompt_file,
             "evaluation.prompt_file": config.evaluation.prompt_file,
             "evaluation.feature_model": config.evaluation.feature_model,
-            "export.checkpoint": config.export.checkpoint,
             "debug.config": config.debug.config,
             "the working directory": ".",
         }

@@ -67,6 +67,8 @@ def _to_preprocess(plan: Plan, shapes: Shapes) -> str:
             f"root={plan.run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root."
         )
     check_output(out, dataset.root)
+    if plan.judged:
+        plan.run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
     first = first_usable(dataset, plan.config.video)
     plan.dataset = dataset.fingerprint()
     return first.caption

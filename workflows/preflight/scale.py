@@ -12,7 +12,7 @@ def choose(at: Callable[[str], Config], judged: bool) -> tuple[Config, str]:
     """`at(scale)` composes the user's command at that scale. Returns the config, and the reason."""
     mini = at("mini")
     existing = RunFolder(Path(mini.root)).scale
-    if existing and existing != "full" and (mini.resume or not judged):
+    if existing and (mini.resume or not judged):
         return at(existing), "auto: the root holds such a run"
     nightly = at("nightly")
     if obstacle := machine.why_not_nightly(nightly):

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @cache
@@ -25,5 +25,5 @@ def tune(device: torch.device, dtype: str) -> None:
     elif platform.libc_ver()[0] == "glibc":
         # By default glibc hands every freed activation back to the kernel, which has to zero it again at the next step.
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**29)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_MAX, 0)

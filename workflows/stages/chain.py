@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from workflows import records
-from workflows.config.compose import settings_of
 from workflows.models.loading import release_memory
 from workflows.stages import base, distill, evaluate, export, generate, preprocess, pretrain, settings
 from workflows.stages.job import Job
@@ -26,6 +25,7 @@ class Stage:
     keys: tuple[str, ...] = ()
     after: str | None = None
     on_all_ranks: bool = False
+    is_intact: Callable[[Job], bool] = lambda _: True
 
 
 _SAMPLING = ("video", "generation", "attention", "model.dtype", "model.vae_dtype", "model.vae_tiling")
@@ -33,7 +33,7 @@ STAGES = {
     "base": Stage(base.run, "base", settings.MODEL),
     "preprocess": Stage(preprocess.run, None, on_all_ranks=True),
     "pretrain": Stage(pretrain.run, "teacher", settings.KEYS["stage1"], on_all_ranks=True),
-    "distill": Stage(distill.run, "stage2", settings.KEYS["stage2"], "pretrain", on_all_ranks=True),
+    "distill": Stage(distill.run, "stage2", settings.KEYS["stage2"], "pretrain", True, distill.is_intact),
     "export": Stage(export.run, "student", ("export", *_SAMPLING), "distill"),
     "generate": Stage(generate.run, "generated/video.mp4", _SAMPLING, "export"),
     "evaluate": Stage(evaluate.run, "evaluation", ("evaluation", *_SAMPLING), "export"),
@@ -61,7 +61,7 @@ def run_stage(job: Job, name: str) -> None:
 
 def _inputs(job: Job, name: str) -> dict[str, Any]:
     stage = STAGES[name]
-    inputs = settings_of(job.config, *stage.keys) if stage.keys else {}
+    inputs = settings.chosen(job.config, stage.keys)
     if name != "base":
         inputs["dataset"] = job.plan.dataset
     if name == "evaluate":
@@ -73,8 +73,8 @@ def _skip_or_reset(job: Job, name: str) -> bool:
     """A stage that was asked for by name always runs; training then resumes from its checkpoints if told to."""
     output, manifest = STAGES[name].output, job.run.manifest(name)
     may_skip = name == "base" or (job.config.resume and job.plan.judged)
-    finished = manifest and output and (job.run / output).exists()
-    if may_skip and finished and manifest and not settings.changes(manifest["inputs"], _inputs(job, name)):
+    unchanged = may_skip and manifest and not settings.changes(manifest["inputs"], _inputs(job, name))
+    if unchanged and output and (job.run / output).exists() and STAGES[name].is_intact(job):
         if name != "base":
             log.info("== %s: already finished", name)
         return True

@@ -12,8 +12,13 @@ from workflows.methods.sampling import few_step
 from workflows.runtime.offloading import is_offloaded
 from workflows.stages.job import Job
 from workflows.stages.training import Training
+from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
+
+
+def is_intact(job: Job) -> bool:
+    return checkpoints.read(job.run / "stage2" / f"checkpoint-{job.config.stage2.steps}") is not None
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -35,6 +40,6 @@ def run(job: Job) -> dict[str, Any]:
         partial(few_step, student.denoiser, sigmas=schedule(config.student_steps, config.schedule_shift)),
     )
     log.info("The student was updated %d times and the critic %d times.", updates["student"], updates["critic"])
-    manifest = records.read_record(training.folder / f"checkpoint-{stage.steps}" / "checkpoint.json")
+    manifest = records.read_record(training.folder / f"checkpoint-{stage.steps}" / checkpoints.MANIFEST)
     counts = {f"{phase}_updates": updates.get(phase, 0) for phase in ("student", "critic", "regression")}
     return {"counts": counts, "checkpoint": manifest}

@@ -1,7 +1,7 @@
 """What a training stage's checkpoints depend on, recorded when it starts and compared when it resumes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 from workflows import records
 from workflows.config.compose import settings_of
 from workflows.config.schema import Config
+from workflows.debug import precision
 from workflows.errors import Refusal
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
 
 MODEL = ("model.family", "model.init_from", "model.mini")
-_SHARED = (*MODEL, "seed", "video", "model.dtype", "model.lora_rank", "attention.teacher", "debug.recipe")
+_PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
+_SHARED = (*MODEL, "seed", "video", *_PRECISION, "model.lora_rank", "attention.teacher", "debug")
 KEYS = {
     "stage1": (*_SHARED, "stage1"),
     "stage2": (*_SHARED, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic"),
@@ -23,9 +25,18 @@ KEYS = {
 SETTINGS = "settings.json"
 
 
+def chosen(config: Config, keys: Sequence[str]) -> dict[str, Any]:
+    """The values under `keys`. `debug.config` counts by what it does to the numbers, so logging is free."""
+    values = settings_of(config, *keys) if keys else {}
+    if "debug.config" in values:
+        features = precision.load(config.debug.config, config.debug.recipe)
+        values["debug.config"] = features.numerics() if features else []
+    return values
+
+
 def of(config: Config, stage: str) -> dict[str, Any]:
     """How a batch is split changes only the rounding, so `micro_batch` and the number of ranks are free."""
-    return {key: value for key, value in settings_of(config, *KEYS[stage]).items() if key != f"{stage}.micro_batch"}
+    return {key: value for key, value in chosen(config, KEYS[stage]).items() if key != f"{stage}.micro_batch"}
 
 
 def model_of(config: Config) -> dict[str, Any]:

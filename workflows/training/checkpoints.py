@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
@@ -20,6 +21,8 @@ from workflows.runtime.world import World
 log = logging.getLogger(__name__)
 
 MANIFEST = "checkpoint.json"
+# The writer holds a whole file in host memory, twice.
+FILE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,18 @@ def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tenso
     world.on_main(sweep)
     try:
         with _explained(f"Could not save {folder}; the earlier checkpoints are whole"):
-            writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
+            writer = dcp.HuggingFaceStorageWriter(str(partial), _file_numbers(state), save_distributed=True)
             dcp.save(state, storage_writer=writer, **_among(world))
             world.on_main(finish)
     finally:
         if world.is_main:
             sweep()
+
+
+def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
+    names = sorted(state)
+    ends = accumulate(state[name].numel() * state[name].element_size() for name in names)
+    return {name: end // FILE_BYTES + 1 for name, end in zip(names, ends, strict=True)}
 
 
 def _among(world: World | None) -> dict:

@@ -72,8 +72,6 @@ class Loop:
                     updates[phase.name] += 1
                     updated.add(phase.role)
                 figures |= self.probe.end_step() if self.probe else {}
-                with self.probe.paused() if self.probe else nullcontext():
-                    figures |= self.validate(step)
                 self.tracker.log(stage, step, figures)
                 progress.advance(**{name: value for name, value in figures.items() if name.endswith("/loss")})
 
@@ -83,6 +81,10 @@ class Loop:
                     self._require_learning(before, updated)
                 if stopping or step == self.steps or (every and step % every == 0):
                     checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
+                # After the save: decoding a video needs memory of its own, and a failure must not cost the steps.
+                with self.probe.paused() if self.probe else nullcontext():
+                    if not stopping and (scores := self.validate(step)):
+                        self.tracker.log(stage, step, scores)
                 if stopping or (step == self.steps and any(self.world.gather(asked.is_set()))):
                     raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {signals.RESUME}")
         return dict(updates)

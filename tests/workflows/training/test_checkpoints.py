@@ -65,6 +65,16 @@ def test_a_checkpoint_holds_no_pickle(tmp_path):
     assert {path.suffix for path in (tmp_path / "checkpoint-1").iterdir()} == {".json", ".safetensors"}
 
 
+def test_a_large_state_is_written_a_file_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "FILE_BYTES", 1000)
+    state = {name: torch.full((600,), float(index)) for index, name in enumerate("abc")}
+    checkpoints.save(tmp_path, 1, {}, state, 1, WORLD)
+    loaded = {name: torch.empty(600) for name in state}
+    checkpoints.latest(tmp_path).load(loaded)
+    assert len(list((tmp_path / "checkpoint-1").glob("*.safetensors"))) == 3
+    torch.testing.assert_close(loaded, state)
+
+
 def test_a_missing_tensor_is_an_error(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(RunError, match="other"):

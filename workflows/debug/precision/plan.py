@@ -38,6 +38,14 @@ class Plan:
     recipe: str | None
     sections: tuple[Section, ...] = ()
 
+    def numerics(self) -> list[str]:
+        """What its sections do to the numbers, as text. Logging is left out."""
+        return [
+            f"{name}: casts {sorted(rules.modified.items())}, unquantised {sorted(rules.high_precision)}"
+            for name, rules in ((section.name, section.rules) for section in self.sections)
+            if rules.modified or rules.high_precision
+        ]
+
     def check(self, module: nn.Module) -> None:
         """Refuse what does not fit this model, which may be on the meta device."""
         self.rules_by_layer(module)

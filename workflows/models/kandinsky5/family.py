@@ -56,6 +56,8 @@ class Kandinsky5:
     def check_pipeline(self, index: dict[str, Any], transformer_config: dict[str, Any], source: str) -> None:
         if index.get("_class_name") != "Kandinsky5T2VPipeline":
             raise Refusal(f"{source} is a {index.get('_class_name')}; this recipe needs a Kandinsky5T2VPipeline.")
+        if absent := sorted({"axes_dims", "in_text_dim", "in_visual_dim", "model_dim"} - transformer_config.keys()):
+            raise Refusal(f"{source} lacks {', '.join(absent)} in transformer/config.json. Give a whole pipeline.")
         if transformer_config.get("attention_type", "regular") == "nabla":
             raise Refusal(f"{source} uses NABLA sparse attention, which is not supported. Use a 5-second model.")
 
