@@ -108,7 +108,7 @@ def _run(config: Config, stages: Sequence[str], judged: bool, config_dir: Path |
 
 
 def _prepare(config: Config, stages: Sequence[str], judged: bool, config_dir: Path | None, held: ExitStack) -> "Plan":
-    from workflows.preflight.checks import clears_root, make_plan
+    from workflows.preflight.checks import make_plan
     from workflows.verdict import OUTPUTS
 
     try:
@@ -117,7 +117,7 @@ def _prepare(config: Config, stages: Sequence[str], judged: bool, config_dir: Pa
         raise Refusal(str(error)) from None
     for note in plan.notes:
         log.info(note)
-    held.enter_context(plan.run.claim(config.scale, clears_root(plan)))
+    held.enter_context(plan.run.claim(config.scale, plan.clears_root))
     if judged:  # A run that is killed must not leave an earlier verdict standing.
         for name in OUTPUTS:
             (plan.run / name).unlink(missing_ok=True)

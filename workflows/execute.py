@@ -12,7 +12,7 @@ from oracle.errors import OracleError
 from workflows import memory, report, verdict
 from workflows.config.schema import Config
 from workflows.errors import RunError
-from workflows.plan import Plan
+from workflows.plan import TRAINING, Plan
 from workflows.runtime import signals
 from workflows.runtime.tuning import tune
 from workflows.runtime.world import World
@@ -29,7 +29,7 @@ def execute(plan: Plan, world: World) -> int:
     """Returns the exit status. Ranks above 0 leave after the last stage that needs them, and free their devices."""
     config = plan.config
     tune(world.device, config.model.dtype)
-    mode = config.wandb.mode if plan.judged or {"pretrain", "distill"} & set(plan.stages) else "disabled"
+    mode = config.wandb.mode if plan.judged or plan.training_folders else "disabled"
     tracker = Tracker(
         plan.run.root, config=asdict(config), mode=mode, project=config.wandb.project, enabled=world.is_main
     )
@@ -78,7 +78,7 @@ def explained(stage: str, config: Config) -> Iterator[None]:
         raise RunError(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {signals.RESUME}") from None
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            advice = memory.advice(config) if stage in ("pretrain", "distill") else FROZEN_MODEL_ADVICE
+            advice = memory.advice(config) if stage in TRAINING else FROZEN_MODEL_ADVICE
             raise RunError(f"Out of memory in {stage}. {advice}") from error
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
             raise RunError(

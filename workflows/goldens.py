@@ -1,6 +1,5 @@
 """Where a run's golden is, and whether it is a golden for this run."""
 
-import os
 import re
 from dataclasses import asdict
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from oracle import sidecar
 from oracle.golden import load_golden
 from workflows.config.schema import Config
 from workflows.errors import Refusal
+from workflows.paths import is_writable_folder, nearest_existing
 from workflows.plan import Plan
 from workflows.stages import settings
 
@@ -95,8 +95,8 @@ def check(plan: Plan, golden: Path) -> list[str]:
 def _check_recordable(config: Config, golden: Path) -> None:
     if golden.suffix.lower() != ".mp4" or golden.is_dir():
         raise Refusal(f"oracle.reference={golden} must name an .mp4 file to record to.")
-    folder = next(place for place in golden.absolute().parents if place.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
+    folder = nearest_existing(golden.absolute().parent)
+    if not is_writable_folder(folder):
         raise Refusal(f"The golden cannot be recorded at {golden}: {folder} is not a writable folder.")
     if config.data.raw_dir and golden.resolve().is_relative_to(Path(config.data.raw_dir).resolve()):
         raise Refusal(f"oracle.reference={golden} lies in the raw dataset, which is only ever read. Record elsewhere.")

@@ -10,6 +10,8 @@ from workflows.config.schema import Config
 from workflows.errors import RunError
 from workflows.run import RunFolder
 
+TRAINING = {"pretrain": "stage1", "distill": "stage2"}
+
 
 @dataclass
 class Plan:
@@ -30,6 +32,14 @@ class Plan:
     @property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.config.root))
+
+    @property
+    def clears_root(self) -> bool:
+        return self.judged and not self.config.resume and self.config.scale != "full"
+
+    @property
+    def training_folders(self) -> list[str]:
+        return [TRAINING[name] for name in self.stages if name in TRAINING]
 
     def save(self) -> None:
         records.write_record(self.run / "plan.json", asdict(self))

@@ -10,6 +10,7 @@ from typing import Any
 
 from workflows import records
 from workflows.errors import Refusal
+from workflows.paths import is_writable_folder, nearest_existing
 
 MARKER = ".distillgate"
 MARKER_TEXT = "distillgate run folder, format 1. A fresh mini or nightly run clears everything here.\n"
@@ -45,8 +46,8 @@ class RunFolder:
 
     def check_ours(self) -> None:
         """Refuse a root that is someone else's or in use. Changes nothing."""
-        existing = next(place for place in (self.root, *self.root.parents) if os.path.lexists(place))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        existing = nearest_existing(self.root)
+        if not is_writable_folder(existing):
             raise Refusal(f"root={self.root} cannot be used: {existing} is not a writable folder. Choose another root.")
         if (self.root / MARKER).is_file():
             with self._lock():

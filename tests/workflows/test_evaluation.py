@@ -99,11 +99,7 @@ def test_prompts_from_a_file_have_no_fidelity(tiny_base, copied_run, tmp_path):
 
 
 def test_the_feature_measures_run_in_the_stage(tiny_base, copied_run, tmp_path):
-    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
-
-    folder = tmp_path / "features"
-    Dinov2Model(Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(folder)
-    BitImageProcessor().save_pretrained(folder)
+    folder = tiny.feature_model(tmp_path / "features")
     assert tiny.run("evaluate", tiny_base, copied_run, f"evaluation.feature_model={folder}").status == 0
     rows = json.loads((copied_run / "manifests" / "evaluate.json").read_text())["result"]["rows"]
     assert rows["teacher"]["kernel_distance"] == pytest.approx(0, abs=1e-9)

@@ -207,6 +207,14 @@ def test_a_golden_that_could_not_be_recorded(refused, tmp_path):
     assert "not a writable folder" in refused(*record, "oracle.reference=clips/videos2caption.json/golden.mp4")
 
 
+@pytest.mark.parametrize("entry", ["pretrain", "distill"])
+def test_data_of_another_encoder_leaves_the_finished_stage_standing(tiny_base, copied_run, entry):
+    before = tiny.snapshot(copied_run / "manifests")
+    outcome = tiny.run(entry, tiny_base, copied_run, "model.vae_tiling=true")
+    assert outcome.status == 2 and "another VAE or text encoder" in outcome.err
+    assert tiny.snapshot(copied_run / "manifests") == before
+
+
 def test_data_of_another_geometry(refused, copied_run):
     assert "5 frames of 48x32" in refused("video.height=64", entry="pretrain")
 

@@ -88,6 +88,14 @@ def environment(**extra):
     return os.environ | {"PYTHONPATH": str(REPOSITORY)} | extra
 
 
+def feature_model(folder):
+    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+    Dinov2Model(Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(folder)
+    BitImageProcessor().save_pretrained(folder)
+    return folder
+
+
 def weights(root, pipeline="student"):
     return load_file(Path(root, pipeline, "transformer", "diffusion_pytorch_model.safetensors"))
 

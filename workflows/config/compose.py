@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from workflows.config.schema import Config
 from workflows.errors import Refusal, suggest
 from workflows.geometry import Geometry
+from workflows.runtime.torchrun import under_torchrun
 
 VARIABLES = {
     "KANDINSKY5_OVERFIT_DATA_DIR": "data.raw_dir",
@@ -121,7 +122,7 @@ def _environment(typed: set[str]) -> Iterator[tuple[str, str, str]]:
         if os.environ.get(variable) and key not in typed:
             yield variable, key, os.environ[variable].replace("${", "\\${")
     # Under the user's own torchrun the ranks already exist, and the default batch follows their number.
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+    if under_torchrun():
         yield "WORLD_SIZE", "distributed.nproc", os.environ["WORLD_SIZE"]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from oracle.files import write_text
 from workflows.datasets.paths import is_litter
 from workflows.errors import Refusal
+from workflows.paths import is_writable_folder, nearest_existing
 
 FORMAT_VERSION = 1
 INDEX = "distillgate-data.json"
@@ -89,10 +90,10 @@ def check_output(out: Path, raw_root: Path) -> None:
         raise Refusal(
             f"{out} is inside the raw dataset {raw_root}, which is only ever read. {way_out} a folder outside it."
         )
-    existing = next(place for place in (real, *real.parents) if os.path.lexists(place))
+    existing = nearest_existing(real)
     if not existing.is_dir():
         raise Refusal(f"{out} cannot hold preprocessed data, because {existing} is a file. {way_out} a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
+    if not is_writable_folder(existing):
         raise Refusal(f"{existing} is not writable. {way_out} a folder that is.")
     if foreign := split_parquet(out)[1]:
         raise Refusal(

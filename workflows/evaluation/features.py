@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workflows.errors import Refusal
 from workflows.evaluation.measures import Video
+from workflows.models import hub
 
 FRAMES = 16
 # Of a Gaussian kernel on unit vectors: frames of one scene lie about 0.3 to 0.7 apart, unrelated ones about 1.4.
@@ -20,8 +21,9 @@ class FeatureModel:
         from transformers import AutoImageProcessor, AutoModel
 
         try:
-            self.processor: Any = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            self.model: Any = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False).eval()
+            source = _within_reach(name)
+            self.processor: Any = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+            self.model: Any = AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False).eval()
             self(np.zeros((1, 64, 64, 3), np.uint8))
         except Exception as error:  # A missing file, the network, or a model that takes no images.
             raise Refusal(
@@ -35,6 +37,19 @@ class FeatureModel:
         chosen = np.linspace(0, len(video) - 1, min(FRAMES, len(video))).round().astype(int)
         inputs = self.processor(images=list(video[chosen]), return_tensors="pt").to(self.model.device)
         return F.normalize(self.model(**inputs).pooler_output.flatten(1).double().cpu(), dim=1)
+
+
+def _within_reach(name: str) -> str:
+    """`name`, or its copy in the cache where the hub does not answer promptly."""
+    if hub.is_folder(name):
+        return name
+    try:
+        hub.download_small(name, "config.json")
+    except Exception:
+        if config := hub.cached(name, "config.json"):
+            return str(config.parent)
+        raise
+    return name
 
 
 def with_motion(features: Tensor) -> Tensor:

@@ -2,42 +2,30 @@
 
 import json
 import logging
-import re
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from workflows import models
 from workflows.config.schema import Config
 from workflows.errors import Refusal, RunError
+from workflows.models import hub
 from workflows.models.protocol import Family
 from workflows.models.published import ARCHITECTURES
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Everything but pickles.
 PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
-# For each question to the hub before the work begins. Its client would retry for minutes.
-HUB_SECONDS = 10.0
-
-
-def is_folder(source: str) -> bool:
-    return Path(source).exists() or not HUB_NAME.fullmatch(source)
 
 
 def describe(source: str, family: Family) -> dict[str, Any]:
     """The transformer's config, once the source is known to be a whole pipeline. Downloads no weights."""
-    if is_folder(source):
+    if hub.is_folder(source):
         _check_folder(Path(source))
     index, config = (_read_json(source, name) for name in ("model_index.json", "transformer/config.json"))
     family.check_pipeline(index, config, f"model.init_from={source}")
-    if is_folder(source) and (absent := [name for name in family.components if not (Path(source) / name).is_dir()]):
+    if hub.is_folder(source) and (absent := [name for name in family.components if not (Path(source) / name).is_dir()]):
         raise Refusal(f"model.init_from={source} lacks {', '.join(absent)}. Give a complete diffusers pipeline.")
     return config
 
@@ -48,19 +36,19 @@ def architecture(config: Config) -> dict[str, Any]:
     family.check_geometry(config.video)
     if source is None:
         return family.mini_config(config.model.mini)
-    return ARCHITECTURES[source] if source in ARCHITECTURES and not is_folder(source) else describe(source, family)
+    return ARCHITECTURES[source] if source in ARCHITECTURES and not hub.is_folder(source) else describe(source, family)
 
 
 def sizes(source: str, family: Family) -> tuple[int, int]:
     """The bytes of the whole pipeline, and of what is still to download. Refuses weights that are out of reach."""
-    if is_folder(source):
+    if hub.is_folder(source):
         return _size_of(Path(source), family), 0
     from huggingface_hub import model_info
 
     try:
-        listed = _promptly(lambda: model_info(source, files_metadata=True)).siblings or []
+        listed = hub.promptly(lambda: model_info(source, files_metadata=True)).siblings or []
     except Exception as error:
-        index = _cached(source, "model_index.json")
+        index = hub.cached(source, "model_index.json")
         if index is None or not _has_weights(index.parent, family):
             raise _out_of_reach(source, error) from None
         return _size_of(index.parent, family), 0
@@ -70,11 +58,11 @@ def sizes(source: str, family: Family) -> tuple[int, int]:
         raise Refusal(f"model.init_from={source} has no safetensors weights, and pickles are never loaded.")
     if not any(files.values()):
         log.warning("The hub gives no file sizes for %s, so the disk check leaves its download out.", source)
-    return sum(files.values()), sum(size for name, size in files.items() if not _cached(source, name))
+    return sum(files.values()), sum(size for name, size in files.items() if not hub.cached(source, name))
 
 
 def fetch(source: str, family: Family) -> Path:
-    if is_folder(source):
+    if hub.is_folder(source):
         return Path(source)
     from huggingface_hub import snapshot_download
 
@@ -111,7 +99,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _read_json(source: str, name: str) -> dict[str, Any]:
-    path = Path(source, name) if is_folder(source) else _download(source, name)
+    path = Path(source, name) if hub.is_folder(source) else _download(source, name)
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -119,39 +107,12 @@ def _read_json(source: str, name: str) -> dict[str, Any]:
 
 
 def _download(source: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
     try:
-        return Path(_promptly(lambda: hf_hub_download(source, name)))
+        return hub.download_small(source, name)
     except Exception as error:
-        if cached := _cached(source, name):
+        if cached := hub.cached(source, name):
             return cached
         raise _out_of_reach(source, error) from None
-
-
-def _cached(source: str, name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(source, name)
-    return Path(found) if isinstance(found, str) else None
-
-
-def _promptly(ask: Callable[[], T]) -> T:
-    answer: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    # A daemon, unlike a pool's thread, does not keep a refused run from ending.
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    thread.join(HUB_SECONDS)
-    if not answer.done():
-        raise TimeoutError(f"no answer in {HUB_SECONDS:g} s")
-    return answer.result()
 
 
 def _out_of_reach(source: str, error: Exception) -> Refusal:

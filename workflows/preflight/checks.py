@@ -18,7 +18,6 @@ from workflows.runtime.attention.backends import BACKENDS
 from workflows.stages import settings
 from workflows.training import checkpoints, tracking
 
-TRAINING = {"pretrain": "stage1", "distill": "stage2"}
 NEEDS = {"distill": "teacher", "export": "teacher", "generate": "student", "evaluate": "student"}
 MADE_BY = {"teacher": "pretrain", "student": "export"}
 
@@ -42,7 +41,7 @@ def make_plan(config: Config, stages: Sequence[str], judged: bool, config_dir: P
     if config.model.init_from is None:
         plan.transformer_config = family.mini_config(config.model.mini)
     else:
-        kept = not clears_root(plan) and plan.run.manifest("base") and base.is_dir()
+        kept = not plan.clears_root and plan.run.manifest("base") and base.is_dir()
         plan.transformer_config = source.describe(str(base) if kept else config.model.init_from, family)
     shapes = family.shapes(plan.transformer_config, config.video)
 
@@ -61,32 +60,26 @@ def make_plan(config: Config, stages: Sequence[str], judged: bool, config_dir: P
     return plan
 
 
-def clears_root(plan: Plan) -> bool:
-    return plan.judged and not plan.config.resume and plan.config.scale != "full"
-
-
 def _check_root(plan: Plan, golden: Path | None, config_dir: Path | None) -> None:
     config, run = plan.config, plan.run
     run.check_ours()
     if run.scale == "full" and config.scale != "full":
         raise Refusal(f"root={run.root} holds a scale=full run, which is never cleared. Choose another root.")
-    if run.scale not in (None, config.scale) and not clears_root(plan):
+    if run.scale not in (None, config.scale) and not plan.clears_root:
         raise Refusal(f"root={run.root} holds a scale={run.scale} run. Set scale={run.scale}, or choose another root.")
-    trained = [
-        folder for stage, folder in TRAINING.items() if stage in plan.stages and checkpoints.numbered(run / folder)
-    ]
+    trained = any(checkpoints.numbered(run / folder) for folder in plan.training_folders)
     if config.scale == "full" and not config.resume and trained:
         raise Refusal(
             f"root={run.root} holds a scale=full run, which is never cleared. Resume it, or choose another root."
         )
     inputs = {
         "the raw dataset": config.data.raw_dir if plan.judged else None,
-        "the preprocessed data": config.data.preprocessed_dir if clears_root(plan) else None,
+        "the preprocessed data": config.data.preprocessed_dir if plan.clears_root else None,
         "model.init_from": config.model.init_from,
         "the golden": str(golden) if golden else None,
         **{f"oracle.good[{index}]": clip for index, clip in enumerate(config.oracle.good)},
     }
-    if clears_root(plan):
+    if plan.clears_root:
         run.check_holds_no_run()
         inputs |= {
             "--config-dir": str(config_dir) if config_dir else None,
@@ -111,15 +104,15 @@ def _check_earlier_stages(plan: Plan) -> None:
 
 def _check_resume(plan: Plan) -> None:
     config, run = plan.config, plan.run
-    if clears_root(plan):
+    if plan.clears_root:
         return
     base = run.manifest("base")
     if base and (changed := settings.changes(base["inputs"], settings.model_of(config))):
         raise Refusal(
             f"root={run.root} holds another model ({'; '.join(changed)}). Put that back, or choose another root."
         )
-    for stage, folder in TRAINING.items():
-        if stage in plan.stages and config.resume:
+    if config.resume:
+        for folder in plan.training_folders:
             settings.check_resumable(config, run / folder, plan.dataset)
     if plan.stages == ["export"]:
         named = config.export.checkpoint
@@ -138,7 +131,7 @@ def _settle_attention(plan: Plan, head_dim: int) -> None:
             f"{chosen.backend} cannot train, so it only samples the student, which trains with {chosen.teacher}."
         )
     for role, name in names.items():
-        training = role != "sampling" and bool(TRAINING.keys() & plan.stages)
+        training = role != "sampling" and bool(plan.training_folders)
         dtype = getattr(torch, config.model.dtype)
         backend = attention.resolve(name, training=training, device=config.device, dtype=dtype, head_dim=head_dim)
         plan.attention[role] = backend.to_dict()

@@ -8,12 +8,12 @@ import torch
 from workflows import models
 from workflows.errors import Refusal
 from workflows.memory import Footprint, size
-from workflows.models import source
+from workflows.models import hub, source
 from workflows.plan import Plan
 from workflows.preflight import hardware
 
 
-def check(plan: Plan, footprints: Mapping[str, Footprint], cleared: bool) -> None:
+def check(plan: Plan, footprints: Mapping[str, Footprint]) -> None:
     """Counts weights and checkpoints. Preprocessed data is not counted: it is a cache, and is written first."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -21,9 +21,9 @@ def check(plan: Plan, footprints: Mapping[str, Footprint], cleared: bool) -> Non
     origin, disk = config.model.init_from, hardware.disk(root)
     planned = _written(plan, footprints)
     download = 0
-    if origin and "base" in plan.stages and (cleared or not plan.run.manifest("base")):
+    if origin and "base" in plan.stages and (plan.clears_root or not plan.run.manifest("base")):
         whole, download = source.sizes(origin, models.family(config.model.family))
-        home = hardware.disk(Path(origin if source.is_folder(origin) else HF_HUB_CACHE))
+        home = hardware.disk(Path(origin if hub.is_folder(origin) else HF_HUB_CACHE))
         if download > home.free:
             raise Refusal(
                 f"Too little disk: {origin} has {size(download)} to download, and {HF_HUB_CACHE} has {size(home.free)} "

@@ -11,12 +11,11 @@ from workflows.config.schema import Config
 from workflows.errors import Refusal
 from workflows.memory import Footprint, advice, describe, estimate, size
 from workflows.models import source
-from workflows.plan import Plan
+from workflows.plan import TRAINING, Plan
 from workflows.preflight import disk, hardware
 from workflows.runtime import offloading
-from workflows.runtime.world import under_torchrun
+from workflows.runtime.torchrun import under_torchrun
 
-TRAINING = {"pretrain": "stage1", "distill": "stage2"}
 # CUDA's context, and the libraries' workspaces.
 CONTEXT_BYTES = 2**30
 # The allocator's blocks are never full. A run with less room than this is warned, and `auto` does not choose it.
@@ -73,15 +72,14 @@ def check(plan: Plan) -> None:
     """Adds the memory estimate to the plan's notes, or refuses a run that cannot fit."""
     config = plan.config
     plan.notes += offloading.check(config, distilling="distill" in plan.stages)
-    stages = [TRAINING[name] for name in plan.stages if name in TRAINING]
-    footprints = _footprints(config, plan.transformer_config, stages)
+    footprints = _footprints(config, plan.transformer_config, plan.training_folders)
     plan.notes += [describe(config, stage, footprint) for stage, footprint in footprints.items()]
     if footprints:
         stage = max(footprints, key=lambda name: footprints[name].peak)
         if config.device == "cuda":
             plan.notes += _check_gpu(config, stage, footprints[stage].peak)
         _check_host(config, footprints)
-    disk.check(plan, footprints, cleared=plan.judged and not config.resume and config.scale != "full")
+    disk.check(plan, footprints)
 
 
 def _footprints(config: Config, transformer_config: dict[str, Any], stages: Iterable[str]) -> dict[str, Footprint]:

@@ -17,7 +17,7 @@ from workflows.config import rules
 from workflows.config.compose import compose
 from workflows.datasets import sample
 from workflows.errors import Refusal, RunError
-from workflows.models import source
+from workflows.models import hub, source
 from workflows.preflight import hardware, machine
 from workflows.preflight.data import read_prompts
 from workflows.profiling import fastvideo
@@ -26,7 +26,8 @@ from workflows.profiling.request import Request
 from workflows.profiling.summary import as_text, summarise
 from workflows.run import RunFolder
 from workflows.runtime import attention, offloading
-from workflows.runtime.world import join, under_torchrun
+from workflows.runtime.torchrun import under_torchrun
+from workflows.runtime.world import join
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _from_file(arguments: argparse.Namespace) -> Request:
     for stage in (config.stage1, config.stage2):
         stage.global_batch = stage.micro_batch * config.distributed.nproc
     rules.check(config)
-    if config.device == "auto" and not hardware.gpus() and (ranks > 1 or not source.is_folder(str(request.model_path))):
+    if config.device == "auto" and not hardware.gpus() and (ranks > 1 or not hub.is_folder(str(request.model_path))):
         raise Refusal(
             f"{arguments.config} requires {ranks} GPU(s) for {request.model_path}, and there is no GPU here "
             f"({hardware.why_no_gpu()}).\nTo run it on the CPU, however slowly, add device=cpu."

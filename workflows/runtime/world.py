@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from workflows.errors import RunError
+from workflows.runtime.torchrun import under_torchrun
 
 T = TypeVar("T")
 
@@ -58,10 +59,6 @@ class World:
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and every rank gets its result or its error."""
         return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
-
-
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
 @contextmanager

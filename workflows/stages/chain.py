@@ -13,6 +13,7 @@ from workflows import records
 from workflows.models.loading import release_memory
 from workflows.stages import base, distill, evaluate, export, generate, preprocess, pretrain, settings
 from workflows.stages.job import Job
+from workflows.stages.training import check_data
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,16 @@ class Stage:
     after: str | None = None
     on_all_ranks: bool = False
     is_intact: Callable[[Job], bool] = lambda _: True
+    check: Callable[[Job], None] = lambda _: None
+    """Refuses what only the stages before it can show, while its own earlier result still stands."""
 
 
 _SAMPLING = ("video", "generation", "attention", "model.dtype", "model.vae_dtype", "model.vae_tiling")
 STAGES = {
     "base": Stage(base.run, "base", settings.MODEL),
     "preprocess": Stage(preprocess.run, None, on_all_ranks=True),
-    "pretrain": Stage(pretrain.run, "teacher", settings.KEYS["stage1"], on_all_ranks=True),
-    "distill": Stage(distill.run, "stage2", settings.KEYS["stage2"], "pretrain", True, distill.is_intact),
+    "pretrain": Stage(pretrain.run, "teacher", settings.KEYS["stage1"], on_all_ranks=True, check=check_data),
+    "distill": Stage(distill.run, "stage2", settings.KEYS["stage2"], "pretrain", True, distill.is_intact, check_data),
     "export": Stage(export.run, "student", ("export", *_SAMPLING), "distill"),
     "generate": Stage(generate.run, "generated/video.mp4", _SAMPLING, "export"),
     "evaluate": Stage(evaluate.run, "evaluation", ("evaluation", *_SAMPLING), "export"),
@@ -79,6 +82,7 @@ def _skip_or_reset(job: Job, name: str) -> bool:
             log.info("== %s: already finished", name)
         return True
     log.info("== %s", name)
+    STAGES[name].check(job)
     job.run.manifest_path(name).unlink(missing_ok=True)
     return False
 

@@ -27,13 +27,20 @@ from workflows.training.trainee import Trainee
 log = logging.getLogger(__name__)
 
 
+def check_data(job: Job) -> None:
+    store = job.store
+    if store.encoder_keys and store.encoder_keys != (job.video_key, job.text_key):
+        raise Refusal(f"{store.folder} was encoded by another VAE or text encoder. Run workflows.preprocess again.")
+
+
 class Training:
     def __init__(self, job: Job, name: str, stage: StageConfig, start: str) -> None:
         """`name` is the stage's folder, and `start` the pipeline that its roles start from."""
         self.job, self.stage, self.folder, self.start = job, stage, job.run / name, job.run / start
         self.probe: precision.Probe | None = None
         config, world = job.config, job.world
-        self._check_data()
+        if len(job.store) < stage.global_batch and world.is_main:
+            log.warning("%d clip(s) for a batch of %d: clips repeat within it.", len(job.store), stage.global_batch)
         world.on_main(
             lambda: settings.begin(config, self.folder, job.plan.dataset, records.digest(self.start / "transformer"))
         )
@@ -66,13 +73,6 @@ class Training:
             validate=partial(self._validate, sample),
             probe=self.probe,
         ).run()
-
-    def _check_data(self) -> None:
-        job, store = self.job, self.job.store
-        if store.encoder_keys and store.encoder_keys != (job.video_key, job.text_key):
-            raise Refusal(f"{store.folder} was encoded by another VAE or text encoder. Run workflows.preprocess again.")
-        if len(store) < self.stage.global_batch and job.world.is_main:
-            log.warning("%d clip(s) for a batch of %d: clips repeat within it.", len(store), self.stage.global_batch)
 
     def _validate(self, sample: Callable[[Batch], Tensor], step: int) -> dict[str, float]:
         job, every = self.job, self.job.config.validation.every

@@ -13,7 +13,8 @@ import pytest
 from tests.workflows import rig, tiny
 from workflows import cli, goldens
 from workflows.errors import Refusal
-from workflows.models import source
+from workflows.evaluation.features import FeatureModel
+from workflows.models import hub, source
 from workflows.plan import Plan
 from workflows.preflight import hardware, machine
 
@@ -155,7 +156,7 @@ def test_last_nights_files_count_as_room(here, tmp_path):
 @pytest.fixture
 def silent_hub(monkeypatch):
     ended = threading.Event()
-    monkeypatch.setattr(source, "HUB_SECONDS", 0.05)
+    monkeypatch.setattr(hub, "SECONDS", 0.05)
     for name in ("model_info", "hf_hub_download"):
         monkeypatch.setattr(huggingface_hub, name, lambda *_, **__: ended.wait())
     yield
@@ -168,6 +169,21 @@ def test_a_hub_that_never_answers(silent_hub, tmp_path):
     assert outcome.status == 2
     assert "no answer in 0.05 s" in outcome.err and "scale=mini" in outcome.err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_feature_model_on_a_hub_that_never_answers(silent_hub, tiny_base, tmp_path):
+    outcome = tiny.run("e2e", tiny_base, "run", "evaluation.enabled=true", "evaluation.feature_model=some/features")
+    assert outcome.status == 2
+    assert "evaluation.feature_model=some/features cannot be loaded: no answer in 0.05 s" in outcome.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_cached_feature_model_needs_no_hub(silent_hub, tmp_path):
+    repository = tmp_path / "hub" / "models--some--features"
+    tiny.feature_model(repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    assert FeatureModel("some/features").model.config.hidden_size == 16
 
 
 def test_cached_weights_need_no_hub_and_a_cached_config_is_not_enough(silent_hub, tiny_base, tmp_path):
