@@ -26,8 +26,10 @@ stage1:
     {name: adamw, lr: 5.0e-5, betas: [0.9, 0.999], weight_decay: 1.0e-4, clip_norm: 1.0, schedule: constant, warmup_steps: 0}
   caption_dropout: 0.1
   shift: 5.0
+  spread: 1.0
   pure_noise_share: 0.0
   position_aid: 0.0
+  rival_clips: 0
 
 stage2:
   steps: 4000
@@ -44,6 +46,7 @@ method:
   schedule_shift: 1.0
   teacher_guidance: 4.5
   score_shift: 5.0
+  score_from_next_step: false
   sigma_min: 0.02
   sigma_max: 0.98
   gan_weight: 0.0

@@ -6,7 +6,6 @@ python -m tests.benchmarks.ablation data/kandinsky5_e2e ["KEY=VALUE KEY=VALUE" .
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -22,8 +21,10 @@ MINI = ("+recipe=kandinsky5", "scale=mini", "device=cpu", "wandb.mode=disabled",
 VARIANTS = (
     "",
     "export.weights=student",
+    "method.score_from_next_step=false",
+    "method.generator_update_interval=5",
     "method.gan_weight=0.01",
-    "method.regression_steps=20 stage2.steps=320",
+    "method.regression_steps=20 stage2.steps=470",
     "method.schedule_shift=1",
 )
 
@@ -44,19 +45,20 @@ def student_row(root):
 
 def main(finished, *variants):
     seed = Plan.load(Path(finished)).config.seed
-    print("| change | fidelity | coverage | samples nearest each clip | CPU seconds |\n|---|---|---|---|---|")
+    print("| change | fidelity | coverage | samples nearest each clip |\n|---|---|---|---|")
     for variant in variants or VARIANTS:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(shutil.copytree(finished, Path(scratch, "run")))
-            started = time.process_time()
-            for entry in ("distill", "export"):
+            retrains = any(not key.startswith("export.") for key in variant.split())
+            for entry in ("distill", "export") if retrains else ("export",):
                 outcome = tiny.call(entry, [*MINI, f"root={root}", f"seed={seed}", *variant.split()])
                 if outcome.status:
                     sys.exit(outcome.err)
-            seconds, row = time.process_time() - started, student_row(root)
+            row = student_row(root)
         nearest = ", ".join(map(str, row["nearest"].values()))
-        cells = (f"`{variant}`" if variant else "the defaults", f"{row['fidelity']:.4f}", row["coverage"], nearest)
-        print("|", " | ".join(map(str, cells)), f"| {seconds:.0f} |", flush=True)
+        fidelity = f"{row['fidelity']:.3f} ± {row['fidelity_stderr']:.3f}"
+        cells = (f"`{variant}`" if variant else "the defaults", fidelity, row["coverage"], nearest)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ CYCLE = 5
 SETTINGS = (
     *("scale=mini", "device=cpu", "method.teacher_guidance=4.5", f"method.generator_update_interval={CYCLE}"),
     *("method.gan_weight=0", "method.regression_steps=0", "stage2.student.name=adamw", "stage2.critic.name=adamw"),
-    *("stage2.global_batch=1", "checkpoint.every=0"),
+    *("stage2.global_batch=1", "checkpoint.every=0", "method.score_from_next_step=false"),
 )
 
 

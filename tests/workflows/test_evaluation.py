@@ -81,7 +81,8 @@ def test_the_stage_counts_calls_and_takes_the_best_of_each_baseline(tiny_base, c
     }
     teacher, baseline = rows["teacher"], rows["teacher_few_step"]
     assert teacher["sampler"] == max(teacher["tried"], key=teacher["tried"].get)
-    assert (len(baseline["tried"]), baseline["fidelity"]) == (6, max(baseline["tried"].values()))
+    assert (len(baseline["tried"]), baseline["fidelity"]) == (8, max(baseline["tried"].values()))
+    assert {"re-noising, shift 5, guidance 1", "re-noising, shift 10, guidance 1"} <= baseline["tried"].keys()
     student, judged = (read_video(copied_run / name) for name in ("evaluation/student.mp4", "generated/video.mp4"))
     assert np.abs(student.astype(int) - judged).mean() < 1
     assert (copied_run / "report.html").read_text().count("<video") == 4

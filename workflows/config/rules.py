@@ -33,7 +33,7 @@ AT_LEAST_ONE = (
     *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
 )
 POSITIVE = (
-    *("stage1.shift", "method.score_shift", "method.sigma_min"),
+    *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
     *(f"{key}.{name}" for key in OPTIMIZERS for name in ("lr", "clip_norm")),
 )
 BELOW_ONE = (
@@ -61,6 +61,8 @@ def check(config: Config) -> None:
         raise Refusal(f"method.sigma_min={method.sigma_min} must lie below method.sigma_max={method.sigma_max} <= 1.")
     if method.schedule_shift > 15:
         raise Refusal(f"method.schedule_shift={method.schedule_shift} leaves every step at pure noise. Use 1 to 15.")
+    if config.stage1.spread > 3:
+        raise Refusal(f"stage1.spread={config.stage1.spread} leaves few sigmas between the two ends. Use at most 3.")
     if shard_size and config.distributed.nproc % shard_size:
         raise Refusal(f"distributed.shard_size={shard_size} must divide the {config.distributed.nproc} ranks.")
     if not config.evaluation.teacher_guidance:

@@ -65,8 +65,10 @@ class Stage1Config(StageConfig):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     caption_dropout: float = MISSING
     shift: float = MISSING
+    spread: float = MISSING
     pure_noise_share: float = MISSING
     position_aid: float = MISSING
+    rival_clips: int = MISSING
 
 
 @dataclass
@@ -82,6 +84,7 @@ class MethodConfig:
     schedule_shift: float = MISSING
     teacher_guidance: float = MISSING
     score_shift: float = MISSING
+    score_from_next_step: bool = MISSING
     sigma_min: float = MISSING
     sigma_max: float = MISSING
     gan_weight: float = MISSING

@@ -103,11 +103,19 @@ class DMD2:
     def _rollout(self, batch: Batch) -> Tensor:
         """The student's own sampler, stopped at a random step: it trains on the inputs that it will meet."""
         sigmas = schedule(self.config.student_steps, self.config.schedule_shift)
-        return few_step(self.student, batch, sigmas[: batch.draws.shared_index("exit", len(sigmas)) + 1])
+        return few_step(self.student, batch, sigmas[: self._calls(batch)])
+
+    def _calls(self, batch: Batch) -> int:
+        return batch.draws.shared_index("exit", self.config.student_steps) + 1
 
     def _score_sigma(self, batch: Batch, purpose: str) -> Tensor:
-        sigma = shifted(batch.latents.new_tensor(batch.draws.uniform(purpose)), self.config.score_shift)
-        return sigma.clamp(self.config.sigma_min, self.config.sigma_max)
+        config, lowest = self.config, 0.0
+        if config.score_from_next_step:
+            # The sampler re-noises this sample to the next sigma: what shows only below it never reaches the video.
+            following = [*schedule(config.student_steps, config.schedule_shift), 0.0][self._calls(batch)]
+            lowest = shifted(following, 1 / config.score_shift)
+        levels = lowest + (1 - lowest) * batch.latents.new_tensor(batch.draws.uniform(purpose))
+        return shifted(levels, config.score_shift).clamp(config.sigma_min, config.sigma_max)
 
     def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Its velocity; with a GAN term, also the student's GAN loss and its gradient at `noisy`.

@@ -26,9 +26,27 @@ def flow_loss(velocity: Tensor, clean: Tensor, noise: Tensor) -> Tensor:
     return sample_mean((velocity - (noise - clean)).square())
 
 
+def towards_average(clean: Tensor, noise: Tensor, sigma: Tensor, rivals: Sequence[Tensor]) -> Tensor:
+    """For one sample: from eps - x_0 to its mean over x_0 and `rivals`, each weighted by how well it explains x_sigma.
+
+    That mean has the same expectation, and less variance (Xu et al., 2023, "Stable Target Field").
+    """
+    if not rivals:
+        return torch.zeros_like(clean)
+    gaps = clean - torch.stack([clean, *rivals])
+    implied_noise = noise + gaps * (1 - sigma) / sigma
+    weights = (-implied_noise.double().square().flatten(1).sum(1) / 2).softmax(0).to(gaps.dtype)
+    return (per_sample(weights, gaps) * gaps).sum(0) / sigma
+
+
 def shifted(sigma: Sigma, shift: float) -> Sigma:
     """s sigma / (1 + (s - 1) sigma): a shift above 1 moves sigmas towards noise."""
     return shift * sigma / (1 + (shift - 1) * sigma)
+
+
+def widened(level: float, spread: float) -> float:
+    """Multiplies the logit by `spread`: above 1, levels move from the middle towards both ends."""
+    return float(level**spread / (level**spread + (1 - level) ** spread))
 
 
 def schedule(steps: int, shift: float) -> list[float]:

@@ -15,6 +15,7 @@ class Batch:
     latents: Tensor  # [B, T, H, W, C]
     texts: list[Tensor]
     draws: Draws
+    rows: tuple[int, ...] = ()  # Places in the dataset.
 
 
 class Loss(NamedTuple):

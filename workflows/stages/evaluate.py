@@ -20,6 +20,8 @@ from workflows.stages.job import Job
 from workflows.stages.references import training_clips
 
 DECODE_TOGETHER_PIXELS = 2**21
+# The warped schedule of Kandinsky's own sampler.
+WARPED_SHIFT = 5.0
 
 
 class Request(NamedTuple):
@@ -101,9 +103,12 @@ class Evaluation:
 
     def few_step_teachers(self, sampler: Sampler, calls: int, guidance: float) -> list[Candidate]:
         """Guidance takes two calls a step, so within the student's calls a guided teacher gets half the steps."""
-        shift = self.job.config.stage1.shift
+        config = self.job.config
         budgets = [(calls, 1.0), *([(calls // 2, guidance)] if guidance > 1 and calls > 1 else [])]
-        kinds = {"Euler": (shift, False), "re-noising": (1.0, True), "re-noising, warped": (shift, True)}
+        # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
+        shifts = sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0})
+        kinds = {"Euler": (config.stage1.shift, False), "re-noising": (1.0, True)}
+        kinds |= {f"re-noising, shift {shift:g}": (shift, True) for shift in shifts}
         return [
             self.sample(
                 sampler, Candidate(f"{name}, guidance {weight:g}", few_step_scheduler(steps, *kind), steps, weight)

@@ -15,6 +15,7 @@ from workflows.stages.job import Job
 from workflows.stages.pipelines import trained_transformer, write_pipeline
 from workflows.stages.training import Training
 from workflows.training.checkpoints import Checkpoint
+from workflows.training.rivals import RivalClips
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -36,7 +37,8 @@ def _train(job: Job) -> dict[str, int]:
         sigmas = schedule(evaluation.teacher_steps, stage.shift)
         return euler_path(teacher.denoiser, batch, sigmas, training.negative, evaluation.teacher_guidance[0])[1]
 
-    method = Finetune(stage, teacher.denoiser, training.no_caption, head)
+    rivals = RivalClips(job.store, training.latent_scale, stage.rival_clips) if stage.rival_clips else None
+    method = Finetune(stage, teacher.denoiser, training.no_caption, head, rivals)
     return training.run(method, {"teacher": cast.trainee(teacher, head, stage.optimizer)}, sample)
 
 

@@ -38,6 +38,7 @@ class Training:
         """`name` is the stage's folder, and `start` the pipeline that its roles start from."""
         self.job, self.stage, self.folder, self.start = job, stage, job.run / name, job.run / start
         self.probe: precision.Probe | None = None
+        self.latent_scale = job.family.latent_scale(self.start)
         config, world = job.config, job.world
         if len(job.store) < stage.global_batch and world.is_main:
             log.warning("%d clip(s) for a batch of %d: clips repeat within it.", len(job.store), stage.global_batch)
@@ -60,13 +61,12 @@ class Training:
 
     def run(self, method: Method, trainees: dict[str, Trainee], sample: Callable[[Batch], Tensor]) -> dict[str, int]:
         job, config = self.job, self.job.config
-        scale = job.family.latent_scale(self.start)
         return Loop(
             folder=self.folder,
             steps=self.stage.steps,
             method=method,
             trainees=trainees,
-            batches=Batches(job.store, scale, self.stage, config.seed, self.folder.name, job.world),
+            batches=Batches(job.store, self.latent_scale, self.stage, config.seed, self.folder.name, job.world),
             checkpoint=config.checkpoint,
             tracker=job.tracker,
             world=job.world,

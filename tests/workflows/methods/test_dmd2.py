@@ -108,6 +108,23 @@ def test_the_rollout_stops_at_a_random_step_and_the_critic_reuses_its_sample():
     assert lengths == {1, 2, 3, 4}
 
 
+@pytest.mark.parametrize(("limited", "lowest"), [(True, [0.9375, 0.8333, 0.625, 0.02]), (False, [0.02] * 4)])
+@pytest.mark.parametrize("loss", ["student_loss", "critic_loss"])
+def test_a_step_is_scored_from_the_next_steps_sigma_up(loss, limited, lowest):
+    student, seen = Gaussian(0.0, 1.0), {}
+
+    def critic(noisy, sigma, texts):
+        seen[student.calls] = sigma
+        return noisy
+
+    config = replace(CONFIG, student_steps=4, schedule_shift=5.0, score_shift=2.0, score_from_next_step=limited)
+    for step in range(1, 12):
+        student.calls = 0
+        getattr(DMD2(config, student, Gaussian(1.0, 1.0), critic, TEXT), loss)(batch(step, 500, 1))
+    assert [seen[calls].min().item() for calls in (1, 2, 3, 4)] == pytest.approx(lowest, abs=0.01)
+    assert [sigma.max().item() for sigma in seen.values()] == pytest.approx([config.sigma_max] * 4)
+
+
 def test_only_the_last_call_of_a_rollout_carries_a_gradient():
     recording = []
     few_step(lambda x, *_: recording.append(torch.is_grad_enabled()) or x, batch(1), schedule(3, 1.0))

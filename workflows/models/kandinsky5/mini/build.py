@@ -27,6 +27,6 @@ def build_mini(folder: Path, size: MiniSize, footage: Tensor) -> None:
             tokenizer=processor,
             text_encoder_2=clip,
             tokenizer_2=clip_tokenizer,
-            scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0),
+            scheduler=FlowMatchEulerDiscreteScheduler(shift=10.0),
         )
     pipeline.save_pretrained(str(folder))

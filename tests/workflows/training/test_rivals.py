@@ -1,0 +1,46 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from workflows.methods.draws import Draws
+from workflows.methods.method import Batch
+from workflows.training.rivals import RivalClips
+
+SCALE = 0.5
+
+
+class Numbered:
+    """Each row's latent is its number."""
+
+    captions = "abbbbc"
+
+    def __len__(self):
+        return len(self.captions)
+
+    def __getitem__(self, row):
+        return SimpleNamespace(latent=torch.full((1, 1, 1, 1), float(row)))
+
+
+def rivals_of(row, count, dropped=False, samples=(0,)):
+    size = len(samples)
+    batch = Batch(["x"] * size, torch.zeros(size, 1), [], Draws(0, "test", 1, tuple(samples)), (row,) * size)
+    found = RivalClips(Numbered(), SCALE, count)(batch, [dropped] * size)
+    return [tuple(sorted(latent.item() / SCALE for latent in each)) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("row", "dropped", "expected"), [(0, False, ()), (2, False, (1, 3, 4)), (0, True, (1, 2, 3, 4, 5))]
+)
+def test_rivals_share_the_caption_unless_it_is_dropped(row, dropped, expected):
+    assert rivals_of(row, 9, dropped) == [expected]
+
+
+def test_every_subset_is_equally_likely():
+    counts = Counter(rivals_of(2, 2, samples=range(1500)))
+    assert counts == pytest.approx({(1, 3): 500, (1, 4): 500, (3, 4): 500}, abs=60)
+
+
+def test_the_split_of_a_batch_does_not_change_them():
+    assert rivals_of(2, 1, samples=range(8))[4:] == rivals_of(2, 1, samples=range(4, 8))
