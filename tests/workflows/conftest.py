@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 
 import pytest
@@ -31,3 +32,12 @@ def finished_run(tiny_base, tmp_path_factory):
 @pytest.fixture
 def copied_run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """Children of a server that has done the imports. Python starts only one, so all that fork share this list."""
+    context = multiprocessing.get_context("forkserver")
+    tests = ["tests.workflows.test_resume", "tests.workflows.datasets.test_preprocess"]
+    context.set_forkserver_preload(["workflows.execute", "workflows.models.kandinsky5.family", *tests])
+    return context

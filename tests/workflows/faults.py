@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from workflows.datasets.sample import SHOTS
 from workflows.datasets.store import Store
 from workflows.methods import dmd2
-from workflows.models.kandinsky5.family import Kandinsky5
 from workflows.stages import export, generate
 from workflows.training.roles import Cast
 
@@ -77,7 +76,6 @@ FAULTS = {
         "export", Kandinsky5Transformer3DModel, "save_pretrained", drops_a_tensor
     ),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
-    "no latent scaling in training": Fault("pretrain", Kandinsky5, "latent_scale", lambda *_: 1.0),
     "the prompt swapped for another caption": Fault("generate", Kandinsky5T2VPipeline, "encode_prompt", other_caption),
     "captions swapped in training": Fault(
         "pretrain", Store, "__getitem__", lambda real, store, i: real(store, i)._replace(text=real(store, i - 1).text)

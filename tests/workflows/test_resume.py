@@ -1,10 +1,10 @@
 """Stopping, killing and resuming. Each run ends on the student of one that was left alone, bit for bit."""
 
-import multiprocessing
 import os
 import random
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ import torch
 from tests.workflows import tiny
 from workflows import records
 from workflows.methods.dmd2 import DMD2
+from workflows.preflight import machine
 from workflows.training.tracking import read_metrics
 
 LONGER = ("stage1.steps=12", "stage2.steps=12", "checkpoint.every=3", "method.gan_weight=0.1", "resume=true")
@@ -29,16 +30,9 @@ MOMENTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def processes():
-    """Forked from a server that has done the imports, which are most of the cost of a tiny run."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["workflows.execute", "workflows.models.kandinsky5.family", __name__])
-    return context
-
-
 def work(base, root):
-    raise SystemExit(tiny.run("e2e", base, root, *LONGER).status)
+    with mock.patch.object(machine, "check"):  # Its memory estimate takes longer than the run, and has its own tests.
+        raise SystemExit(tiny.run("e2e", base, root, *LONGER).status)
 
 
 def run_until(processes, base, root, pattern, then=None, delay=0.0):

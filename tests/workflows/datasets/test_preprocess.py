@@ -1,7 +1,6 @@
 import errno
 import json
 import logging
-import multiprocessing
 import os
 import signal
 import sys
@@ -281,14 +280,6 @@ def test_a_full_disk_is_named_and_loses_no_work(raw, out, monkeypatch):
             run(raw, out)
     assert run(raw, out)[1].opened == []
     assert_as_if_fresh(raw, out)
-
-
-@pytest.fixture(scope="module")
-def processes():
-    """Children of one server that has imported torch, so that each starts in milliseconds."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    return context
 
 
 def exit_codes(context, target, *calls):
