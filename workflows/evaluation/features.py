@@ -1,5 +1,6 @@
 """Measures on a pretrained image model's features, for real models, where nearness to a training clip means little."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from workflows.errors import Refusal
 from workflows.evaluation.measures import Video
 from workflows.models import hub
+
+log = logging.getLogger(__name__)
 
 FRAMES = 16
 # Of a Gaussian kernel on unit vectors: frames of one scene lie about 0.3 to 0.7 apart, unrelated ones about 1.4.
@@ -45,8 +48,9 @@ def _within_reach(name: str) -> str:
         return name
     try:
         hub.download_small(name, "config.json")
-    except Exception:
+    except Exception as error:
         if config := hub.cached(name, "config.json"):
+            log.warning("The hub does not serve %s (%s), so its cached copy is used.", name, type(error).__name__)
             return str(config.parent)
         raise
     return name
