@@ -1,10 +1,15 @@
 PYTHON ?= python3
 SCALE ?= nightly
 ARGS ?=
+CONSTRAINTS ?= .ci/constraints/newest.txt
+EXTRAS := dev
+ifneq ($(findstring newest,$(CONSTRAINTS)),)
+EXTRAS := dev,peers
+endif
 BIN := .venv/bin
 RECIPE := +recipe=kandinsky5
 
-.PHONY: e2e nightly test test-cuda lint bench studies install
+.PHONY: e2e nightly test test-quick test-cuda lint bench studies install constraints
 
 e2e: install
 	$(BIN)/python -m workflows.e2e $(RECIPE) $(ARGS)
@@ -16,7 +21,10 @@ nightly: install
 	  $(BIN)/python -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick: install
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-cuda needs an NVIDIA GPU")'
@@ -41,8 +49,14 @@ studies: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distillgate needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.[$(EXTRAS)]'
 	touch $@
+
+# Needs uv. Pins that still fit are kept, unless ARGS=--upgrade.
+COMPILE := uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate
+constraints:
+	$(COMPILE) $(ARGS) --output-file .ci/constraints/newest.txt --extra peers
+	$(COMPILE) $(ARGS) --output-file .ci/constraints/oldest.txt --constraint .ci/constraints/floors.in

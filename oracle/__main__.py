@@ -1,4 +1,4 @@
-"""`python -m oracle check | calibrate`. Exit status: 0 passed, 1 judged bad, 2 refused."""
+"""`python -m oracle check | calibrate`. Exit status: 0 passed, 1 judged bad, 2 refused, 3 broke."""
 
 import argparse
 import gc
@@ -7,12 +7,14 @@ import json
 import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
 import oracle
 from oracle.errors import OracleError
+from oracle.files import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,45 +22,49 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except (OracleError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return 2
+    except Exception:  # Python would exit 1, which means that the clip was judged bad.
+        say(f"{traceback.format_exc()}error: the oracle broke, and judged nothing.", sys.stderr)
+        return 3
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    _refuse_bad_outputs([arguments.report, arguments.junit], arguments.clip, arguments.reference)
+    clip, golden, junit, page = arguments.clip, arguments.reference, arguments.junit, arguments.report
+    inputs = [clip, *([golden, golden.with_suffix(".json")] if golden and golden.name else [])]
+    _refuse_bad_output(junit, inputs)
+    # However this ends, even by a kill, an older green report must not outlive it.
+    if junit:
+        oracle.report.write_junit_error(junit, "check", "The check did not finish.")
+    _refuse_bad_output(page, [*inputs, *filter(None, [junit])])
     try:
-        result = oracle.check(
-            arguments.clip, arguments.reference, frames=arguments.frames, size=arguments.size, fps=arguments.fps
-        )
-    except OracleError as error:  # an older, green report must not outlive a refusal
-        if arguments.report:
-            oracle.report.write_html(None, arguments.report, sections=[oracle.report.Text("Refused", [str(error)])])
-        if arguments.junit:
-            oracle.report.write_junit_error(arguments.junit, "check", str(error))
+        if page:
+            page.unlink(missing_ok=True)
+        result = oracle.check(clip, golden, frames=arguments.frames, size=arguments.size, fps=arguments.fps)
+        say(json.dumps(result.to_dict(), indent=2, allow_nan=False) if arguments.json else result.table())
+        if page:
+            oracle.report.write_html(result, page, title=result.clip.name, caption=arguments.caption)
+    except Exception as error:
+        if junit:
+            oracle.report.write_junit_error(junit, "check", str(error))
+        if page and isinstance(error, OracleError):
+            oracle.report.write_html(None, page, sections=[oracle.report.Text("Refused", [str(error)])])
         raise
-    print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if arguments.json else result.table())
-    if arguments.report:
-        oracle.report.write_html(result, arguments.report, title=result.clip.name, caption=arguments.caption)
-    if arguments.junit:
-        oracle.report.write_junit(result, arguments.junit)
+    if junit:
+        oracle.report.write_junit(result, junit)
     return 0 if result.passed else 1
 
 
 def _calibrate(arguments: argparse.Namespace) -> int:
-    print(f"Calibrating {arguments.golden} on harmless and defective copies of it.", file=sys.stderr)
-    print(oracle.calibrate(arguments.golden, arguments.good, arguments.bad).table())
-    print(f"Wrote {arguments.golden.with_suffix('.json')}")
+    say(f"Calibrating {arguments.golden} on harmless and defective copies of it.", sys.stderr)
+    say(oracle.calibrate(arguments.golden, arguments.good, arguments.bad).table())
+    say(f"Wrote {arguments.golden.with_suffix('.json')}")
     return 0
 
 
-def _refuse_bad_outputs(outputs: list[Path | None], clip: Path, golden: Path | None) -> None:
-    taken = [clip.resolve()]
-    if golden and golden.name:
-        taken += [golden.resolve(), golden.with_suffix(".json").resolve()]
-    for output in filter(None, outputs):
-        if output.resolve() in taken or (output.exists() and not output.is_file()):
-            raise OracleError(f"A report cannot go to {output}: it is an input, the other report or no plain file.")
-        taken.append(output.resolve())
+def _refuse_bad_output(output: Path | None, taken: list[Path]) -> None:
+    if output and (output.resolve() in map(Path.resolve, taken) or (output.exists() and not output.is_file())):
+        raise OracleError(f"A report cannot go to {output}: it is an input, the other report or no plain file.")
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -76,9 +82,9 @@ def _rate(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m oracle",
-        description="A snapshot test for generated video.",
-        epilog="Exit status: 0 passed, 1 judged bad, 2 refused.",
+        prog="oracle",
+        description="A snapshot test for generated video. Example: python -m oracle check a.mp4 --reference b.mp4",
+        epilog="Exit status: 0 passed, 1 judged bad, 2 refused, 3 broke.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check = commands.add_parser("check", help="judge a clip, against a golden if one is given")
@@ -100,18 +106,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _start_lean() -> None:
-    """Settings for a process that only judges, which a library could not impose. They halve its start."""
+def run(argv: Sequence[str] | None = None) -> int:
+    """`main`, with settings for a process that only judges, which a library could not impose. They halve its start."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load SciPy's BLAS, which no kernel uses
     gc.set_threshold(500_000)  # importing numba makes many objects and no garbage
     sys.setswitchinterval(2e-4)  # lets the decoders run meanwhile
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file name may not fit the terminal's encoding
+    status = main(argv)
+    gc.freeze()  # nothing needs collecting on the way out
+    return status
 
 
 if __name__ == "__main__":
-    _start_lean()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file name may not fit the terminal's encoding
-    status = main()
-    gc.freeze()  # nothing needs collecting on the way out
-    sys.exit(status)
+    sys.exit(run())

@@ -1,10 +1,12 @@
-"""Writing a file so that a reader sees the old one or the new one, never half of either."""
+"""Writing that survives trouble: a file appears whole or not at all, and a lost reader changes no verdict."""
 
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 StrPath = str | os.PathLike[str]
 
@@ -28,3 +30,11 @@ def write_text(path: StrPath, text: str) -> None:
     """Write UTF-8 atomically. A file name that is not valid Unicode appears escaped."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """`print`, at once. When the stream takes no more, as after `| head`, the rest is dropped."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:  # Python flushes again on the way out, and would then exit 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())

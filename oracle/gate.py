@@ -138,7 +138,10 @@ def _limits(golden: Path | None) -> tuple[dict[str, float], list[str]]:
     if golden is None:
         return DEFAULT_LIMITS, ["Judged without a golden: this finds broken video, not a wrong or worse one."]
     if calibrated := sidecar.read(golden):
-        return calibrated.limits, [f"Calibrated limits from the sidecar {sidecar.sidecar_path(golden).name}."]
+        notes = [f"Calibrated limits from the sidecar {sidecar.sidecar_path(golden).name}."]
+        if lacking := ", ".join(sorted(DEFAULT_LIMITS.keys() - calibrated.limits.keys())):
+            notes.append(f"Skipped, as it has no limit for them: {lacking}. `python -m oracle calibrate` adds them.")
+        return calibrated.limits, notes
     return DEFAULT_LIMITS, [
         "The golden has no sidecar, so FastVideo's limits apply to the core checks and wide defaults to the others. "
         f"`python -m oracle calibrate {golden}` fits them to it."

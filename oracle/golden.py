@@ -26,7 +26,6 @@ class Golden:
     path: Path
     geometry: Geometry
     provenance: dict[str, Any] | None
-    calibrated: bool
 
 
 def load_golden(path: StrPath) -> Golden:
@@ -35,13 +34,13 @@ def load_golden(path: StrPath) -> Golden:
     geometry = probe_golden(path)
     calibrated = sidecar.read(path)
     if calibrated:  # its hash shows that this is the video that calibration accepted
-        return Golden(path, geometry, calibrated.provenance, True)
+        return Golden(path, geometry, calibrated.provenance)
     from oracle.measure import measure
 
     measured = measure(golden_frames(path), None, geometry.frames)
     if fault := judge.golden_fault(measured):
         raise unusable(f"{path} proves nothing, as {fault}.")
-    return Golden(path, geometry, None, False)
+    return Golden(path, geometry, None)
 
 
 def record(

@@ -22,7 +22,7 @@ def against_golden(measured: Measurement, limits: Mapping[str, float]) -> list[C
         _floor("luma_std", measured.curve("luma_std"), flatness, _SOLID),
         _temporal_diff(measured, limits["pause"]),
         Check("ms_ssim", mean >= floor, mean, floor, int(scores.argmin()), detail=unlike, is_floor=True, curve=scores),
-        *(_ceiling(measured, c.name, limits[c.name], c.fault) for c in COMPARISONS if c.name in measured.peaks),
+        *(_ceiling(measured, c.name, limits.get(c.name), c.fault) for c in COMPARISONS if c.name in measured.peaks),
     ]
 
 
@@ -83,7 +83,9 @@ def _floor(name: str, values: np.ndarray, floors: np.ndarray, fault: str, first:
     return Check(name, value >= floor, value, floor, frame, None, detail, True, values, floors)
 
 
-def _ceiling(measured: Measurement, name: str, limit: float, fault: str) -> Check:
+def _ceiling(measured: Measurement, name: str, limit: float | None, fault: str) -> Check:
+    if limit is None:
+        return Check(name, True, detail="the sidecar has no limit for it")
     value, frame, region = measured.peaks[name]
     return Check(
         name, value <= limit, value, limit, frame, region, "" if value <= limit else fault, curve=measured.curve(name)

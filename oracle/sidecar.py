@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oracle.checks import DEFAULT_LIMITS
+from oracle.checks import COMPARISONS, DEFAULT_LIMITS
 from oracle.errors import OracleError
 from oracle.files import write_text
 
@@ -57,7 +57,8 @@ def read(golden: Path) -> Sidecar | None:
     limits, provenance, calibration = data.get("limits"), data.get("provenance"), data.get("calibration", {})
     if not (isinstance(limits, dict) and isinstance(provenance, dict | None) and isinstance(calibration, dict)):
         raise OracleError(f"In {path}, `limits`, `provenance` and `calibration` must be objects. {again}")
-    if odd := limits.keys() ^ DEFAULT_LIMITS.keys():
+    # A sidecar may be older than a comparison, which is then skipped. The core limits have always been there.
+    if odd := (limits.keys() ^ DEFAULT_LIMITS.keys()) - {check.name for check in COMPARISONS}:
         raise OracleError(f"{path} has missing or unknown limits: {', '.join(sorted(odd))}. {again}")
     for name, limit in limits.items():
         if type(limit) not in (int, float) or not 0 <= limit < math.inf:

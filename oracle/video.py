@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -28,6 +29,8 @@ MAX_FRAMES = 20_000
 # Self-contained formats only: FFmpeg would also render a text file as video, or follow a playlist to other files.
 _FORMATS = "mov,matroska,gif,avi,apng,flv,ivf,mpegts,nut,ogg,yuv4mpegpipe"
 _BT709 = 1
+# PyAV 18 fails on a tag that is not UTF-8 unless it is told this. PyAV 19 does not, and has no such argument.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ def _open(path: StrPath) -> Iterator[tuple[InputContainer, VideoStream]]:
         file.seek(0)
         try:
             options = {"format_whitelist": _FORMATS}
-            with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+            with av.open(file, "r", container_options=options, **ANY_TAGS) as container:
                 streams = [
                     s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition
                 ]

@@ -1,4 +1,4 @@
-# Later wins: this file, the recipe, the scale, environment variables, the command line.
+# Later wins: this file, the recipe, the scale, what a root remembers, environment variables, the command line.
 defaults:
   - _self_
 
@@ -7,7 +7,7 @@ seed: 0
 resume: false
 device: auto
 
-data: {raw_dir: null, preprocessed_dir: null}
+data: {raw_dir: null, preprocessed_dir: null, encoding: null}
 offload: {components: [], exclude_modules: [], level: block, blocks_per_group: 1, to: cpu}
 export: {weights: ema, checkpoint: null}
 validation: {every: 0}

@@ -1,4 +1,4 @@
-"""python -m workflows.collect_env: describe this machine for a bug report, with secrets left out."""
+"""Describe this machine for a bug report, with secrets left out."""
 
 import argparse
 import importlib.metadata
@@ -26,7 +26,6 @@ PACKAGES = re.compile(
     r"|huggingface|nvidia|cuda|flash|sageatt|fastvideo|^av$",
     re.IGNORECASE,
 )
-CPU_FEATURES = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "sve", "bf16")
 HEAD_DIM = 64  # Kandinsky 5's
 
 
@@ -38,77 +37,34 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _output(*command: str) -> str | None:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20, check=True)
-    except FileNotFoundError:
-        return None
-    except (OSError, subprocess.SubprocessError) as error:
-        return f"failed: {error}"
-    return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout).rstrip() or None
-
-
-def _first_line(*command: str) -> str | None:
-    return (_output(*command) or "").partition("\n")[0] or None
-
-
-def _cpu() -> str:
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else ""
-    model = re.search(r"model name\s*: (.+)", text)
-    features = [feature for feature in CPU_FEATURES if feature in text.split()]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ", ".join([model[1] if model else platform.machine(), f"{cores} usable cores", *features])
-
-
-def _os() -> str:
-    try:
-        return f"{platform.freedesktop_os_release()['PRETTY_NAME']} ({platform.machine()})"
-    except OSError:
-        return platform.platform()
+def _output(*command: str) -> list[str]:
+    done = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True, timeout=20)
+    return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout).splitlines() if done else []
 
 
 def host() -> dict[str, Any]:
     import psutil
 
-    return {
-        "os": _os(),
-        "libc_version": " ".join(platform.libc_ver()).strip() or None,
-        **{f"{tool}_version": _first_line(tool, "--version") for tool in ("gcc", "clang", "cmake")},
-        "python_version": platform.python_version(),
-        "python_platform": platform.platform(),
-        "cpu_info": _cpu(),
-        "memory": f"{psutil.virtual_memory().total / 2**30:.1f} GiB",
-        "free_disk": f"{shutil.disk_usage('.').free / 2**30:.1f} GiB",
-    }
+    sizes = {"memory": psutil.virtual_memory().total, "free_disk": shutil.disk_usage(".").free}
+    python = {"python_version": platform.python_version(), "python_platform": platform.platform()}
+    return python | {name: f"{count / 2**30:.1f} GiB" for name, count in sizes.items()}
 
 
 def torch_build() -> dict[str, Any]:
-    import torch
+    from torch.utils.collect_env import get_env_info
 
-    return {
-        "torch_version": str(torch.__version__),
-        "is_debug_build": torch.version.debug,
-        "cuda_compiled_version": torch.version.cuda,
-        "hip_compiled_version": torch.version.hip,
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-        "caching_allocator_config": os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
-    }
+    # `software` lists the packages, without the addresses that they were installed from.
+    found = {key: value for key, value in get_env_info()._asdict().items() if not key.endswith("_packages")}
+    return {key: value.splitlines() if "\n" in str(value) else value for key, value in found.items()}
 
 
 def gpus() -> dict[str, Any]:
     import torch
 
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    toolkit = re.search(r"release [\d.]+, V([\d.]+)", _output("nvcc", "--version") or "")
     return {
-        "is_cuda_available": torch.cuda.is_available(),
         "nvidia_gpu_models": [f"{c.name}, sm_{c.major}{c.minor}, {c.total_memory / 2**30:.1f} GiB" for c in cards],
-        "nvidia_driver_version": _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
-        "cuda_runtime_version": toolkit[1] if toolkit else None,
-        "cuda_module_loading": os.environ.get("CUDA_MODULE_LOADING"),
-        "cudnn_version": torch.backends.cudnn.version() if cards else None,
-        "gpu_topo": (_output("nvidia-smi", "topo", "-m") or "").splitlines(),
+        "gpu_topo": _output("nvidia-smi", "topo", "-m"),
     }
 
 
@@ -127,7 +83,7 @@ def software() -> dict[str, Any]:
     describe = ("git", "-C", str(checkout), "--no-optional-locks", "rev-parse", "--short", "HEAD")
     return {
         "distillgate_version": installed.get("distillgate"),
-        "distillgate_commit": _first_line(*describe) if (checkout / ".git").exists() else None,
+        "distillgate_commit": "".join(_output(*describe)) if (checkout / ".git").exists() else None,
         "pip_version": installed.get("pip"),
         "pip_packages": sorted(f"{name}=={version}" for name, version in installed.items() if PACKAGES.search(name)),
         "env_vars": [f"{name}={value}" for name, value in variables(os.environ).items()],
@@ -166,10 +122,7 @@ def render(report: dict[str, dict[str, Any]]) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m workflows.collect_env",
-        description="Describe this machine for a bug report, with secrets left out.",
-    )
+    parser = argparse.ArgumentParser(prog="python -m workflows.collect_env", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     as_json = parser.parse_args(argv).json
     report = collect()

@@ -1,10 +1,6 @@
 """Stage 2: distil the teacher into a few-step student with DMD2."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("distill",)
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("distill", __doc__))

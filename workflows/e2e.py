@@ -1,10 +1,6 @@
 """The whole chain: clips in, a judged few-step student out."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("base", "preprocess", "pretrain", "distill", "export", "generate", "evaluate")
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES, judged=True))
+    raise SystemExit(main("e2e", __doc__))

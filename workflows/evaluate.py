@@ -1,10 +1,6 @@
 """Compare the teacher, the few-step teacher and the student."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("evaluate",)
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("evaluate", __doc__))

@@ -1,10 +1,6 @@
 """Export a stage-2 checkpoint as a diffusers pipeline."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("export",)
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("export", __doc__))

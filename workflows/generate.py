@@ -1,10 +1,6 @@
 """Sample the exported student."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("generate",)
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("generate", __doc__))

@@ -1,10 +1,6 @@
 """Encode a folder of clips and captions as Parquet."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("base", "preprocess")
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("preprocess", __doc__))

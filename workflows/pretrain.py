@@ -1,10 +1,6 @@
 """Stage 1: train the teacher by flow matching, and export it."""
 
-import sys
-
-from workflows.cli import main
-
-STAGES = ("base", "pretrain")
+from workflows.driver.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, STAGES))
+    raise SystemExit(main("pretrain", __doc__))

@@ -1,13 +1,14 @@
-"""python -m workflows.trace_diff A.jsonl B.jsonl: name the first layer and step at which two traces diverge."""
+"""Name the first layer and denoising step at which two activation traces diverge."""
 
 import argparse
 import math
 import sys
 from pathlib import Path
 
+from oracle.files import say
 from workflows.debug.divergence import Tolerance, compare
 from workflows.debug.trace_file import read
-from workflows.errors import Refusal
+from workflows.driver.cli import guarded
 
 
 def _tolerance(text: str) -> float:
@@ -20,23 +21,20 @@ def _tolerance(text: str) -> float:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m workflows.trace_diff",
-        description="Name the first layer and denoising step at which two activation traces diverge.",
-        epilog="Exit status: 0 the same, 1 diverged, 2 bad input.",
-    )
+    statuses = "Exit status: 0 the same, 1 diverged, 2 bad input, 3 broke."
+    parser = argparse.ArgumentParser(prog="python -m workflows.trace_diff", description=__doc__, epilog=statuses)
     parser.add_argument("a", type=Path, metavar="A.jsonl", help="a trace made with DISTILLGATE_TRACE_ACTIVATIONS=1")
     parser.add_argument("b", type=Path, metavar="B.jsonl", help="the trace to compare with it")
     parser.add_argument("--rtol", type=_tolerance, default=1e-5, help="relative tolerance (default: %(default)s)")
     parser.add_argument("--atol", type=_tolerance, default=0.0, help="absolute tolerance (default: %(default)s)")
     arguments = parser.parse_args(argv)
-    try:
+
+    def work() -> int:
         outcome = compare(read(arguments.a), read(arguments.b), Tolerance(arguments.rtol, arguments.atol))
-    except Refusal as refusal:
-        print(refusal, file=sys.stderr)
-        return refusal.exit_status
-    print("\n".join(outcome.lines))
-    return int(outcome.diverged)
+        say("\n".join(outcome.lines))
+        return int(outcome.diverged)
+
+    return guarded(work)
 
 
 if __name__ == "__main__":

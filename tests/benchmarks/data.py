@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import diffusers
@@ -21,31 +21,38 @@ import transformers
 from skimage import data
 
 from oracle.video import write_video
-from workflows.config.schema import MiniSize
+from workflows.core.config.schema import MiniSize
+from workflows.core.geometry import Geometry
 from workflows.datasets.clips import load_clip
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
 from workflows.datasets.sample import stock_footage
+from workflows.datasets.schema import LATENT
+from workflows.datasets.shards import Columns
 from workflows.datasets.store import Store
-from workflows.geometry import Geometry
 from workflows.models.kandinsky5.family import FAMILY
-from workflows.models.protocol import Loading
+from workflows.models.kandinsky5.outline import TEXT
+from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
 
 SIZES = (100, 1000)
 GEOMETRY = Geometry(height=32, width=48, num_frames=5, fps=12)
+COLUMNS = Columns((LATENT,), (TEXT,))
 CPU = torch.device("cpu")
 MOST_TIME_PER_CLIP, MOST_MEMORY, LEAST_CACHE_GAIN = 1.5, 1.1, 20
 
 
 class MiniEncoders:
     video_key = text_key = "mini"
+    columns = COLUMNS
 
     def __init__(self, pipeline):
         self.pipeline = pipeline
 
+    @contextmanager
     def video(self):
-        return FAMILY.video_encoder(self.pipeline, self._loading())
+        with FAMILY.video_encoder(self.pipeline, self._loading()) as encode:
+            yield lambda pixels: {LATENT: encode(pixels)}
 
     def text(self):
         return FAMILY.text_encoder(self.pipeline, self._loading())
@@ -56,12 +63,13 @@ class MiniEncoders:
 
 class LargeRows:
     video_key = text_key = "large"
+    columns = COLUMNS
 
     def video(self):
-        return nullcontext(lambda pixels: torch.rand(16, 3, 48, 48))
+        return nullcontext(lambda pixels: {LATENT: torch.rand(16, 3, 48, 48)})
 
     def text(self):
-        return nullcontext(lambda caption: torch.rand(32, 448))
+        return nullcontext(lambda caption: {TEXT: torch.rand(32, 448)})
 
 
 def write_datasets(folder):
@@ -84,13 +92,13 @@ def run_preprocess(manifest, out, encoders):
 
 
 def read_shuffled(out):
-    store = Store(out)
+    store = Store(out, [TEXT])
     for index in np.random.default_rng(0).permutation(len(store)):
         store[index]
 
 
 def read_four_rows(out):
-    store = Store(out)
+    store = Store(out, [TEXT])
     began = time.process_time()
     for index in range(4000):
         store[index % 4]

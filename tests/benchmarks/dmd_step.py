@@ -17,13 +17,15 @@ import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler, Kandinsky5T2VPipeline
 
 from tests.workflows import rig
+from workflows.core.config.compose import with_settings
 from workflows.methods.draws import Draws
 from workflows.methods.flow import schedule, shifted
 from workflows.models import source
-from workflows.models.kandinsky5.pipeline import COMPONENTS, KandinskySampler
-from workflows.models.kandinsky5.text import unpack
+from workflows.models.kandinsky5.denoiser import unpack
+from workflows.models.kandinsky5.outline import COMPONENTS, TEXT
+from workflows.models.kandinsky5.pipeline import KandinskySampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.runtime.tuning import tune
+from workflows.runtime.process import tune
 
 CYCLE = 5
 SETTINGS = (
@@ -37,7 +39,7 @@ class PlainLoop:
     """The stock attention processor, a whole rollout for each role, two teacher calls and torch's default AdamW."""
 
     def __init__(self, roles, architecture):
-        self.config, self.device, self.dtype = roles.config, roles.world.device, roles.cast.dtype
+        self.config, self.device, self.dtype = roles.config, roles.world.device, roles.cast.loading.dtype
         self.student, self.critic, self.teacher = (
             rig.random_transformer(architecture, dtype).to(self.device)
             for dtype in (torch.float32, torch.float32, self.dtype)
@@ -51,7 +53,7 @@ class PlainLoop:
             if self.config.model.activation_checkpointing:
                 model.enable_gradient_checkpointing()
         self.average = [weight.detach().clone() for weight in self.student.parameters()]
-        self.text, self.negative = roles.rows[0].text.to(self.device), roles.negative
+        self.text, self.negative = roles.rows[0].condition[TEXT].to(self.device), roles.negative[TEXT]
         self.shape, self.grid = (1, *roles.shapes.latent), roles.shapes.token_grid
         self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(
             None, self.config.video.height, self.config.video.width
@@ -133,7 +135,7 @@ def clock(device):
 def race(config, architecture, cycles):
     """The first cycle is a warm-up. Our loop hands over after each step, through its validation callback."""
     timed = range(CYCLE + 1, CYCLE * (cycles + 1) + 1)
-    config.stage2.steps, config.seed = timed[-1], fair_seed(timed, config.method.student_steps)
+    config = with_settings(config, {"stage2.steps": timed[-1], "seed": fair_seed(timed, config.method.student_steps)})
     roles, seconds, passes = rig.Rig(config, architecture), Counter(), Counter()
     plain, last = PlainLoop(roles, architecture), 0.0
 
@@ -169,12 +171,12 @@ def sampling(plain):
     config = plain.config
     pipeline = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS) | {"transformer": plain.teacher})
     pipeline.set_progress_bar_config(disable=True)
-    sampler = KandinskySampler(pipeline, config.video)
+    sampler = KandinskySampler(pipeline)
 
     def seconds(scheduler, steps, guidance, repeats):
         sampler.scheduler, started = scheduler, clock(config.device)
         for _ in range(repeats):
-            sampler(plain.text, plain.negative, steps, guidance, lambda _: None)
+            sampler({TEXT: plain.text}, {TEXT: plain.negative}, config.video, steps, guidance)
         return (clock(config.device) - started) / repeats
 
     steps = config.method.student_steps
@@ -190,9 +192,8 @@ def main():
     parser.add_argument("--cycles", type=int, default=12)
     arguments = parser.parse_intermixed_args()
     config = rig.configure(*SETTINGS, *arguments.overrides)
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    tune(torch.device(config.device), config.model.dtype)
+    tune(torch.device(config.device), config.model.dtype, threads=1)
     print(f"{config.video}, {config.model.dtype} on {config.device}, {arguments.cycles} cycles of {CYCLE} steps")
     sampling(race(config, source.architecture(config), arguments.cycles))
 

@@ -13,21 +13,18 @@ from pathlib import Path
 
 from tests.workflows import tiny
 from tests.workflows.faults import FAULTS
-from workflows.plan import Plan
 
 JOB = ("+recipe=kandinsky5", "scale=mini", "resume=true")
 UNWATCHED = ("wandb.mode=disabled", "validation.every=0", "evaluation.enabled=false")
 
 
 def attempt(finished, fault):
-    config = Plan.load(Path(finished)).config
-    seeds = f"seed={config.seed}", f"generation.seed={config.generation.seed}"
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(shutil.copytree(finished, Path(scratch, "run")))
         if fault:
             fault.reopen(root)
         with fault.inject() if fault else nullcontext():
-            outcome = tiny.call("e2e", [*JOB, *UNWATCHED, *seeds, f"root={root}"], root)
+            outcome = tiny.call("e2e", [*JOB, *UNWATCHED, f"root={root}"], root)
         if outcome.status == 2:
             sys.exit(outcome.err)
         summary = outcome.summary

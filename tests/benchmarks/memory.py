@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.workflows import rig
-from workflows.memory import estimate, size
 from workflows.models import source
 from workflows.runtime.world import World
+from workflows.training.memory.estimate import estimate, size
 
 HERE = (
     *("scale=nightly", "device=cpu", "model.init_from=null", "stage1.steps=1", "stage2.steps=1"),
@@ -53,7 +53,7 @@ def measure(config, architecture, stage):
 
     def work():
         with tempfile.TemporaryDirectory() as folder:
-            roles = rig.Rig(config, architecture, world=World(torch.device("cpu"), 0, ranks))
+            roles = rig.Rig(config, architecture, 512, world=World(torch.device("cpu"), 0, ranks))
             loop = getattr(roles, stage)(folder)
             loop.world, loop.validate, loop._require_finite = World(torch.device("cpu")), stop, lambda *_: None
             try:
@@ -71,7 +71,7 @@ def main():
     for stage, *overrides in MEASURED:
         config = rig.configure(*HERE, *overrides)
         architecture = source.architecture(config)
-        measured, estimated = measure(config, architecture, stage), estimate(config, architecture, stage, 24).peak
+        measured, estimated = measure(config, architecture, stage), estimate(config, architecture, stage).peak
         label = " ".join([stage, *overrides])
         print(f"{label:46} measured {size(measured)}, estimated {size(estimated)} ({estimated / measured - 1:+.1%})")
     for overrides in REAL:

@@ -23,9 +23,10 @@ from oracle.harmless import reencoded
 from oracle.measure import measure
 from oracle.video import iter_frames
 from tests.benchmarks import oracle_peer, oracle_unseen
+from tests.real_clips import REAL_CLIPS
 
 REPO = Path(__file__).resolve().parents[2]
-GOLDENS = [*sorted(REPO.parent.glob("shared/clips/*/*.mp4")), *REPO.glob("data/references/*/mini/video.mp4")]
+GOLDENS = [*sorted(REAL_CLIPS.glob("*/*.mp4") if REAL_CLIPS else ()), *REPO.glob("data/references/*/mini/video.mp4")]
 GROUPS = {
     "known": "defects of the library's kinds",
     "unseen": "defects of other kinds",

@@ -16,9 +16,9 @@ from oracle.threads import worker_count
 from oracle.video import probe, read_video, write_video
 from tests.benchmarks import oracle_peer
 from tests.oracle.clips import pan
+from tests.real_clips import REAL_CLIPS
 
 REPO = Path(__file__).resolve().parents[2]
-REAL_CLIP = REPO.parent / "shared" / "clips" / "videos" / "robot.mp4"
 KERNEL_FRAMES = 24
 
 DECODE_ONLY = """
@@ -77,7 +77,7 @@ def per_frame(function, clip, golden, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--golden", type=Path, help="an MP4; default: a real generation if at hand, else a photograph")
-    source = parser.parse_args().golden or (REAL_CLIP if REAL_CLIP.exists() else None)
+    source = parser.parse_args().golden or (REAL_CLIPS and REAL_CLIPS / "videos" / "robot.mp4")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if source is None:

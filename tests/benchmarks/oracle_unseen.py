@@ -77,20 +77,20 @@ def rolling_bands(golden, levels, rng):
 
 
 DEFECTS = (
-    Defect("fade at the end", "time", fade_out, 0.2),
-    Defect("camera shake", "time", shake, 1.5),
-    Defect("combing", "time", combing, 2),
-    Defect("loop", "time", lambda g, s, rng: retimed(g, lambda t: t % round(len(g) * s)), 0.7),
-    Defect("hue turned", "colour", lambda g, s, rng: chroma(g, np.exp(1j * np.radians(s))), 15),
-    Defect("clipped highlights", "colour", clipped_highlights, 10),
-    Defect("colour fringes", "colour", chroma_shift, 3),
-    Defect("vignette", "place", vignette, 0.2),
-    Defect("zoom", "place", zoom, 0.02),
-    Defect("ripple", "place", ripple, 2),
-    Defect("watermark", "place", watermark, 60),
-    Defect("local blur", "texture", local_blur, 3),
-    Defect("dead pixels", "texture", dead_pixels, 30),
-    Defect("rolling bands", "texture", rolling_bands, 5),
+    Defect("fade at the end", fade_out, 0.2),
+    Defect("camera shake", shake, 1.5),
+    Defect("combing", combing, 2),
+    Defect("loop", lambda g, s, rng: retimed(g, lambda t: t % round(len(g) * s)), 0.7),
+    Defect("hue turned", lambda g, s, rng: chroma(g, np.exp(1j * np.radians(s))), 15),
+    Defect("clipped highlights", clipped_highlights, 10),
+    Defect("colour fringes", chroma_shift, 3),
+    Defect("vignette", vignette, 0.2),
+    Defect("zoom", zoom, 0.02),
+    Defect("ripple", ripple, 2),
+    Defect("watermark", watermark, 60),
+    Defect("local blur", local_blur, 3),
+    Defect("dead pixels", dead_pixels, 30),
+    Defect("rolling bands", rolling_bands, 5),
 )
 
 HARMLESS = {

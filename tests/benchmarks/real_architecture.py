@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 from tests.workflows import rig
-from workflows.memory import estimate, size
 from workflows.models import source
+from workflows.training.memory.estimate import estimate, size
 from workflows.training.trainee import trainable
 
-CAPTION_TOKENS = 24
+CAPTION_TOKENS = 512
 SETTINGS = (
     *("scale=nightly", "device=cpu", "model.lora_rank=16", "stage2.steps=1"),
     *("video.height=128", "video.width=128", "video.num_frames=5"),
@@ -41,7 +41,7 @@ def main():
     # Each B starts at zero, so one that is not zero has been updated.
     updated = [bool(weight.any()) for name, weight in trainable(roles.student.transformer).items() if "lora_B" in name]
     print(f"{sum(updated)} of the student's {len(updated)} adapters moved.")
-    estimated = estimate(config, architecture, "stage2", CAPTION_TOKENS).peak
+    estimated = estimate(config, architecture, "stage2").peak
     print(f"Tensor memory: {size(measured)} measured, {size(estimated)} estimated ({estimated / measured - 1:+.1%}).")
     return 0 if updated and all(updated) else 1
 

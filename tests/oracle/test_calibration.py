@@ -94,7 +94,7 @@ def test_a_stale_sidecar_is_refused_and_its_provenance_not_inherited(own):
     [
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
         (lambda text: text[:200], "not valid JSON"),
-        (lambda text: text.replace('"blur":', '"blurr":'), "blur, blurr"),
+        (lambda text: text.replace('"blur":', '"blurr":'), "unknown limits: blurr"),
         (lambda text: text.replace('"pause": 0.5', '"pause": NaN'), "must be a number"),
         (lambda text: text.replace('"pause": 0.5', '"pause": "0,5"'), "must be a number"),
         (lambda text: "[]", "it is not one"),

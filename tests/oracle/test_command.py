@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -93,3 +94,31 @@ def test_kernels_run_where_no_folder_can_hold_their_cache():
     exec("def double(x): return 2 * x", namespace)  # has no source file, so numba finds no place for it
     with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
         assert kernels._kernel(namespace["double"])(4) == 8
+
+
+def test_a_crash_exits_3_and_leaves_no_green_report(golden, tmp_path, monkeypatch, capsys):
+    junit = tmp_path / "a.xml"
+    assert run("check", golden, "--junit", junit) == 0
+    monkeypatch.setattr(oracle, "check", lambda *_, **__: 1 / 0)
+    assert run("check", golden, "--junit", junit) == 3
+    assert "ZeroDivisionError" in capsys.readouterr().err and 'errors="1"' in junit.read_text()
+
+
+@pytest.mark.parametrize("report", [".", "file/a.html"])
+def test_a_green_junit_file_does_not_survive_an_unwritable_report(golden, tmp_path, report):
+    junit = tmp_path / "a.xml"
+    (tmp_path / "file").touch()
+    assert run("check", golden, "--junit", junit) == 0
+    assert run("check", golden, "--junit", junit, "--report", tmp_path / report) == 2
+    assert 'errors="1"' in junit.read_text()
+
+
+def test_a_closed_stdout_changes_neither_the_verdict_nor_the_junit_file(golden, tmp_path):
+    junit = tmp_path / "a.xml"
+    assert run("check", golden, "--junit", junit) == 0
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "oracle", "check", golden, "--frames", "3", "--junit", junit]
+    status = subprocess.run(command, stdout=writer, cwd=Path(oracle.__file__).parents[1]).returncode
+    os.close(writer)
+    assert (status, 'failures="1"' in junit.read_text()) == (1, True)

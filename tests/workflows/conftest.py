@@ -10,7 +10,7 @@ def tiny_base(tmp_path_factory):
     import torch
 
     from workflows import models
-    from workflows.config.schema import MiniSize
+    from workflows.core.config.schema import MiniSize
     from workflows.datasets.sample import stock_footage
 
     folder = tmp_path_factory.mktemp("pipelines") / "tiny"
@@ -25,8 +25,18 @@ def finished_run(tiny_base, tmp_path_factory):
     from tests.workflows import tiny
 
     root = tmp_path_factory.mktemp("finished") / "run"
-    tiny.succeed("e2e", tiny_base, root)
+    tiny.finish("e2e", tiny_base, root)
     return root
+
+
+@pytest.fixture(scope="session")
+def trained_run(tiny_base, tmp_path_factory):
+    """A run long enough for a student that passes. Read it; change only a copy."""
+    from tests.workflows import tiny
+
+    outcome = tiny.run("e2e", tiny_base, tmp_path_factory.mktemp("trained") / "run", *tiny.TRAINED)
+    assert (outcome.status, outcome.summary["verdict"]) == (0, "pass"), outcome.out + outcome.err
+    return outcome.root
 
 
 @pytest.fixture
@@ -39,5 +49,13 @@ def processes():
     """Children of a server that has done the imports. Python starts only one, so all that fork share this list."""
     context = multiprocessing.get_context("forkserver")
     tests = ["tests.workflows.test_resume", "tests.workflows.datasets.test_preprocess"]
-    context.set_forkserver_preload(["workflows.execute", "workflows.models.kandinsky5.family", *tests])
+    context.set_forkserver_preload(
+        [
+            "workflows.driver.execute",
+            "workflows.driver.preflight.checks",
+            "workflows.stages.train",
+            "workflows.models.kandinsky5.family",
+            *tests,
+        ]
+    )
     return context

@@ -78,7 +78,10 @@ FAULTS = {
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
     "the prompt swapped for another caption": Fault("generate", Kandinsky5T2VPipeline, "encode_prompt", other_caption),
     "captions swapped in training": Fault(
-        "pretrain", Store, "__getitem__", lambda real, store, i: real(store, i)._replace(text=real(store, i - 1).text)
+        "pretrain",
+        Store,
+        "__getitem__",
+        lambda real, store, i: real(store, i)._replace(condition=real(store, i - 1).condition),
     ),
     "swapped colour channels": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[..., ::-1]),
     "two frames out of order": Fault(

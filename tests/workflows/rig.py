@@ -1,19 +1,19 @@
 """The real roles, methods and loop around a transformer with random weights and a random clip."""
 
+import gc
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-from torch import nn
 
 from workflows import models
-from workflows.config.compose import compose
-from workflows.methods.dmd2 import DMD2
-from workflows.methods.finetune import Finetune
-from workflows.methods.heads import Discriminator
+from workflows.core.config.compose import compose
+from workflows.datasets.store import Bucket, Row
+from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime import attention, sharding
+from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
-from workflows.training.batches import Batches
+from workflows.training.batches import Batches, on_device
 from workflows.training.loop import Loop
 from workflows.training.roles import Cast
 from workflows.training.tracking import Tracker
@@ -24,7 +24,7 @@ FAMILY = models.family("kandinsky5")
 def configure(*overrides):
     """A later key replaces an earlier one."""
     by_key = {each.partition("=")[0]: each for each in ("+recipe=kandinsky5", *overrides)}
-    return compose(list(by_key.values()))
+    return compose(list(by_key.values())).config
 
 
 def random_transformer(architecture, dtype=torch.float32, seed=0):
@@ -43,61 +43,54 @@ def random_transformer(architecture, dtype=torch.float32, seed=0):
     return transformer.eval().requires_grad_(False)
 
 
+class Rows(list):
+    """A store in memory, of one geometry."""
+
+    def __init__(self, rows, geometry=None):
+        super().__init__(rows)
+        self.captions = [row.caption for row in rows]
+        self.bucket_of = [Bucket(geometry, tuple(rows[0].latent.shape), list(range(len(rows))))] * len(rows)
+
+
+def channels_last(latent):
+    return latent.permute(1, 2, 3, 0)
+
+
 class Rig:
-    def __init__(self, config, architecture, caption_tokens=24, world=None):
+    def __init__(self, config, architecture, caption_tokens=24, world=None, scratch=Path()):
         self.config, self.shapes = config, FAMILY.shapes(architecture, config.video)
         self.world = world or World(torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu"))
+        loading, load = Loading.of(config, self.world.device, scratch), partial(random_transformer, architecture)
         mesh = sharding.mesh_of(self.world, config.distributed.shard_size)
-        self.cast = Cast(
-            FAMILY,
-            lambda dtype: random_transformer(architecture, dtype),
-            config.model,
-            config.video,
-            config.seed,
-            self.world.device,
-            mesh,
-        )
-        generator = torch.Generator().manual_seed(1)
+        self.cast = Cast(config, FAMILY, [self.shapes], load, self.attend, loading, mesh)
+        generator, width = torch.Generator().manual_seed(1), self.shapes.condition[TEXT][1]
         latent = torch.randn(self.shapes.latent, generator=generator).permute(3, 0, 1, 2)
-        text = torch.randn(caption_tokens + 1, self.shapes.text_width, generator=generator)
-        self.rows = [SimpleNamespace(id="clip", latent=latent, text=text)]
-        self.negative = torch.randn(caption_tokens // 2 + 1, self.shapes.text_width, generator=generator)
-        self.negative = self.negative.to(self.world.device)
+        text, negative = (torch.randn(n + 1, width, generator=generator) for n in (caption_tokens, caption_tokens // 2))
+        self.rows = Rows([Row("clip", "", latent, {TEXT: text})], config.video)
+        self.negative = on_device({TEXT: negative}, self.world.device)
 
-    def attend(self, name):
-        target = {"device": self.world.device, "dtype": self.cast.dtype, "head_dim": self.shapes.head_dim}
-        return attention.resolve(name, training=True, **target).attend
+    def __getattr__(self, role):
+        return self.cast.roles[role]
+
+    def attend(self, role):
+        name = getattr(self.config.attention, "backend" if role == "student" else role)
+        return attention.resolve(name, True, self.world.device, self.cast.loading.dtype, self.shapes.head_dim).attend
 
     def stage1(self, folder):
-        stage = self.config.stage1
-        self.teacher = self.cast.learner("teacher", self.attend(self.config.attention.teacher))
-        method = Finetune(stage, self.teacher.denoiser, self.negative)
-        trainees = {"teacher": self.cast.trainee(self.teacher, None, stage.optimizer)}
-        return self._loop(Path(folder, "stage1"), stage, method, trainees)
+        return self._loop(Path(folder, "stage1"))
 
-    def stage2(self, folder, offload=None):
-        stage, config, chosen, cast = self.config.stage2, self.config.method, self.config.attention, self.cast
-        self.student = cast.learner("student", self.attend(chosen.backend))
-        self.critic = cast.learner("critic", self.attend(chosen.critic))
-        self.teacher = cast.frozen(self.attend(chosen.teacher), offload)
-        head: nn.Module | None = None
-        if config.gan_weight:
-            head = cast.head("discriminator", lambda: Discriminator(self.shapes.width))
-        method = DMD2(config, self.student.denoiser, self.teacher.denoiser, self.critic.denoiser, self.negative, head)
-        trainees = {
-            "student": cast.trainee(self.student, None, stage.student, config.ema_decay),
-            "critic": cast.trainee(self.critic, head, stage.critic),
-        }
-        return self._loop(Path(folder, "stage2"), stage, method, trainees)
+    def stage2(self, folder):
+        return self._loop(Path(folder, "stage2"))
 
-    def _loop(self, folder, stage, method, trainees):
+    def _loop(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
+        stage, (method, trainees) = getattr(self.config, folder.name), self.cast.build(folder.name)
         return Loop(
             folder=folder,
             steps=stage.steps,
             method=method,
             trainees=trainees,
-            batches=Batches(self.rows, 1.0, stage, self.config.seed, folder.name, self.world),
+            batches=Batches(self.rows, channels_last, self.negative, stage, self.config.seed, folder.name, self.world),
             checkpoint=self.config.checkpoint,
             tracker=Tracker(folder.parent, config={}, mode="disabled", project="", enabled=self.world.is_main),
             world=self.world,
@@ -112,6 +105,7 @@ def train(loop):
 
 def peak_bytes(work):
     """The most that PyTorch's CPU allocator held for `work`, by the profiler's record of each allocation."""
+    gc.collect()  # What an earlier call left behind would count as freed by this one.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -40,12 +40,12 @@ def test_each_gpu_is_listed(monkeypatch):
     card = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 92400)
     assert collect_env.gpus()["nvidia_gpu_models"] == 2 * ["NVIDIA H100, sm_90, 80.0 GiB"]
 
 
 def test_a_torch_that_does_not_import_is_reported_and_the_rest_still_is(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
+    for name in ("torch", "torch.utils.collect_env"):
+        monkeypatch.setitem(sys.modules, name, None)
     report = collect_env.collect()
     assert report["torch"]["error"].startswith("ModuleNotFoundError")
     assert report["host"]["python_version"].startswith("3.")

@@ -9,18 +9,17 @@ import torch
 
 from tests.workflows import rig, tiny
 from workflows import benchmark
-from workflows.config.schema import MiniSize, OffloadConfig
-from workflows.memory import estimate
+from workflows.core.config.schema import MiniSize
+from workflows.driver.preflight import hardware
 from workflows.models import source
-from workflows.preflight import hardware
-from workflows.runtime import offloading
+from workflows.training.memory.estimate import estimate
 
 pytestmark = pytest.mark.cuda
 
 GIB = 2**30
 ONE_STEP = ("scale=nightly", "device=cuda", "stage1.steps=1", "stage2.steps=1")
 SMALL = ("video.height=128", "video.width=128", "video.num_frames=9", "attention.backend=TORCH_SDPA")
-ARCHITECTURE = rig.FAMILY.mini_config(MiniSize(128, 256, 2))
+ARCHITECTURE = rig.FAMILY.mini_architecture(MiniSize(128, 256, 2))
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +57,7 @@ def test_the_gradient_is_the_cpus(overrides, least, tmp_path):
     ids=["plain", "lora", "block offloading", "leaf offloading"],
 )
 def test_the_nightly_recipe_runs(tiny_base, overrides, tmp_path):
-    outcome = tiny.succeed("e2e", tiny_base, tmp_path / "run", "scale=nightly", "device=cuda", *overrides)
+    outcome = tiny.finish("e2e", tiny_base, tmp_path / "run", "scale=nightly", "device=cuda", *overrides)
     assert "on one GPU" in outcome.out
     assert outcome.summary["stage2"]["student_updates"] == 2
     assert tiny.largest_difference(tiny.weights(outcome.root), tiny.weights(outcome.root, "teacher")) > 0
@@ -73,10 +72,11 @@ def test_the_average_stays_off_the_gpu(tmp_path):
 @pytest.mark.parametrize("to", ["cpu", "disk"])
 @pytest.mark.parametrize("level", ["block", "leaf"])
 def test_an_offloaded_teacher_leaves_the_gpu_and_answers_the_same(level, to, tmp_path):
-    roles = rig.Rig(rig.configure(*ONE_STEP, *SMALL), ARCHITECTURE)
-    place = offloading.placer(OffloadConfig(["all"], [], level, 1, to), roles.world.device, tmp_path)
-    plain = roles.cast.frozen(roles.attend("TORCH_SDPA"))
-    offloaded = roles.cast.frozen(roles.attend("TORCH_SDPA"), lambda module: place("transformer", module))
+    away = ("offload.components=[all]", f"offload.level={level}", f"offload.to={to}")
+    rigs = [rig.Rig(rig.configure(*ONE_STEP, *SMALL, *keys), ARCHITECTURE, scratch=tmp_path) for keys in ((), away)]
+    for roles in rigs:
+        roles.cast.role("teacher", learns=False)
+    plain, offloaded = (roles.teacher for roles in rigs)
     inputs = torch.randn(1, *roles.shapes.latent, device="cuda"), torch.tensor([0.5], device="cuda"), [roles.negative]
     with torch.no_grad():
         for _ in range(2):
@@ -109,7 +109,7 @@ def test_two_gpus_train_the_student_of_one(tiny_base, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     keys = ("device=cuda", "stage1.global_batch=2", "stage2.global_batch=2")
-    one = tiny.succeed("e2e", tiny_base, tmp_path / "one", *keys).root
+    one = tiny.finish("e2e", tiny_base, tmp_path / "one", *keys).root
     command = tiny.command("e2e", tiny_base, tmp_path / "two", *keys, "distributed.nproc=2")
     done = subprocess.run(command, env=tiny.environment(), capture_output=True, text=True, timeout=900)
     assert done.returncode in (0, 1), done.stderr
@@ -121,8 +121,7 @@ def test_two_gpus_train_the_student_of_one(tiny_base, tmp_path):
     assert (flat(one) - flat(tmp_path / "two")).norm() < 0.05 * (flat(one) - flat(tiny_base, "")).norm()
 
 
-def test_the_benchmark_uses_cudas_range(tiny_base, tmp_path, monkeypatch):
-    monkeypatch.setattr("workflows.logs.set_up", lambda: None)
+def test_the_benchmark_uses_cudas_range(tiny_base, tmp_path):
     arguments = tiny.overrides(tiny_base, tmp_path / "run", "device=cuda", "evaluation.teacher_guidance=[2.0]")
     assert benchmark.main(arguments) == 0
     summary = json.loads((tmp_path / "run/benchmark/summary.json").read_text())

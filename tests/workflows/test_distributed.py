@@ -10,9 +10,12 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from tests.workflows import tiny
 from workflows.training.tracking import read_metrics
+
+pytestmark = pytest.mark.slow
 
 BATCH = ("stage1.global_batch=2", "stage2.global_batch=2")
 # Muon and AdamW with a first moment in stage 1; AdamW without one, and Muon without momentum, in stage 2.
@@ -43,13 +46,18 @@ def finish(process, log, statuses=(0, 1)):
 
 
 def assert_same_student(one, other):
-    """Measured against how far training moved the weights: they differ only by the order of sums."""
-    for pipeline, origin in (("teacher", "base"), ("student", "teacher")):
+    """Measured against how far training moved the weights: they differ only by the order of sums.
+
+    With no first moment, Adam turns the rounding of a gradient near zero into a whole step the other way. So the
+    student's worst weight in a thousand is left out.
+    """
+    for pipeline, origin, share in (("teacher", "base", 1), ("student", "teacher", 0.999)):
         ours, theirs = (
             {name: value - tiny.weights(root, origin)[name] for name, value in tiny.weights(root, pipeline).items()}
             for root in (one, other)
         )
-        error = sum((ours[name] - theirs[name]).square().sum() for name in ours)
+        errors = torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).square().sort().values
+        error = errors[: round(share * len(errors))].sum()
         assert (error / sum(value.square().sum() for value in ours.values())).sqrt() < 0.01
     for ours, theirs in zip(read_metrics(one), read_metrics(other), strict=True):
         assert ours.pop("stage") == theirs.pop("stage")
@@ -58,7 +66,7 @@ def assert_same_student(one, other):
 
 @pytest.fixture(scope="module")
 def alone(tiny_base, tmp_path_factory):
-    return tiny.succeed("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
+    return tiny.finish("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
 
 
 def test_two_ranks_train_the_student_of_one_and_one_resumes_their_checkpoint(tiny_base, alone, tmp_path):
@@ -71,7 +79,7 @@ def test_two_ranks_train_the_student_of_one_and_one_resumes_their_checkpoint(tin
 
     shutil.rmtree(root / "stage2" / "checkpoint-4")
     (root / "manifests" / "distill.json").unlink()
-    assert "checkpoint-2" in tiny.succeed("e2e", tiny_base, root, *EVERYTHING, "resume=true").out
+    assert "checkpoint-2" in tiny.finish("e2e", tiny_base, root, *EVERYTHING, "resume=true").out
     assert_same_student(root, alone)
 
 
@@ -123,4 +131,4 @@ def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_ba
     assert json.loads((root / "summary.json").read_text())["verdict"] == "error"
 
     assert "Continuing from" in finish(start(command, log), log)
-    assert_same_student(root, tiny.succeed("e2e", tiny_base, tmp_path / "alone", *settings).root)
+    assert_same_student(root, tiny.finish("e2e", tiny_base, tmp_path / "alone", *settings).root)

@@ -49,6 +49,7 @@ def test_a_run_leaves_what_the_manual_lists(finished_run):
     assert steps[3:] == [("stage1", 4, False), *(("stage2", step, step % 2 == 0) for step in range(1, 5))]
 
 
+@pytest.mark.slow
 def test_stock_diffusers_gives_the_judged_video(finished_run, tmp_path):
     call = [sys.executable, "-c", STOCK_CALL, tmp_path / "stock.npy"]
     assert subprocess.run(call, cwd=finished_run, capture_output=True, text=True, check=True).stdout.strip() == "[]"
@@ -62,6 +63,7 @@ def test_the_model_cards_code_gives_the_judged_video(finished_run, tmp_path, mon
     assert same_video(np.stack(names["frames"]), finished_run / "generated" / "video.mp4", tmp_path)
 
 
+@pytest.mark.slow
 def test_each_stage_alone_gives_the_same_student(tiny_base, finished_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished_run / "raw", "data/kandinsky5_overfit")
@@ -76,6 +78,7 @@ def test_each_stage_alone_gives_the_same_student(tiny_base, finished_run, tmp_pa
     assert sorted(map(str, Path().iterdir())) == ["data", "run"]
 
 
+@pytest.mark.slow
 def test_a_fresh_run_clears_its_root_and_nothing_else(tiny_base, finished_run, copied_run, tmp_path, monkeypatch):
     raw, out = shutil.copytree(finished_run / "raw", tmp_path / "raw"), tmp_path / "out"
     out.mkdir()
@@ -84,7 +87,7 @@ def test_a_fresh_run_clears_its_root_and_nothing_else(tiny_base, finished_run, c
     monkeypatch.setenv("KANDINSKY5_OVERFIT_DATA_DIR", str(raw))
     monkeypatch.setenv("KANDINSKY5_OVERFIT_OUTPUT_DIR", str(out))
     before = tiny.snapshot(raw)
-    tiny.succeed("e2e", tiny_base, copied_run)
+    tiny.finish("e2e", tiny_base, copied_run)
     assert (tiny.snapshot(raw), (out / "notes.txt").read_text()) == (before, "mine")
     assert not any((copied_run / name).exists() for name in ("link", "raw", "preprocessed"))
 
@@ -98,13 +101,14 @@ def test_a_fresh_run_clears_its_root_and_nothing_else(tiny_base, finished_run, c
         "model.activation_checkpointing=true",
     ],
 )
+@pytest.mark.slow
 def test_watching_and_saving_do_not_change_the_student(tiny_base, finished_run, tmp_path, override):
     logging = tmp_path / "log.yaml"
     logging.write_text(
         "all: {enabled: true, layers: {layer_types: [to_query]}, transformer_engine: "
         "{LogTensorStats: {enabled: true, stats: [std], tensors: [activation, gradient]}}}"
     )
-    root = tiny.succeed("e2e", tiny_base, tmp_path / "run", override.replace("LOGGING", str(logging))).root
+    root = tiny.finish("e2e", tiny_base, tmp_path / "run", override.replace("LOGGING", str(logging))).root
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(finished_run)) == 0
     if override.startswith("validation"):
         assert [r["step"] for r in read_metrics(root) if "validation/fidelity" in r] == [2, 4, 2, 4]
@@ -118,6 +122,7 @@ def test_watching_and_saving_do_not_change_the_student(tiny_base, finished_run, 
     "override",
     ["attention.backend=ATTN_QAT_TRAIN", "debug.config=FAKE", "method.gan_weight=0.5", "method.regression_steps=2"],
 )
+@pytest.mark.slow
 def test_these_do_change_the_student(tiny_base, finished_run, copied_run, tmp_path, override):
     fake = tmp_path / "fake.yaml"
     fake.write_text(
@@ -129,14 +134,16 @@ def test_these_do_change_the_student(tiny_base, finished_run, copied_run, tmp_pa
     assert tiny.largest_difference(tiny.weights(copied_run), tiny.weights(finished_run)) > 0
 
 
+@pytest.mark.slow
 def test_an_inference_backend_falls_back_and_the_summary_says_so(tiny_base, copied_run, monkeypatch):
     monkeypatch.setenv("DISTILLGATE_ATTENTION_BACKEND", "ATTN_QAT_INFER")
-    outcome = tiny.succeed("e2e", tiny_base, copied_run)
+    outcome = tiny.finish("e2e", tiny_base, copied_run)
     ran = outcome.summary["attention"]["sampling"]
     assert (ran["requested"], ran["name"]) == ("ATTN_QAT_INFER", "TORCH_SDPA")
     assert outcome.err.count("Running TORCH_SDPA instead") == 1
 
 
+@pytest.mark.slow
 def test_an_export_equal_to_the_teacher_fails_the_run(tiny_base, tmp_path):
     with FAULTS["teacher weights exported"].inject():
         outcome = tiny.run("e2e", tiny_base, tmp_path / "run")
@@ -154,6 +161,7 @@ def test_an_export_equal_to_the_teacher_fails_the_run(tiny_base, tmp_path):
         ("a tensor dropped from the export", 3, "missing keys"),
     ],
 )
+@pytest.mark.slow
 def test_these_faults_need_no_golden_to_be_caught(tiny_base, copied_run, fault, status, named):
     FAULTS[fault].reopen(copied_run)
     with FAULTS[fault].inject():
@@ -171,6 +179,7 @@ def test_an_export_that_lost_a_tensor_is_not_sampled(tiny_base, copied_run):
     assert (outcome.status, "out_layer.out_layer.bias" in outcome.err) == (3, True)
 
 
+@pytest.mark.slow
 def test_trace_diff_names_the_disturbed_layer(tiny_base, copied_run, tmp_path, monkeypatch):
     monkeypatch.setenv("DISTILLGATE_TRACE_ACTIVATIONS", "1")
     layer = "visual_transformer_blocks.1.feed_forward.in_layer"
@@ -196,15 +205,17 @@ def foreign_copy(finished_run, folder, change=lambda rows: None):
     return f"data.preprocessed_dir={folder}"
 
 
+@pytest.mark.slow
 def test_fastvideos_parquet_trains_as_it_is(tiny_base, finished_run, tmp_path):
     data = foreign_copy(finished_run, tmp_path / "theirs")
     before = tiny.snapshot(tmp_path / "theirs")
-    outcome = tiny.succeed("e2e", tiny_base, tmp_path / "run", data, "evaluation.enabled=true")
+    outcome = tiny.finish("e2e", tiny_base, tmp_path / "run", data, "evaluation.enabled=true")
     assert tiny.snapshot(tmp_path / "theirs") == before
     assert tiny.largest_difference(tiny.weights(outcome.root), tiny.weights(finished_run)) == 0
     assert "decoded training latents" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_nan_in_a_latent_names_the_sample_and_keeps_the_checkpoint(tiny_base, finished_run, tmp_path):
     def poison(rows):
         row = next(row for row in rows if row["id"].endswith("cat.mp4"))
@@ -218,6 +229,7 @@ def test_a_nan_in_a_latent_names_the_sample_and_keeps_the_checkpoint(tiny_base, 
     assert not (outcome.root / "stage1" / f"checkpoint-{step}").exists()
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_settings_to_try(tiny_base, tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

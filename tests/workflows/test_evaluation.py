@@ -7,12 +7,14 @@ from scipy.ndimage import gaussian_filter
 
 from oracle.video import read_video, write_video
 from tests.workflows import tiny
+from workflows.core.errors import Refusal, RunError
+from workflows.core.geometry import Geometry
 from workflows.datasets.sample import film
-from workflows.errors import Refusal, RunError
 from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.measures import to_pixels
 from workflows.evaluation.rows import Scores, conclusion
-from workflows.geometry import Geometry
+
+pytestmark = pytest.mark.slow
 
 
 def pan(photograph="coffee", distance=0.04):
@@ -70,7 +72,7 @@ def test_pixels_are_clamped_and_nan_is_an_error():
 
 
 def test_the_stage_counts_calls_and_takes_the_best_of_each_baseline(tiny_base, copied_run):
-    outcome = tiny.succeed(
+    outcome = tiny.finish(
         "e2e", tiny_base, copied_run, "resume=true", "evaluation.enabled=true", "evaluation.teacher_guidance=[2,3]"
     )
     rows = outcome.summary["evaluation"]
@@ -103,8 +105,8 @@ def test_the_feature_measures_run_in_the_stage(tiny_base, copied_run, tmp_path):
     folder = tiny.feature_model(tmp_path / "features")
     assert tiny.run("evaluate", tiny_base, copied_run, f"evaluation.feature_model={folder}").status == 0
     rows = json.loads((copied_run / "manifests" / "evaluate.json").read_text())["result"]["rows"]
-    assert rows["teacher"]["kernel_distance"] == pytest.approx(0, abs=1e-9)
-    assert rows["student"]["kernel_distance"] > 1e-9
+    distances = [rows[name]["kernel_distance"] for name in ("student", "teacher_few_step")]
+    assert min(distances) > 1e-9 and distances[0] != distances[1]
     assert 0 < rows["student"]["subject_consistency"] <= 1
 
 

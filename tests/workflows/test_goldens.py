@@ -1,33 +1,39 @@
 """Recording a golden, and judging against it."""
 
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from oracle.golden import load_golden
-from oracle.video import write_video
 from tests.workflows import tiny
-from workflows import goldens
-from workflows.config.compose import compose
+from tests.workflows.faults import FAULTS, Fault
+from workflows.core.config.compose import compose
 from workflows.datasets import sample
-from workflows.geometry import Geometry
+from workflows.driver.gate import goldens
+from workflows.stages import generate
 
-GEOMETRY = Geometry(32, 48, 5, 12)
+pytestmark = pytest.mark.slow
 
 
-def show(root, shot=sample.SHOTS[0], frames=None):
-    """Four steps of training give noise, so a resumed run is left to judge a sample clip in place of its own video."""
-    frames = sample.film(shot.photograph, shot.start, shot.end, GEOMETRY) if frames is None else frames
-    write_video(root / "generated" / "video.mp4", frames, 12)
+@pytest.fixture
+def copied_run(trained_run, tmp_path):
+    return shutil.copytree(trained_run, tmp_path / "run")
 
 
 @pytest.fixture
 def attempt(tiny_base, copied_run, tmp_path):
-    show(copied_run)
-    return lambda *extra: tiny.run(
-        "e2e", tiny_base, copied_run, "resume=true", f"oracle.reference={tmp_path / 'gold' / 'video.mp4'}", *extra
-    )
+    def run(*extra, pixels=None):
+        """`pixels` breaks the video that is generated."""
+        golden, fault = tmp_path / "gold" / "video.mp4", Fault("generate", generate, "to_pixels", pixels)
+        keys = (*tiny.TRAINED, "resume=true", f"oracle.reference={golden}", *extra)
+        if pixels:
+            fault.reopen(copied_run)
+        with fault.inject() if pixels else nullcontext():
+            return tiny.run("e2e", tiny_base, copied_run, *keys)
+
+    return run
 
 
 @pytest.fixture
@@ -41,25 +47,23 @@ def golden(attempt, tmp_path, monkeypatch):
     return tmp_path / "gold" / "video.mp4"
 
 
-def test_the_same_video_passes_and_another_fails(attempt, golden, copied_run):
-    assert (attempt().status, attempt().summary["verdict"]) == (0, "pass")
-    show(copied_run, sample.SHOTS[1])
-    outcome = attempt()
+def test_the_student_trained_again_passes_and_a_broken_video_fails(attempt, golden):
+    again = attempt("resume=false")
+    assert (again.status, again.summary["verdict"], "already finished" in again.out) == (0, "pass", False)
+    outcome = attempt(pixels=FAULTS["swapped colour channels"].broken)
     assert (outcome.status, outcome.summary["verdict"]) == (1, "fail")
 
 
 def test_recording_again_keeps_the_previous_golden_to_review(attempt, golden, copied_run):
     first = golden.read_bytes()
-    show(copied_run, sample.SHOTS[2])
-    assert attempt("oracle.write_reference=true").summary["verdict"] == "recorded"
+    assert attempt("oracle.write_reference=true", "generation.seed=1").summary["verdict"] == "recorded"
     assert golden.with_name("video.previous.mp4").read_bytes() == first != golden.read_bytes()
     assert golden.with_name("video.review.png").exists()
 
 
 def test_a_degenerate_clip_is_not_recorded(attempt, golden, copied_run):
     before = tiny.snapshot(golden.parent)
-    show(copied_run, frames=np.full((5, 32, 48, 3), 90, np.uint8))
-    outcome = attempt("oracle.write_reference=true")
+    outcome = attempt("oracle.write_reference=true", pixels=lambda real, *given: np.full_like(real(*given), 90))
     assert (outcome.status, outcome.summary["verdict"], tiny.snapshot(golden.parent)) == (1, "fail", before)
 
 
@@ -70,7 +74,7 @@ def test_a_golden_for_another_run_is_refused(attempt, golden, copied_run, tmp_pa
     for override, named in {
         "generation.prompt=A dog": "prompt:",
         "seed=3": "seed: 0 -> 3",
-        "video.width=64": "geometry:",
+        "video.width=80": "geometry:",
         "video.fps=24": "geometry:",
         f"data.raw_dir={raw}": "dataset:",
     }.items():
@@ -80,7 +84,7 @@ def test_a_golden_for_another_run_is_refused(attempt, golden, copied_run, tmp_pa
 
 def test_changed_hyperparameters_and_devices_are_listed_and_left_to_the_gate(attempt, golden, monkeypatch):
     monkeypatch.setattr(goldens, "device_name", lambda _: "NVIDIA GB200")
-    outcome = attempt("resume=false", "stage1.optimizer.lr=0.001")
+    outcome = attempt("resume=false", "stage1.optimizer.lr=0.001", "stage1.steps=4")
     assert outcome.status == 1
     assert "stage1.optimizer.lr: 0.004 -> 0.001" in outcome.out
     assert "device: 'cpu' -> 'NVIDIA GB200'" in outcome.out
@@ -88,7 +92,7 @@ def test_changed_hyperparameters_and_devices_are_listed_and_left_to_the_gate(att
 
 def test_a_device_matches_only_by_its_whole_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config, found = compose(["+recipe=kandinsky5", "scale=nightly"]), {}
+    config, found = compose(["+recipe=kandinsky5", "scale=nightly"]).config, {}
     for name in ("NVIDIA B200", "NVIDIA GB200"):
         monkeypatch.setattr(goldens, "device_name", lambda _, name=name: name)
         found[name] = str(goldens.locate(config))
@@ -100,7 +104,7 @@ def test_a_device_matches_only_by_its_whole_name(tmp_path, monkeypatch):
 
 def test_the_committed_golden_is_for_the_default_job_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    recorded = load_golden(goldens.locate(compose(["+recipe=kandinsky5", "scale=mini"]))).provenance
+    recorded = load_golden(goldens.locate(compose(["+recipe=kandinsky5", "scale=mini"]).config)).provenance
     assert (recorded["prompt"], recorded["seed"], recorded["dataset"]) == (
         sample.SHOTS[0].caption,
         0,

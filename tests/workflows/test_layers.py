@@ -1,35 +1,54 @@
-"""Imports point one way: entry points -> stages -> training -> methods -> the model protocol."""
+"""Imports point one way. Every package has a rank, and may import only itself and those of a lower one."""
 
 import ast
+import pkgutil
 
 import pytest
 
 from tests.workflows.tiny import REPOSITORY
 
-ABOVE_STAGES = ("cli", "execute", "launch", "preflight", "verdict", "goldens", "report", "e2e")
-FORBIDDEN = {
-    "oracle": ("workflows", "recipes"),
-    "workflows/stages": (*ABOVE_STAGES, "models.kandinsky5"),
-    "workflows/training": (*ABOVE_STAGES, "stages", "models.kandinsky5"),
-    "workflows/methods": (*ABOVE_STAGES, "stages", "training", "datasets", "runtime", "records", "models.kandinsky5"),
-    "workflows/models": (*ABOVE_STAGES, "stages", "training", "methods"),
-    "workflows/datasets": (*ABOVE_STAGES, "stages", "training", "methods", "models"),
-    "workflows/runtime": (*ABOVE_STAGES, "stages", "training", "methods", "models"),
-}
+LAYERS = [
+    ["oracle", "recipes"],
+    ["core"],
+    ["runtime"],
+    ["models"],
+    ["methods", "datasets", "evaluation", "debug"],
+    ["training"],
+    ["stages"],
+    ["driver"],
+]
+RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
+TOP = list(pkgutil.iter_modules([str(REPOSITORY / "workflows")]))
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports(package):
+    folder = REPOSITORY / package if RANK[package] == 0 else REPOSITORY / "workflows" / package
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_a_layer_imports_nothing_above_it(package):
-    prefix = "" if package == "oracle" else "workflows."
-    above = tuple(f"{prefix}{name}." for name in FORBIDDEN[package])
-    files = list((REPOSITORY / package).rglob("*.py"))
-    assert files
-    assert [(file.name, name) for file in files for name in imports(file) if f"{name}.".startswith(above)] == []
+def test_every_package_has_a_rank():
+    assert {module.name for module in TOP if module.ispkg} == RANK.keys() - set(LAYERS[0])
+
+
+def test_only_commands_lie_at_the_top():
+    sources = [(REPOSITORY / "workflows" / f"{module.name}.py").read_text() for module in TOP if not module.ispkg]
+    assert sources and all('if __name__ == "__main__":' in source for source in sources)
+
+
+@pytest.mark.parametrize("package", RANK)
+def test_a_package_imports_only_what_lies_below_it(package):
+    ours = [(path, name) for path, name in imports(package) if name.startswith(("workflows.", "oracle", "recipes"))]
+    used = {(path.name, name.removeprefix("workflows.").partition(".")[0]) for path, name in ours}
+    assert {use for use in used if use[1] != package and RANK.get(use[1], len(LAYERS)) >= RANK[package]} == set()
+
+
+@pytest.mark.parametrize("package", RANK)
+def test_nothing_outside_a_family_imports_it(package):
+    found = [path for path, name in imports(package) if "models.kandinsky5" in name and "kandinsky5" not in path.parts]
+    assert found == []

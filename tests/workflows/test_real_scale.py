@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from tests.workflows import rig, tiny
-from workflows.config.schema import MiniSize
-from workflows.geometry import Geometry
+from workflows.core.config.schema import MiniSize
 from workflows.training import checkpoints
 from workflows.training.roles import add_lora
 from workflows.training.trainee import trainable
 
-ARCHITECTURE = rig.FAMILY.mini_config(MiniSize(64, 64, 2))
+pytestmark = pytest.mark.slow
+
+ARCHITECTURE = rig.FAMILY.mini_architecture(MiniSize(64, 64, 2))
 STEP = (
     *("scale=nightly", "device=cpu", "video.height=32", "video.width=48", "video.num_frames=5"),
     *("attention.backend=TORCH_SDPA", "stage2.steps=2", "stage2.student.lr=1e-3"),
@@ -32,7 +33,7 @@ def student_gradient(tmp_path, *overrides):
 
 def test_the_nightly_recipe_runs_in_bfloat16(tiny_base, tmp_path):
     judged = ("evaluation.enabled=true", "evaluation.feature_model=null", "evaluation.teacher_steps=2")
-    outcome = tiny.succeed("e2e", tiny_base, tmp_path / "run", "scale=nightly", *judged, without=ITS_OWN)
+    outcome = tiny.finish("e2e", tiny_base, tmp_path / "run", "scale=nightly", *judged, without=ITS_OWN)
     plan = json.loads((tmp_path / "run/plan.json").read_text())
     assert (plan["config"]["model"]["dtype"], plan["attention"]["student"]["name"]) == ("bfloat16", "ATTN_QAT_TRAIN")
     assert (outcome.summary["stage2"]["student_updates"], outcome.summary["stage2"]["critic_updates"]) == (3, 3)
@@ -70,7 +71,7 @@ def test_lora_roles_share_one_base_and_train_only_their_own_adapters(tmp_path):
     @torch.no_grad()
     def outputs():
         denoisers = (roles.student.denoiser, roles.critic.denoiser, roles.teacher.denoiser)
-        return [denoise(batch.latents, torch.tensor([0.5]), batch.texts) for denoise in denoisers]
+        return [denoise(batch.latents, torch.tensor([0.5]), batch.conditions) for denoise in denoisers]
 
     before = outputs()
     assert torch.equal(before[0], before[2])
@@ -80,7 +81,7 @@ def test_lora_roles_share_one_base_and_train_only_their_own_adapters(tmp_path):
 
 def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tmp_path):
     keys = ("model.lora_rank=4", "stage2.student.lr=1e-2", "export.weights=student")
-    root = tiny.succeed("e2e", tiny_base, tmp_path / "run", *keys).root
+    root = tiny.finish("e2e", tiny_base, tmp_path / "run", *keys).root
     assert tiny.weights(root).keys() == tiny.weights(tiny_base, "").keys()
     assert not [path for path in (root / "student").rglob("*.json") if "lora" in path.read_text().lower()[:2000]]
 
@@ -93,7 +94,7 @@ def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tm
 
     @torch.no_grad()
     def velocity(transformer):
-        denoise = rig.FAMILY.denoiser(transformer, inputs.attend("TORCH_SDPA"), torch.float32, Geometry(32, 48, 5, 8))
+        denoise = rig.FAMILY.denoiser(transformer, inputs.attend("teacher"), torch.float32)
         return denoise(inputs.rows[0].latent.permute(1, 2, 3, 0)[None], torch.tensor([0.5]), [inputs.negative])
 
     expected = velocity(adapted)

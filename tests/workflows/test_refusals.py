@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tests.workflows import tiny
-from workflows.config.compose import compose
+from workflows.core.config.compose import compose
+from workflows.core.folder import RunFolder
+from workflows.core.geometry import Geometry
 from workflows.datasets.sample import write_sample
-from workflows.geometry import Geometry
-from workflows.run import RunFolder
 
 
 @pytest.fixture
@@ -59,6 +59,8 @@ def refused(tiny_base, tmp_path, monkeypatch):
         ("data.raw_dir=nowhere", "nowhere"),
         ("evaluation.prompt_file=nowhere.txt", "cannot be read"),
         ("export.checkpoint=other/stage2/checkpoint-9", "workflows.export"),
+        ("wandb.mode=ofline", "Did you mean offline?"),
+        ("data.encoding=klingon", "is not an encoding"),
         ("method.ema_decay=0", "export.weights=student"),
     ],
 )
@@ -220,9 +222,9 @@ def test_data_of_another_geometry(refused, copied_run):
 
 
 def test_the_shipped_scales_are_not_refused():
-    from workflows.config import rules
+    from workflows.core.config import rules
 
     for scale in ("mini", "nightly", "full"):
-        config = compose(["+recipe=kandinsky5", f"scale={scale}"])
+        config = compose(["+recipe=kandinsky5", f"scale={scale}"]).config
         rules.check(config)
         assert config.scale == scale

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from tests.workflows import tiny
-from workflows import records
+from workflows.core import records
+from workflows.driver.preflight import machine
 from workflows.methods.dmd2 import DMD2
-from workflows.preflight import machine
 from workflows.training.tracking import read_metrics
+
+pytestmark = pytest.mark.slow
 
 LONGER = ("stage1.steps=12", "stage2.steps=12", "checkpoint.every=3", "method.gan_weight=0.1", "resume=true")
 # A file whose appearance shows that the run has reached a stage.
@@ -83,32 +85,32 @@ def test_sigterm_saves_and_exits(processes, tiny_base, unbroken, tmp_path):
 
 def test_resume_skips_finished_stages(tiny_base, copied_run):
     before = tiny.snapshot(copied_run / "student")
-    out = tiny.succeed("e2e", tiny_base, copied_run, "resume=true").out
+    out = tiny.finish("e2e", tiny_base, copied_run, "resume=true").out
     assert all(f"{stage}: already finished" in out for stage in ("pretrain", "distill", "export", "generate"))
     assert tiny.snapshot(copied_run / "student") == before
 
 
 def test_a_damaged_last_checkpoint_is_trained_again_not_replaced_by_an_older_one(tiny_base, finished_run, tmp_path):
-    tiny.succeed("e2e", tiny_base, tmp_path, "checkpoint.every=3")
+    tiny.finish("e2e", tiny_base, tmp_path, "checkpoint.every=3")
     next((tmp_path / "stage2" / "checkpoint-4").glob("*.safetensors")).write_bytes(b"")
     (tmp_path / "manifests" / "export.json").unlink()
-    assert "Continuing from" in tiny.succeed("e2e", tiny_base, tmp_path, "resume=true", "debug.config=tensor_stats").out
+    assert "Continuing from" in tiny.finish("e2e", tiny_base, tmp_path, "resume=true", "debug.config=tensor_stats").out
     assert tiny.largest_difference(tiny.weights(tmp_path), tiny.weights(finished_run)) == 0
 
 
 def test_raising_the_steps_continues_with_the_same_average(tiny_base, tmp_path, monkeypatch):
     constant = ("stage2.student.schedule=constant", "stage2.critic.schedule=constant", "export.weights=ema")
-    tiny.succeed("e2e", tiny_base, tmp_path / "whole", *constant, "stage2.steps=8")
-    tiny.succeed("e2e", tiny_base, tmp_path / "parts", *constant)
+    tiny.finish("e2e", tiny_base, tmp_path / "whole", *constant, "stage2.steps=8")
+    tiny.finish("e2e", tiny_base, tmp_path / "parts", *constant)
     steps, phases = [], DMD2.phases
     monkeypatch.setattr(DMD2, "phases", lambda self, step: steps.append(step) or phases(self, step))
-    outcome = tiny.succeed("e2e", tiny_base, tmp_path / "parts", *constant, "stage2.steps=8", "resume=true")
+    outcome = tiny.finish("e2e", tiny_base, tmp_path / "parts", *constant, "stage2.steps=8", "resume=true")
     assert (steps, outcome.summary["stage2"]["student_updates"]) == ([5, 6, 7, 8], 4)
     assert tiny.largest_difference(tiny.weights(tmp_path / "parts"), tiny.weights(tmp_path / "whole")) == 0
 
 
 def test_a_longer_stage_1_sets_the_old_stage_2_aside(tiny_base, finished_run, copied_run):
-    outcome = tiny.succeed("e2e", tiny_base, copied_run, "resume=true", "stage1.steps=6")
+    outcome = tiny.finish("e2e", tiny_base, copied_run, "resume=true", "stage1.steps=6")
     assert tiny.snapshot(copied_run / "stage2.superseded-1") == tiny.snapshot(finished_run / "stage2")
     assert "started from other weights" in outcome.err
     assert tiny.largest_difference(tiny.weights(copied_run), tiny.weights(finished_run)) > 0
@@ -125,7 +127,7 @@ def test_batch_2_gives_the_gradients_of_two_accumulations(tiny_base, tmp_path, m
         step(self, lr)
 
     batch = ("stage2.global_batch=2", "stage2.steps=2", "method.gan_weight=0.1", "method.teacher_guidance=2")
-    root = tiny.succeed("e2e", tiny_base, tmp_path, "stage1.steps=1").root
+    root = tiny.finish("e2e", tiny_base, tmp_path, "stage1.steps=1").root
     monkeypatch.setattr(Optimizer, "step", record)
     for micro_batch in (1, 2):
         assert tiny.run("distill", tiny_base, root, *batch, f"stage2.micro_batch={micro_batch}").status == 0

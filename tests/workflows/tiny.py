@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib
 import io
 import json
 import logging
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from workflows import cli
+from workflows.driver import cli
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 SMALL = (
@@ -34,6 +33,7 @@ SMALL = (
     "oracle.reference=null",
     "wandb.mode=disabled",
 )
+TRAINED = ("video.height=48", "video.width=64", "stage1.steps=600", "stage2.steps=40")
 
 
 @dataclass
@@ -61,8 +61,7 @@ def call(entry, arguments, root=None):
     before = logger.handlers, logger.propagate, logger.level
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            stages = importlib.import_module(f"workflows.{entry}").STAGES
-            status = cli.main(None, stages, judged=entry == "e2e", argv=arguments)
+            status = cli.main(entry, argv=arguments)
     finally:
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])
@@ -73,8 +72,8 @@ def run(entry, base, root, *extra, without=()):
     return call(entry, overrides(base, root, *extra, without=without), root)
 
 
-def succeed(entry, base, root, *extra, without=()):
-    """The chain finished. Whether a few steps of training give a passable video is not the question."""
+def finish(entry, base, root, *extra, without=()):
+    """The chain reached the oracle. Four steps make no passable video; test_goldens.py has a student that does."""
     outcome = run(entry, base, root, *extra, without=without)
     assert outcome.status == 0 or (outcome.status == 1 and outcome.summary["oracle"]), outcome.out + outcome.err
     return outcome

@@ -2,17 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from oracle.files import atomic_path
+from workflows.core.geometry import Geometry
 from workflows.datasets.clips import UnusableClip, load_clip
 from workflows.datasets.manifests import Entry, Skipped
-from workflows.geometry import Geometry
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +30,6 @@ class Account:
     clips_cached: int
     captions_encoded: int
     captions_cached: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __str__(self) -> str:
         return (

@@ -12,16 +12,13 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
-from oracle.video import upright_rgb
+from oracle.video import ANY_TAGS, upright_rgb
+from workflows.core.geometry import Geometry
 from workflows.datasets.manifests import Dataset, Entry, Skipped, nothing_usable
-from workflows.geometry import Geometry
 
 T = TypeVar("T")
 Frames = NDArray[np.uint8]
 
-# Part of every latent's cache key. Raise it with any change to the frames that a file gives.
-DECODING_VERSION = 1
-DECODER = f"PyAV {av.__version__}"
 # Matroska and FLV round their timestamps to milliseconds.
 TIMESTAMP_ROUNDING = 0.0015
 # These store no presentation times, so a stream with B-frames gets them out of order.
@@ -51,7 +48,7 @@ def load_clip(path: Path, geometry: Geometry) -> Frames:
     try:
         # A playlist posing as a clip must not make us fetch anything.
         options = {"protocol_whitelist": "file"}
-        with av.open(str(Path(path).absolute()), options=options, metadata_errors="ignore") as container:
+        with av.open(str(Path(path).absolute()), options=options, **ANY_TAGS) as container:
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None or streams[0].codec_context.name in TEXT_CODECS:
                 raise UnusableClip("it has no video stream that can be decoded")

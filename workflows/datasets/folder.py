@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from oracle.files import write_text
+from workflows.core.errors import Refusal
+from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets.paths import is_litter
-from workflows.errors import Refusal
-from workflows.paths import is_writable_folder, nearest_existing
 
 FORMAT_VERSION = 1
 INDEX = "distillgate-data.json"
@@ -55,8 +55,8 @@ def read_index(folder: Path) -> Index | None:
     return index if isinstance(index.shards, dict) and isinstance(index.unusable, dict) else Index()
 
 
-def parquet_files(folder: Path) -> list[Path]:
-    """Every Parquet file under `folder`, in a fixed order, following links to folders once."""
+def split_parquet(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The Parquet files that we wrote into this folder, and all the others under it. Links are followed once."""
     files, seen = [], set()
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -64,16 +64,9 @@ def parquet_files(folder: Path) -> list[Path]:
         if real not in seen:
             files += [Path(parent, n) for n in names if n.casefold().endswith(".parquet") and not is_litter(n)]
         seen.add(real)
-    return sorted(files)
-
-
-def split_parquet(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The Parquet files that we wrote into this folder, and all the others."""
-    files = parquet_files(folder)
-    if not (folder / INDEX).is_file():
-        return [], files
-    ours = {file for file in files if file.parent == folder and SHARD_NAME.fullmatch(file.name)}
-    return sorted(ours), [file for file in files if file not in ours]
+    is_ours = (folder / INDEX).is_file()
+    ours = {file for file in files if is_ours and file.parent == folder and SHARD_NAME.fullmatch(file.name)}
+    return sorted(ours), sorted(set(files) - ours)
 
 
 def is_foreign(folder: Path) -> bool:

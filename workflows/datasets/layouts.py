@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from workflows.datasets.paths import is_litter, list_folder, names_video
+from workflows.core.errors import Refusal
+from workflows.datasets.paths import list_folder, names_video
 from workflows.datasets.tables import Listed, NotAManifest, read_table
 from workflows.datasets.text import NotText, fold, read_text, tidy
-from workflows.errors import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 CAPTION_SUFFIXES = (".txt", ".caption")
 HELD_OUT = ("val", "valid", "validation", "test", "testing", "eval", "evaluation")
 MANIFEST_DEPTH = 3
+APPLE_LITTER = re.compile(r"(^|[/\\])(\._|\.DS_Store)[^/\\]*$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Search:
     name, and otherwise in `near_misses`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, encoding: str | None) -> None:
+        self.read = partial(read_text, encoding=encoding)
         self.unusable: list[Refusal] = []
         self.near_misses: list[Refusal] = []
         self._listings: dict[Path, tuple[list[Path], list[Path]]] = {}
@@ -51,11 +54,11 @@ class Search:
     def named(self, file: Path) -> list[Manifest]:
         """The manifest that the user pointed at."""
         siblings, _ = list_folder(file.parent)
-        if fold(file.name) in CAPTION_LISTS:
-            return _list_pairs([other for other in siblings if fold(other.name) in VIDEO_LISTS] + [file]) or [
-                _table(file)
-            ]
-        return _list_pairs(siblings) if fold(file.name) in VIDEO_LISTS else [_table(file)]
+        if fold(file.name) in VIDEO_LISTS:
+            return self._pairs(siblings)
+        return self._pairs([other for other in siblings if fold(other.name) in VIDEO_LISTS] + [file]) or [
+            self._table(file)
+        ]
 
     def sidecars(self, folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Listed]:
         """Every clip under `folder`, with the text of the caption file that shares its name."""
@@ -71,7 +74,7 @@ class Search:
             beside = texts.get(fold(clip.stem), []) + texts.get(fold(clip.name), [])
             beside = [file for file in beside if file.stem in (clip.stem, clip.name)] or beside
             try:
-                captions = {tidy(read_text(file)) for file in beside} - {""}
+                captions = {tidy(self.read(file)) for file in beside} - {""}
             except NotText as error:
                 yield Listed(str(beside[0]), str(clip), "", str(error).rstrip("."))
                 continue
@@ -98,13 +101,13 @@ class Search:
         clips = [file for file in files if names_video(file.name)]
         clip_names = {fold(name) for clip in clips for name in (clip.stem, clip.name)}
         files = [file for file in files if fold(file.stem) not in clip_names or _is_usual(file)]
-        found = _list_pairs(files)
+        found = self._pairs(files)
         for file in files:
             is_held_out = any(word in HELD_OUT for word in re.split(r"[\W_]", fold(file.stem)))
             if not _is_usual(file) and (fold(file.suffix) not in TABLE_SUFFIXES or is_held_out):
                 continue
             try:
-                manifest = _table(file)
+                manifest = self._table(file)
             except (NotAManifest, NotText) as error:
                 if isinstance(error, NotText) and _is_usual(file):
                     raise
@@ -114,6 +117,17 @@ class Search:
                 found.append(manifest)
         return found
 
+    def _table(self, file: Path) -> Manifest:
+        """Lists made by globbing a folder from macOS name its `._clip.mp4` files too."""
+        rows = [row for row in read_table(file, self.read(file)) if not APPLE_LITTER.search(row.path)]
+        return Manifest(file, file.name, rows)
+
+    def _pairs(self, files: list[Path]) -> list[Manifest]:
+        videos, captions = (
+            [file for file in files if fold(file.name) in names] for names in (VIDEO_LISTS, CAPTION_LISTS)
+        )
+        return [_pair(one, self.read(one), other, self.read(other)) for one in videos for other in captions]
+
 
 def _is_usual(file: Path) -> bool:
     """Named as a manifest usually is. Excel saves "Unicode text" as .txt, and Notepad adds .txt to any name."""
@@ -121,24 +135,8 @@ def _is_usual(file: Path) -> bool:
     return stem in TABLE_STEMS and f".{suffix}".removesuffix(".txt") in (*TABLE_SUFFIXES, "")
 
 
-def _table(file: Path) -> Manifest:
-    return Manifest(file, file.name, [row for row in read_table(file) if not _names_litter(row.path)])
-
-
-def _names_litter(path: str) -> bool:
-    """Lists made by globbing a folder from macOS name its `._clip.mp4` files too."""
-    name = re.split(r"[/\\]", path)[-1]
-    return is_litter(name) and name.startswith(("._", ".DS_Store"))
-
-
-def _list_pairs(files: list[Path]) -> list[Manifest]:
-    videos = [file for file in files if fold(file.name) in VIDEO_LISTS]
-    captions = [file for file in files if fold(file.name) in CAPTION_LISTS]
-    return [_pair(video_list, caption_list) for video_list in videos for caption_list in captions]
-
-
-def _pair(video_list: Path, caption_list: Path) -> Manifest:
-    videos, captions = (read_text(file).split("\n") for file in (video_list, caption_list))
+def _pair(video_list: Path, video_text: str, caption_list: Path, caption_text: str) -> Manifest:
+    videos, captions = video_text.split("\n"), caption_text.split("\n")
     filled_videos, filled_captions = (
         [(number, line) for number, line in enumerate(lines, 1) if tidy(line)] for lines in (videos, captions)
     )

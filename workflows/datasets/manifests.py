@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from workflows.core.errors import Refusal
+from workflows.core.records import file_hash
 from workflows.datasets.layouts import Manifest, Search
 from workflows.datasets.paths import Finder
 from workflows.datasets.tables import Listed
-from workflows.datasets.text import NotText, read_text, readable, tidy
-from workflows.errors import Refusal
+from workflows.datasets.text import NotText, readable, tidy
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the clips' bytes and their captions, whatever their names, order, layout or location."""
         try:
-            pairs = sorted((file_digest(entry.path), entry.caption) for entry in self.entries)
+            pairs = sorted((file_hash(entry.path).hex(), entry.caption) for entry in self.entries)
         except OSError as error:
             raise Refusal(f"{error.filename} cannot be read: {error.strerror}.") from error
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
@@ -65,12 +66,12 @@ class Located(NamedTuple):
     path: Path | None
 
 
-def read_dataset(root: Path) -> Dataset:
+def read_dataset(root: Path, encoding: str | None = None) -> Dataset:
     """Read the dataset in the folder `root`, or the one that the manifest file `root` lists."""
     root = Path(os.path.abspath(Path(root).expanduser()))
     if not os.path.exists(root):
         raise Refusal(f"The dataset {root} does not exist. {LAYOUTS}")
-    search = Search()
+    search = Search(encoding)
     groups = [search.named(root)] if root.is_file() else list(search.manifests(root))
     folder = root.parent if root.is_file() else root
     if any(groups):
@@ -83,11 +84,6 @@ def read_dataset(root: Path) -> Dataset:
     for error in search.unusable:
         log.warning("Reading %s, and passing over this: %s", layout, error)
     return _dataset(folder, layout, located)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def nothing_usable(root: Path, skipped: Sequence[Skipped], way_out: str) -> Refusal:
@@ -120,7 +116,7 @@ def _check_sidecars(search: Search, root: Path, manifests: list[Path], located: 
             )
     for row, path in located:
         with suppress(NotText):
-            if path and os.path.isfile(beside := path.with_suffix(".txt")) and tidy(read_text(beside)) != row.caption:
+            if path and os.path.isfile(beside := path.with_suffix(".txt")) and tidy(search.read(beside)) != row.caption:
                 log.warning("%s and %s differ. Captions come from the manifest.", beside, row.where)
                 return
 

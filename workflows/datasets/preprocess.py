@@ -2,68 +2,64 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
+import av
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from oracle.files import write_text
+from workflows.core.errors import Refusal, RunError
+from workflows.core.geometry import Geometry
+from workflows.core.logs import progress
+from workflows.core.records import file_hash
 from workflows.datasets.account import Account, write_contact_sheet
-from workflows.datasets.clips import (
-    DECODER,
-    DECODING_VERSION,
-    Frames,
-    UnreadableClip,
-    UnusableClip,
-    first_usable,
-    load_clip,
-    way_out,
-)
+from workflows.datasets.clips import Frames, UnreadableClip, UnusableClip, first_usable, load_clip, way_out
 from workflows.datasets.folder import CONTACT_SHEET, INDEX, VALIDATION_PROMPTS, WORK, Index, check_output, read_index
-from workflows.datasets.manifests import Dataset, Entry, Skipped, file_digest, nothing_usable
-from workflows.datasets.shards import Cache, Planned, content_key, plan_shards, save_pending
-from workflows.errors import Refusal, RunError
-from workflows.geometry import Geometry
-from workflows.progress import Progress
+from workflows.datasets.manifests import Dataset, Entry, Skipped, nothing_usable
+from workflows.datasets.shards import Cache, Columns, Planned, content_key, keyed, plan_shards, save_pending
 from workflows.runtime.world import World
-
-__all__ = ["Account", "Encoders", "check_output", "preprocess"]
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 SKIPS_LOGGED = 50
+# Part of every latent's cache key. Raise it with any change to the frames that a file gives.
+DECODING_VERSION = 1
+DECODER = f"PyAV {av.__version__}"
 
 
-class Encoders(Protocol):
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Encoders:
     """Each key changes whenever its encoder's output would. Each model is in memory only while its context is open."""
 
-    @property
-    def video_key(self) -> str: ...
-
-    @property
-    def text_key(self) -> str: ...
-
-    def video(self) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        """[3, T, H, W] float32 in -1..1, on the CPU -> the unscaled latent [C, T, H, W]."""
-
-    def text(self) -> AbstractContextManager[Callable[[str], Tensor]]:
-        """A caption -> [tokens + 1, D]."""
+    columns: Columns
+    video_key: str
+    text_key: str
+    video: Callable[[], AbstractContextManager[Callable[[Tensor], Tensors]]]
+    """From [3, T, H, W] float32 in -1..1, on the CPU."""
+    text: Callable[[], AbstractContextManager[Callable[[str], Tensors]]]
 
 
 def preprocess(dataset: Dataset, out: Path, geometry: Geometry, encoders: Encoders, world: World) -> Account:
     """Bring `out` up to date with `dataset`. Every rank calls this, and every rank gets the account."""
-    with ExitStack() as held:
-        _on_main(world, lambda: check_output(out, dataset.root))
-        index = _on_main(world, lambda: held.enter_context(_claim(out)))
-        return _Run(dataset, out, geometry, encoders, world, index).run()
+    try:
+        with ExitStack() as held:
+            world.on_main(lambda: check_output(out, dataset.root))
+            index = world.on_main(lambda: held.enter_context(_claim(out)))
+            return _Run(dataset, out, geometry, encoders, world, index).run()
+    except OSError as error:
+        raise RunError(f"Preprocessing stopped: {error}. What was encoded is kept: mend that and run again.") from error
 
 
 @contextmanager
@@ -84,22 +80,6 @@ def _claim(out: Path) -> Iterator[Index]:
         lock.release()
 
 
-def _on_all(world: World, work: Callable[[], T]) -> list[T]:
-    return world.on_all(lambda: _explained(work))
-
-
-def _on_main(world: World, work: Callable[[], T]) -> T:
-    return world.on_main(lambda: _explained(work))
-
-
-def _explained(work: Callable[[], T]) -> T:
-    try:
-        return work()
-    except OSError as error:
-        message = f"Preprocessing stopped: {error}. What was encoded is kept: put that right and run it again."
-        raise RunError(message) from error
-
-
 class _Run:
     def __init__(
         self, dataset: Dataset, out: Path, geometry: Geometry, encoders: Encoders, world: World, index: Index
@@ -112,19 +92,19 @@ class _Run:
 
     def run(self) -> Account:
         world = self.world
-        shares = _on_all(world, lambda: [self._keyed(entry) for entry in self._share(self.dataset.entries)])
+        shares = world.on_all(lambda: [self._keyed(entry) for entry in self._share(self.dataset.entries)])
         by_id = {row.id: row for share in shares for row in share}
         rows = [by_id[entry.id] for entry in self.dataset.entries]
 
-        missing = _on_main(world, lambda: self._begin(rows))
+        missing = world.on_main(lambda: self._begin(rows))
         clips = {row.latent_key: entry for row, entry in zip(rows, self.dataset.entries, strict=True)}
         new_clips = [(key, entry) for key, entry in clips.items() if key in missing]
-        for failures in _on_all(world, lambda: self._encode_clips(self._share(new_clips))):
+        for failures in world.on_all(lambda: self._encode_clips(self._share(new_clips))):
             self.unusable |= failures
         kept = [row for row in rows if row.latent_key not in self.unusable]
         captions = {row.text_key: row.caption for row in kept}
         new_captions = [(key, caption) for key, caption in captions.items() if key in missing]
-        _on_all(world, lambda: self._encode_captions(self._share(new_captions)))
+        world.on_all(lambda: self._encode_captions(self._share(new_captions)))
 
         skipped = [
             Skipped(row.id, self.unusable[row.latent_key].reason) for row in rows if row.latent_key in self.unusable
@@ -142,7 +122,7 @@ class _Run:
             captions_encoded=len(new_captions),
             captions_cached=len(captions) - len(new_captions),
         )
-        _on_main(world, lambda: self._finish(rows, kept, account))
+        world.on_main(lambda: self._finish(rows, kept, account))
         return account
 
     def _share(self, items: list[T]) -> list[T]:
@@ -150,12 +130,12 @@ class _Run:
 
     def _keyed(self, entry: Entry) -> Planned:
         size = (self.geometry.num_frames, self.geometry.height, self.geometry.width, float(self.geometry.fps))
-        latent_key = content_key("video", self.video_key, DECODING_VERSION, size, file_digest(entry.path))
+        latent_key = content_key("video", self.video_key, DECODING_VERSION, size, file_hash(entry.path).hex())
         return Planned(entry.id, entry.caption, latent_key, content_key("text", self.text_key, entry.caption))
 
     def _begin(self, rows: list[Planned]) -> set[str]:
         """The keys that have to be encoded."""
-        self.cache = Cache(self.out, self.index.shards)
+        self.cache = Cache(self.out, self.index.shards, self.encoders.columns)
         candidates = [row for row in rows if row.latent_key not in self.unusable]
         missing = {key for row in candidates for key in (row.latent_key, row.text_key) if key not in self.cache}
         if all(row.latent_key in missing for row in candidates):
@@ -173,7 +153,7 @@ class _Run:
         unusable: dict[str, UnusableClip] = {}
         if not clips:
             return unusable
-        with ExitStack() as stack, Progress("Encoding clips", len(clips), enabled=self.world.is_main) as progress:
+        with ExitStack() as stack, progress("Encoding clips", len(clips), enabled=self.world.is_main) as bar:
             encode = None
             for (key, entry), clip in zip(clips, _decode_ahead([e for _, e in clips], self.geometry), strict=True):
                 if isinstance(clip, UnusableClip):
@@ -182,23 +162,24 @@ class _Run:
                     encode = encode or stack.enter_context(self.encoders.video())
                     pixels = torch.from_numpy(clip).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
                     with torch.no_grad():
-                        self._save(key, encode(pixels), f"the clip {entry.id}")
-                progress.advance()
+                        self._save(keyed(self.encoders.columns.of_clip, key), encode(pixels), f"the clip {entry.id}")
+                bar.update()
         return unusable
 
     def _encode_captions(self, captions: list[tuple[str, str]]) -> None:
         if not captions:
             return
-        progress = Progress("Encoding captions", len(captions), enabled=self.world.is_main)
-        with self.encoders.text() as encode, progress, torch.no_grad():
+        bar = progress("Encoding captions", len(captions), enabled=self.world.is_main)
+        with self.encoders.text() as encode, bar, torch.no_grad():
             for key, caption in captions:
-                self._save(key, encode(caption), f"the caption {caption!r}")
-                progress.advance()
+                self._save(keyed(self.encoders.columns.of_caption, key), encode(caption), f"the caption {caption!r}")
+                bar.update()
 
-    def _save(self, key: str, tensor: Tensor, source: str) -> None:
-        if not tensor.isfinite().all():
+    def _save(self, keys: dict[str, str], tensors: Tensors, source: str) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise RunError(f"The encoder gave NaN or infinity for {source}. Check its weights and its precision.")
-        save_pending(self.out, key, tensor.detach().float().cpu().contiguous().numpy())
+        for column, key in reversed(keys.items()):  # The row's own key last, as it stands for them all.
+            save_pending(self.out, key, tensors[column].detach().float().cpu().contiguous().numpy())
 
     def _finish(self, rows: list[Planned], kept: list[Planned], account: Account) -> None:
         out, plan = self.out, plan_shards(kept)
@@ -225,7 +206,7 @@ class _Run:
             shards={name: (out / name).stat().st_size for name in plan},
             unusable={key: error.reason for key, error in failures.items() if not isinstance(error, UnreadableClip)},
             decoder=DECODER,
-            account=account.to_dict(),
+            account=asdict(account),
         ).write(out)
 
         for skip in account.skipped[:SKIPS_LOGGED]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from oracle.files import atomic_path
+from oracle.files import write_text
 from oracle.video import write_video
-from workflows.geometry import Geometry
+from workflows.core.geometry import Geometry
 
 View = tuple[float, float, float]
 
@@ -64,8 +64,8 @@ def write_sample(folder: Path, geometry: Geometry) -> None:
     (folder / "videos").mkdir(parents=True, exist_ok=True)
     for shot in SHOTS:
         write_video(folder / "videos" / shot.name, film(shot.photograph, shot.start, shot.end, geometry), geometry.fps)
-    with atomic_path(folder / "videos2caption.json") as partial:
-        partial.write_text(json.dumps([{"path": shot.name, "cap": [shot.caption]} for shot in SHOTS], indent=2))
+    rows = [{"path": shot.name, "cap": [shot.caption]} for shot in SHOTS]
+    write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
 
 
 def stock_footage() -> np.ndarray:

@@ -1,6 +1,7 @@
 """FastVideo's text-to-video Parquet schema, and tensors to and from its columns."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,28 +11,20 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 
 LATENT = "vae_latent"
-TEXT = "text_embedding"
 
 
 def tensor_fields(prefix: str) -> dict[str, pa.DataType]:
     return {f"{prefix}_bytes": pa.binary(), f"{prefix}_shape": pa.list_(pa.int64()), f"{prefix}_dtype": pa.string()}
 
 
-SCHEMA = pa.schema(
-    {
-        "id": pa.string(),
-        **tensor_fields(LATENT),
-        **tensor_fields(TEXT),
-        "file_name": pa.string(),
-        "caption": pa.string(),
-        "media_type": pa.string(),
-        "width": pa.int64(),
-        "height": pa.int64(),
-        "num_frames": pa.int64(),
-        "duration_sec": pa.float64(),
-        "fps": pa.float64(),
-    }
-)
+def schema_with(tensors: Iterable[str]) -> pa.Schema:
+    """With `LATENT` and `text_embedding`, it is FastVideo's. Other conditions get columns of the same form."""
+    stored = {name: kind for prefix in tensors for name, kind in tensor_fields(prefix).items()}
+    words = dict.fromkeys(("file_name", "caption", "media_type"), pa.string())
+    counts = dict.fromkeys(("width", "height", "num_frames"), pa.int64())
+    return pa.schema(
+        {"id": pa.string()} | stored | words | counts | dict.fromkeys(("duration_sec", "fps"), pa.float64())
+    )
 
 
 def to_cells(prefix: str, array: Array) -> dict[str, Any]:

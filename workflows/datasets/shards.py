@@ -9,19 +9,19 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oracle.files import atomic_path
+from workflows.core.errors import RunError
+from workflows.core.geometry import Geometry
 from workflows.datasets.folder import FORMAT_VERSION, SHARD_NAME, WORK, split_parquet
-from workflows.datasets.schema import LATENT, SCHEMA, TEXT, Array, from_cells, tensor_fields, to_cells
-from workflows.errors import RunError
-from workflows.geometry import Geometry
+from workflows.datasets.schema import Array, from_cells, schema_with, tensor_fields, to_cells
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,20 @@ class Planned(NamedTuple):
     caption: str
     latent_key: str
     text_key: str
+
+
+class Columns(NamedTuple):
+    """The tensors of a row, by where they come from. The first of each is cached under the row's own key."""
+
+    of_clip: Sequence[str]
+    of_caption: Sequence[str]
+
+    def keys(self, row: Planned) -> dict[str, str]:
+        return keyed(self.of_clip, row.latent_key) | keyed(self.of_caption, row.text_key)
+
+
+def keyed(columns: Sequence[str], key: str) -> dict[str, str]:
+    return {column: content_key(key, column) if index else key for index, column in enumerate(columns)}
 
 
 def content_key(*parts: object) -> str:
@@ -60,8 +74,8 @@ def save_pending(out: Path, key: str, array: Array) -> None:
 class Cache:
     """The tensors that `out` holds, by key. `sizes` are those of the shards when they were written, where known."""
 
-    def __init__(self, out: Path, sizes: dict[str, int]) -> None:
-        self.out = out
+    def __init__(self, out: Path, sizes: dict[str, int], columns: Columns) -> None:
+        self.out, self.columns = out, columns
         self._shards: dict[Path, list[list[str]]] = {}
         self._damaged = []
         self._open: tuple[Path, pq.ParquetFile] | None = None
@@ -94,13 +108,14 @@ class Cache:
                 self._shards[same.replace(self.out / name)] = self._shards.pop(same)
         self._places = self._locate()
         to_write = {name: rows for name, rows in plan.items() if self.out / name not in self._shards}
-        uses = Counter(key for rows in to_write.values() for key in _keys(rows))
+        uses = Counter(key for rows in to_write.values() for key in self._keys(rows))
         stale = {file for file in self._shards if file.name not in plan}
         file_uses = Counter(self._places[key][0] for key in uses.elements() if key in self._places)
-        _remove(file for file in stale if not file_uses[file])
+        for file in stale - file_uses.keys():
+            file.unlink()
         for name, rows in to_write.items():
             self._write(self.out / name, rows, geometry)
-            for key in _keys(rows):
+            for key in self._keys(rows):
                 uses[key] -= 1
                 if key in self._places:
                     file = self._places[key][0]
@@ -110,7 +125,11 @@ class Cache:
                 elif not uses[key]:
                     (self.out / WORK / f"{key}.npy").unlink()
         self._open = None
-        _remove(file for file in (self.out / WORK).iterdir() if WORK_FILE.fullmatch(file.name))
+        for file in [file for file in (self.out / WORK).iterdir() if WORK_FILE.fullmatch(file.name)]:
+            file.unlink()
+
+    def _keys(self, rows: list[Planned]) -> list[str]:
+        return [key for row in rows for key in self.columns.keys(row).values()]
 
     def _locate(self) -> dict[str, tuple[Path, int]]:
         return {
@@ -131,20 +150,18 @@ class Cache:
             raise RunError(f"{file} is damaged ({error}). Delete it and preprocess again.") from error
 
     def _write(self, file: Path, rows: list[Planned], geometry: Geometry) -> None:
-        footer: dict[str, object] = {"version": FORMAT_VERSION, "keys": [[r.latent_key, r.text_key] for r in rows]}
-        values = hashlib.sha256()
+        footer: dict[str, object] = {"version": FORMAT_VERSION, "keys": [self._keys([row]) for row in rows]}
+        values, schema = hashlib.sha256(), schema_with(self.columns.keys(rows[0]))
         # Not named .parquet until it is whole: other loaders take every such file, hidden or not.
         partial = self.out / WORK / "shard.partial"
         options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
         with (
             atomic_path(partial) as temporary,
-            pq.ParquetWriter(temporary, SCHEMA, write_page_checksum=True, **options) as writer,
+            pq.ParquetWriter(temporary, schema, write_page_checksum=True, **options) as writer,
         ):
             for row in rows:
-                cells = {
+                cells: dict[str, Any] = {
                     "id": row.id,
-                    **to_cells(LATENT, self._load(row.latent_key, LATENT)),
-                    **to_cells(TEXT, self._load(row.text_key, TEXT)),
                     "file_name": row.id,
                     "caption": row.caption,
                     "media_type": "video",
@@ -154,26 +171,18 @@ class Cache:
                     "duration_sec": geometry.num_frames / geometry.fps,
                     "fps": float(geometry.fps),
                 }
-                values.update(cells[f"{LATENT}_bytes"])
-                values.update(cells[f"{TEXT}_bytes"])
+                for column, key in self.columns.keys(row).items():
+                    cells |= to_cells(column, self._load(key, column))
+                    values.update(cells[f"{column}_bytes"])
                 # A row group for each row: reading one sample reads nothing else.
-                writer.write_table(pa.Table.from_pylist([cells], SCHEMA))
+                writer.write_table(pa.Table.from_pylist([cells], schema))
             writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer | {"sha256": values.hexdigest()})})
         partial.replace(file)
-
-
-def _keys(rows: list[Planned]) -> list[str]:
-    return [key for row in rows for key in (row.latent_key, row.text_key)]
 
 
 def _digest(name: str) -> str:
     match = SHARD_NAME.fullmatch(name)
     return match["digest"] if match else name
-
-
-def _remove(files: Iterator[Path]) -> None:
-    for file in list(files):
-        file.unlink(missing_ok=True)
 
 
 def _footer_keys(file: Path) -> list[list[str]] | None:

@@ -4,7 +4,9 @@ import hashlib
 import logging
 import os
 from bisect import bisect_right
-from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +15,10 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from workflows.datasets.folder import INDEX, Index, is_foreign, read_index, split_parquet
-from workflows.datasets.schema import LATENT, SCHEMA, TEXT, from_cells, tensor_fields
-from workflows.errors import Refusal, RunError
-from workflows.geometry import Geometry
-
-__all__ = ["EncoderKeys", "Row", "Store", "is_foreign"]
+from workflows.core.errors import Refusal, RunError
+from workflows.core.geometry import Geometry
+from workflows.datasets.folder import INDEX, Index, read_index, split_parquet
+from workflows.datasets.schema import LATENT, from_cells, schema_with, tensor_fields
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ CACHE_BYTES = 16 * MIB
 SLOW_GROUP_BYTES = 256 * MIB
 HASH_WHOLE_BYTES = 256 * MIB
 SAMPLES, SAMPLE_BYTES = 16, 4096
-TENSOR_COLUMNS = [*tensor_fields(LATENT), *tensor_fields(TEXT)]
-DESCRIPTION_COLUMNS = ["id", "caption", f"{LATENT}_shape", f"{TEXT}_shape", "width", "height", "num_frames", "fps"]
+GEOMETRY_COLUMNS = ("height", "width", "num_frames", "fps")
 READ_ERRORS = (OSError, ValueError, pa.ArrowException)
 # Every video VAE that FastVideo preprocesses with turns 4k + 1 frames into k + 1.
 FRAMES_PER_LATENT = 4
@@ -37,13 +36,19 @@ FRAMES_PER_LATENT = 4
 class Row(NamedTuple):
     id: str
     caption: str
-    latent: Tensor  # [C, T, H, W], float32, unscaled
-    text: Tensor  # [tokens + 1, D], float32
+    latent: Tensor  # [C, T, H, W], float32, as the VAE gave it
+    condition: dict[str, Tensor]
 
 
-class EncoderKeys(NamedTuple):
-    video: str
-    text: str
+@dataclass
+class Bucket:
+    """The rows whose latents have one shape."""
+
+    geometry: Geometry
+    latent: tuple[int, ...]
+    rows: list[int] = field(default_factory=list)
+    condition: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
+    """Each column's shapes, without the first axis."""
 
 
 class Group(NamedTuple):
@@ -55,20 +60,18 @@ class Group(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Path, condition_keys: Sequence[str]) -> None:
+        self.folder, self._tensors = Path(folder), (LATENT, *condition_keys)
         self._files, index = _finished_files(self.folder)
-        self.encoder_keys = EncoderKeys(index.video_key, index.text_key) if index else None
+        self.encoder_keys = (index.video_key, index.text_key) if index else None
         self.ids: list[str] = []
         self.captions: list[str] = []
-        self.geometries: list[Geometry] = []
-        self.latent_shapes: set[tuple[int, ...]] = set()
-        self.text_widths: set[int] = set()
+        self.buckets: dict[tuple[int, ...], Bucket] = {}
+        self.bucket_of: list[Bucket] = []
         self._groups: list[Group] = []
-        self._open: tuple[Path, pq.ParquetFile] | None = None
-        self._cached: OrderedDict[Group, tuple[pa.Table, int]] = OrderedDict()
-        self._cached_bytes = 0
-        self._largest_group = 0
+        self._largest_group = 1
+        # Only the last stays open: a parsed footer takes about a megabyte, and a quarter of a millisecond to read.
+        self._file = lru_cache(1)(partial(pq.ParquetFile, pre_buffer=False, page_checksum_verification=True))
         for file in self._files:
             try:
                 self._describe(file)
@@ -77,11 +80,8 @@ class Store:
         if not self.ids:
             raise Refusal(f"The Parquet files in {folder} have no rows. Preprocess a dataset into another folder.")
         if self._largest_group > SLOW_GROUP_BYTES:
-            log.warning(
-                "Reading one row of %s reads its whole row group, up to %d MiB. Smaller groups would train faster.",
-                folder,
-                self._largest_group // MIB,
-            )
+            log.warning("Reading a row of %s reads its whole group. Smaller row groups would train faster.", folder)
+        self._table = lru_cache(max(CACHE_BYTES // self._largest_group, 1))(self._read)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -92,13 +92,13 @@ class Store:
         group = self._groups[bisect_right(self._groups, index, key=lambda group: group.first_row) - 1]
         try:
             table = self._table(group)
-            latent, text = (torch.from_numpy(from_cells(table, index - group.first_row, p)) for p in (LATENT, TEXT))
+            tensors = {p: torch.from_numpy(from_cells(table, index - group.first_row, p)) for p in self._tensors}
         except READ_ERRORS as error:
             raise RunError(
                 f"The sample {self.ids[index]} cannot be read from {group.file} ({error}). "
                 "Delete that file if it is still there, and preprocess again."
             ) from error
-        return Row(self.ids[index], self.captions[index], latent, text)
+        return Row(self.ids[index], self.captions[index], tensors.pop(LATENT), tensors)
 
     def fingerprint(self) -> str:
         """A hash of the files' content, wherever they lie.
@@ -122,7 +122,8 @@ class Store:
 
     def _describe(self, path: Path) -> None:
         file = self._file(path)
-        _check_schema(path, file.schema_arrow)
+        described = ["id", "caption", *(f"{column}_shape" for column in self._tensors), *GEOMETRY_COLUMNS]
+        _check_schema(path, file.schema_arrow, schema_with(self._tensors), described + self._tensor_columns)
         first_row = len(self.ids)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
@@ -130,43 +131,32 @@ class Store:
                 self._groups.append(Group(path, number, first_row))
                 first_row += group.num_rows
                 self._largest_group = max(self._largest_group, group.total_byte_size)
-        for number, row in enumerate(file.read(DESCRIPTION_COLUMNS, use_threads=False).to_pylist()):
+        for number, row in enumerate(file.read(described, use_threads=False).to_pylist()):
             name = row["id"] or f"{path.name} row {number}"
-            latent, text = row[f"{LATENT}_shape"] or [], row[f"{TEXT}_shape"] or []
-            if len(latent) != 4 or len(text) != 2 or not all(latent + text):
-                raise Refusal(
-                    f"{path}: the sample {name} has a latent of shape {latent} and a text embedding of shape {text}, "
-                    "where [C, T, H, W] and [tokens + 1, D] are needed. Preprocess the raw clips into another folder."
-                )
-            if empty := [column for column in ("width", "height", "num_frames", "fps") if row[column] is None]:
-                raise Refusal(
-                    f"{path}: the sample {name} has no {empty[0]}. Preprocess the raw clips into another folder."
-                )
+            shapes = {column: tuple(row[f"{column}_shape"] or [0]) for column in self._tensors}
+            latent = shapes.pop(LATENT)
+            faults = (
+                [f"a latent of shape {list(latent)}, not [C, T, H, W]"] if len(latent) != 4 or not all(latent) else []
+            )
+            faults += [f"no {column}" for column, shape in shapes.items() if not all(shape)]
+            faults += [f"no {column}" for column in GEOMETRY_COLUMNS if row[column] is None]
+            if faults:
+                raise Refusal(f"{path}: the sample {name} has {faults[0]}. Preprocess the clips into another folder.")
+            geometry = Geometry(*(row[column] for column in GEOMETRY_COLUMNS))
+            geometry = geometry if self.encoder_keys else _as_meant(geometry, latent)
+            bucket = self.buckets.setdefault(latent, Bucket(geometry, latent))
+            bucket.rows.append(len(self.ids))
+            bucket.condition |= {(column, shape[1:]) for column, shape in shapes.items()}
+            self.bucket_of.append(bucket)
             self.ids.append(str(name))
             self.captions.append(row["caption"] or "")
-            self.latent_shapes.add(tuple(latent))
-            self.text_widths.add(text[1])
-            geometry = Geometry(row["height"], row["width"], row["num_frames"], row["fps"])
-            if self.encoder_keys is None:
-                geometry = _as_meant(geometry, latent)
-            if geometry not in self.geometries:
-                self.geometries.append(geometry)
 
-    def _file(self, path: Path) -> pq.ParquetFile:
-        """Only the last stays open: a parsed footer takes about a megabyte, and a quarter of a millisecond to read."""
-        if self._open is None or self._open[0] != path:
-            self._open = path, pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
-        return self._open[1]
+    @property
+    def _tensor_columns(self) -> list[str]:
+        return [name for prefix in self._tensors for name in tensor_fields(prefix)]
 
-    def _table(self, group: Group) -> pa.Table:
-        if group not in self._cached:
-            table = self._file(group.file).read_row_group(group.number, TENSOR_COLUMNS, use_threads=False)
-            self._cached[group] = table, table.nbytes
-            self._cached_bytes += table.nbytes
-            while self._cached_bytes > CACHE_BYTES and len(self._cached) > 1:
-                self._cached_bytes -= self._cached.popitem(last=False)[1][1]
-        self._cached.move_to_end(group)
-        return self._cached[group][0]
+    def _read(self, group: Group) -> pa.Table:
+        return self._file(group.file).read_row_group(group.number, self._tensor_columns, use_threads=False)
 
 
 def _finished_files(folder: Path) -> tuple[list[Path], Index | None]:
@@ -191,7 +181,7 @@ def _finished_files(folder: Path) -> tuple[list[Path], Index | None]:
     return files, index
 
 
-def _check_schema(path: Path, schema: pa.Schema) -> None:
+def _check_schema(path: Path, schema: pa.Schema, wanted: pa.Schema, columns: list[str]) -> None:
     def kind(arrow_type: Any) -> str:
         """Tools that copy Parquet change widths, as from binary to large_binary, but not kinds."""
         if pa.types.is_dictionary(arrow_type):
@@ -203,18 +193,18 @@ def _check_schema(path: Path, schema: pa.Schema) -> None:
         return str(arrow_type).removeprefix("large_").removesuffix("_view")
 
     wrong = [
-        f"{name} ({kind(SCHEMA.field(name).type)})"
-        for name in dict.fromkeys(DESCRIPTION_COLUMNS + TENSOR_COLUMNS)
-        if schema.names.count(name) != 1 or kind(schema.field(name).type) != kind(SCHEMA.field(name).type)
+        f"{name} ({kind(wanted.field(name).type)})"
+        for name in dict.fromkeys(columns)
+        if schema.names.count(name) != 1 or kind(schema.field(name).type) != kind(wanted.field(name).type)
     ]
     if wrong:
         raise Refusal(
-            f"{path} does not have FastVideo's text-to-video schema: it lacks the columns {', '.join(wrong)}. "
+            f"{path} does not have this model's schema: it lacks the columns {', '.join(wrong)}. "
             "Move it away, or preprocess the raw clips into another folder."
         )
 
 
-def _as_meant(geometry: Geometry, latent: list[int]) -> Geometry:
+def _as_meant(geometry: Geometry, latent: Sequence[int]) -> Geometry:
     """FastVideo's general preprocessing swaps width and height, and counts latent frames. The latent tells."""
     _, frames, rows, columns = latent
     height, width = geometry.height, geometry.width

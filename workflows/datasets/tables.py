@@ -6,14 +6,14 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workflows.core.errors import Refusal
 from workflows.datasets.paths import names_video, unquote
-from workflows.datasets.text import read_text, tidy
-from workflows.errors import Refusal
+from workflows.datasets.text import tidy
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ CAPTION_COLUMNS = (
     ("caption", "text", "prompt", "captions", "prompts"),
     ("description", "videocaption", "textprompt"),
 )
-DELIMITERS = ",;\t|"
 TITLE_LINES = 50
-SPACE = re.compile(r"\s*")
+# A record is its place in the file, and its cells as (column, value) in order, so that a column given twice is seen.
+Records = list[tuple[str, Sequence[tuple[str, Any]]]]
 
 
 class NotAManifest(Refusal):
@@ -45,46 +45,26 @@ class Listed(NamedTuple):
     problem: str = ""
 
 
-@dataclass(frozen=True)
-class Record:
-    line: int
-    cells: Sequence[tuple[str, Any]]
-
-
-class JsonObject(tuple[tuple[str, Any], ...]):
-    """An object's pairs in order, so that a key given twice is seen."""
-
-
-def read_table(file: Path) -> list[Listed]:
-    text = read_text(file)
+def read_table(file: Path, text: str) -> list[Listed]:
     is_json = file.suffix.casefold() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    records = list(_json_records(file, text) if is_json else _csv_records(file, text))
+    records: Records = list(_json_records(file, text) if is_json else _csv_records(file, text))
     if not records:
         raise NotAManifest(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
-    names = list(dict.fromkeys(name for record in records for name, _ in record.cells))
-    where = f"{file}, line {records[0].line}"
-    paths = _columns(names, PATH_COLUMNS)
-    if not paths:
-        raise NotAManifest(
-            f"{where}: none of the fields ({', '.join(names)}) gives the clip. "
-            "Name one of them path, file_name, video or video_path."
-        )
-    captions = _columns(names, CAPTION_COLUMNS) or _only_prose(file, records, [n for n in names if n not in paths])
-    if not captions:
-        raise NotAManifest(
-            f"{where}: no clip has a caption, as none of the fields ({', '.join(names)}) gives one. "
-            "Name one of them caption, text, prompt or cap."
-        )
-    paths = [name for name in paths if _holds_videos(records, name)] or paths
-    listed = [
-        Listed(
-            f"{file}, line {record.line}",
-            _value(file, record, paths, "clip"),
-            _value(file, record, captions, "caption"),
-        )
-        for record in records
-    ]
-    return [row for row in listed if row.path or row.caption]
+    cells = [cell for _, record in records for cell in record]
+    names = list(dict.fromkeys(name for name, _ in cells))
+    where, fields = records[0][0], f"none of the fields ({', '.join(names)})"
+    if not (paths := _columns(names, PATH_COLUMNS)):
+        raise NotAManifest(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
+    if not (captions := _columns(names, CAPTION_COLUMNS)):
+        # A caption column may have any name, provided that it is the only one that holds sentences.
+        sentences = Counter(name for name, value in cells if name not in paths and _is_sentence(value))
+        captions = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
+        if len(captions) != 1:
+            raise NotAManifest(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
+        log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, captions[0])
+    paths = list({name for name, value in cells if name in paths and names_video(str(value))}) or paths
+    rows = (Listed(at, _value(at, row, paths, "clip"), _value(at, row, captions, "caption")) for at, row in records)
+    return [row for row in rows if row.path or row.caption]
 
 
 def _key(name: str) -> str:
@@ -92,18 +72,7 @@ def _key(name: str) -> str:
 
 
 def _columns(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
-    matches = ([name for name in names if _key(name) in group] for group in groups)
-    return next(filter(None, matches), [])
-
-
-def _only_prose(file: Path, records: Sequence[Record], names: Sequence[str]) -> list[str]:
-    """A caption column may have any name, provided that it is the only one that holds sentences."""
-    sentences = Counter(name for record in records for name, value in record.cells if _is_sentence(value))
-    prose = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
-    if len(prose) != 1:
-        return []
-    log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, prose[0])
-    return prose
+    return next(filter(None, ([name for name in names if _key(name) in group] for group in groups)), [])
 
 
 def _is_sentence(value: Any) -> bool:
@@ -112,172 +81,110 @@ def _is_sentence(value: Any) -> bool:
     return isinstance(value, str) and bool(re.search(words, value)) and not re.search(r"\.\w{2,4}$", value)
 
 
-def _holds_videos(records: Sequence[Record], column: str) -> bool:
-    cells = (value for record in records for name, value in record.cells if name == column)
-    return any(isinstance(value, str) and names_video(value) for value in cells)
-
-
-def _value(file: Path, record: Record, columns: Sequence[str], what: str) -> str:
+def _value(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str], what: str) -> str:
     given: dict[str, str] = {}
-    for name, value in record.cells:
-        if name not in columns:
-            continue
-        if type(value) is list:
+    for name, value in (cell for cell in cells if cell[0] in columns):
+        if isinstance(value, list):
             value = value[0] if value else None
-        if value is not None and not isinstance(value, str):
-            raise Refusal(f"{file}, line {record.line}: {name} must be text, or a list whose first item is text.")
+        if not isinstance(value, str | None):
+            raise Refusal(f"{where}: {name} must be text, or a list whose first item is text.")
         if value and tidy(value):
             given.setdefault(value.strip() if what == "clip" else tidy(value), name)
-    if what == "clip" and len(given) > 1:
-        # A bare file name beside the full path is the same clip.
-        longest = max(given, key=len)
-        if all(("/" + longest).replace("\\", "/").endswith("/" + other) for other in given if other != longest):
-            return longest
-    if len(given) > 1:
-        raise Refusal(
-            f"{file}, line {record.line}: the {what} is ambiguous, as the fields {' and '.join(given.values())} "
-            "differ. Remove or rename all but one of them."
-        )
-    return next(iter(given), "")
+    longest = max(given, key=len, default="")
+    # A bare file name beside the full path is the same clip.
+    tail = f"/{longest}".replace("\\", "/") if what == "clip" else ""
+    if not all(other == longest or tail.endswith(f"/{other}") for other in given):
+        fields = " and ".join(given.values())
+        raise Refusal(f"{where}: the {what} is ambiguous, as the fields {fields} differ. Remove or rename all but one.")
+    return longest
 
 
-def _json_records(file: Path, text: str) -> Iterator[Record]:
-    # Numbers stay as typed, as they would in a CSV. NaN is what pandas writes for an empty cell.
+def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
+    # An object becomes a tuple of its pairs. Numbers stay as typed. NaN is what pandas writes for an empty cell.
     decoder = json.JSONDecoder(
-        object_pairs_hook=JsonObject, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+        object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
     )
-    line, counted = 1, 0
-    try:
-        for position, value in _json_items(decoder, text):
-            line, counted = line + text.count("\n", counted, position), position
-            if isinstance(value, JsonObject):
-                yield Record(line, value)
-            elif value is not None:
-                raise _broken(file, text, line, 'expected an object such as {"path": "a.mp4", "cap": "A cat."}')
-    except json.JSONDecodeError as error:
-        raise _broken(file, text, error.lineno, f"not valid JSON: {error.msg} (column {error.colno})") from error
-    except RecursionError as error:
-        raise _broken(file, text, line, "the JSON is nested too deeply") from error
+    # A damaged manifest stops the run. A damaged file of some other kind is none of our business.
+    keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
+    broken = Refusal if _columns(keys, PATH_COLUMNS) and _columns(keys, CAPTION_COLUMNS) else NotAManifest
+    line, start, end = 1, 0, 0
+    while following := re.compile(r"\S").search(text, end):
+        line, start = line + text.count("\n", start, following.start()), following.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise broken(f"{file}, line {error.lineno}: not valid JSON: {error.msg} (column {error.colno}).") from error
+        except RecursionError as error:
+            raise broken(f"{file}, line {line}: the JSON is nested too deeply.") from error
+        for number, item in enumerate(items := _json_items(value), 1):
+            where = f"{file}, line {line}" if items == [value] else f"{file}, entry {number}"
+            if isinstance(item, tuple):
+                yield where, item
+            elif item is not None:
+                raise broken(f'{where}: expected an object such as {{"path": "a.mp4", "cap": "A cat."}}.')
 
 
-def _broken(file: Path, text: str, line: int, problem: str) -> Refusal:
-    """A damaged manifest stops the run. A damaged file of some other kind is none of our business."""
-    names = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
-    kind = Refusal if _columns(names, PATH_COLUMNS) and _columns(names, CAPTION_COLUMNS) else NotAManifest
-    return kind(f"{file}, line {line}: {problem}. Correct that line.")
+def _json_items(value: Any) -> list[Any]:
+    """The records of one document: itself, a list, a list under a key, or {path: caption}."""
+    if not isinstance(value, tuple) or _columns([name for name, _ in value], PATH_COLUMNS[:1]):
+        return value if isinstance(value, list) else [value]
+    if value and all(names_video(name) for name, _ in value):
+        return [(("path", name), *(item if isinstance(item, tuple) else [("caption", item)])) for name, item in value]
+    lists = [item for _, item in value if isinstance(item, list) and item and isinstance(item[0], tuple)]
+    lists = [item for item in lists if _columns([name for name, _ in item[0]], PATH_COLUMNS)]
+    return lists[0] if len(lists) == 1 else [value]
 
 
-def _json_items(decoder: json.JSONDecoder, text: str) -> Iterator[tuple[int, Any]]:
-    """Each record and where it starts, whether in a list, a line each, under a key, or as {path: caption}."""
-    position = _skip(text, 0)
-    while position < len(text):
-        value, end = decoder.raw_decode(text, position)
-        if type(value) is list:
-            yield from _members(decoder, text, position)
-        elif not isinstance(value, JsonObject) or _columns([name for name, _ in value], PATH_COLUMNS[:1]):
-            yield position, value
-        elif value and all(names_video(name) for name, _ in value):
-            for (start, item), (name, _) in zip(_members(decoder, text, position), value, strict=True):
-                fields = item if isinstance(item, JsonObject) else [("caption", item)]
-                yield start, JsonObject([("path", name), *fields])
-        else:
-            lists = [start for start, item in _members(decoder, text, position) if _is_list_of_clips(item)]
-            yield from _members(decoder, text, lists[0]) if len(lists) == 1 else [(position, value)]
-        position = _skip(text, end)
-
-
-def _is_list_of_clips(value: Any) -> bool:
-    first = value[0] if type(value) is list and value else None
-    return isinstance(first, JsonObject) and bool(_columns([name for name, _ in first], PATH_COLUMNS))
-
-
-def _members(decoder: json.JSONDecoder, text: str, start: int) -> Iterator[tuple[int, Any]]:
-    """The values of the list or object at `start`, which is known to be valid, each with its position."""
-    position = _skip(text, start + 1)
-    while text[position] not in "]}":
-        value, end = decoder.raw_decode(text, position)
-        end = _skip(text, end)
-        if text[end] != ":":
-            yield position, value
-        position = _skip(text, end + (text[end] in ",:"))
-
-
-def _skip(text: str, position: int) -> int:
-    match = SPACE.match(text, position)
-    return match.end() if match else position
-
-
-def _csv_records(file: Path, text: str) -> Iterator[Record]:
+def _csv_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
     lines = text.split("\n")
     start, delimiter, header = _find_header(file, lines)
-    for line, cells in _csv_rows(file, "\n".join(lines[start:]), delimiter, start):
+    # Spaces after a closing quote are the one breach of the format that has a single reading.
+    separator, body = re.escape(delimiter), "\n".join(lines[start:])
+    cell = rf'( *+"(?:[^"]|"")*+")[ \xa0]*+(?={separator}|\n|\Z)|([^{separator}\n]+)'
+    body = re.sub(cell, lambda match: match[1] or match[2], body)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{file}, line {start + reader.line_num + 1}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise Refusal(
+                f"{where}: a quoted cell is not closed where it ends ({error}). "
+                'Put double quotes around the whole cell, and write a quote inside it as "".'
+            ) from error
         filled = [cell for cell in cells if cell.strip()]
         is_comment = len(filled) == 1 and filled[0].startswith("#") and not names_video(filled[0])
-        if not filled or is_comment or [_key(cell) for cell in cells] == [_key(name) for name in header]:
+        if not filled or is_comment or list(map(_key, cells)) == list(map(_key, header)):
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise Refusal(
-                f"{file}, line {line}: {len(cells)} cells, where the header has {len(header)}. "
+                f"{where}: {len(cells)} cells, where the header has {len(header)}. "
                 f"Put double quotes around a caption that holds {delimiter!r}."
             )
-        for cell in cells:
-            if any(delimiter in later and names_video(later.split(delimiter)[0]) for later in cell.split("\n")[1:]):
-                raise Refusal(f"{file}, line {line}: a quote opens here and runs into the next clip's row. Close it.")
-        yield Record(line, list(zip(header, cells, strict=False)))
+        later_lines = (later for cell in cells for later in cell.split("\n")[1:] if delimiter in later)
+        if any(names_video(later.split(delimiter)[0]) for later in later_lines):
+            raise Refusal(f"{where}: a quote opens here and runs into the next clip's row. Close it.")
+        yield where, list(zip(header, cells, strict=False))
 
 
 def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The index of the first line of data, the delimiter and the column names."""
-    best: tuple[int, str, list[str]] | None = None
-    for index, line in enumerate(lines[:TITLE_LINES]):
-        for delimiter in DELIMITERS:
-            cells = [
-                unquote(cell)
-                for cell in next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            known = bool(_columns(cells, PATH_COLUMNS)) + bool(_columns(cells, CAPTION_COLUMNS))
-            if len(cells) > 1 and names_video(cells[0]):
-                if (
-                    best is None
-                    and len(cells) == 2
-                    and index == _first_filled(lines)
-                    and file.suffix.casefold() != ".txt"
-                ):
-                    return index, delimiter, ["path", "caption"]
-            elif known == 2:
-                return index + 1, delimiter, cells
-            elif known and (best is None or len(cells) > len(best[2])):
-                best = (index + 1, delimiter, cells)
-    if best is None:
+    """Where the data starts, the delimiter and the columns. `csv.Sniffer` is misled by titles and captions' commas."""
+    first = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    partial: list[tuple[int, str, list[str]]] = []
+    for (index, line), delimiter in product(enumerate(lines[:TITLE_LINES]), ",;\t|"):
+        cells = list(map(unquote, next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])))
+        known = [bool(_columns(cells, names)) for names in (PATH_COLUMNS, CAPTION_COLUMNS)]
+        if len(cells) > 1 and names_video(cells[0]):
+            if len(cells) == 2 and index == first and not partial and file.suffix.casefold() != ".txt":
+                return index, delimiter, ["path", "caption"]
+        elif all(known):
+            return index + 1, delimiter, cells
+        elif any(known):
+            partial.append((index + 1, delimiter, cells))
+    if not partial:
         raise NotAManifest(
-            f"{file}, line {_first_filled(lines) + 1}: no header names the clip and its caption. "
-            "Start the file with a line such as file_name,caption."
+            f"{file}, line {first + 1}: no header names the clip and its caption, as file_name,text does."
         )
-    return best
-
-
-def _first_filled(lines: list[str]) -> int:
-    return next((index for index, line in enumerate(lines) if line.strip()), 0)
-
-
-def _csv_rows(
-    file: Path, text: str, delimiter: str, offset: int, repaired: bool = False
-) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = []
-    line = offset + 1
-    try:
-        for cells in reader:
-            rows.append((line, cells))
-            line = offset + reader.line_num + 1
-    except csv.Error as error:
-        if repaired:
-            raise Refusal(
-                f"{file}, line {line}: a quoted cell is not closed where it ends ({error}). "
-                'Put double quotes around the whole cell, and write a quote inside it as "".'
-            ) from error
-        # Spaces after a closing quote are the one breach of the format that has a single reading.
-        separator = re.escape(delimiter)
-        trimmed = re.sub(rf'(?m)((?:^|{separator}) *"(?:[^"]|"")*+")[ \xa0]+(?={separator}|$)', r"\1", text)
-        return _csv_rows(file, trimmed, delimiter, offset, repaired=True)
-    return rows
+    return max(partial, key=lambda header: len(header[2]))

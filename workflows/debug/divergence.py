@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from workflows.core.errors import Refusal
 from workflows.debug.trace import NUMERIC_STATS, PREFIX
 from workflows.debug.trace_file import Place, Trace
-from workflows.errors import Refusal
 
 # The elements assumed for a tensor whose shape was not traced.
 ASSUMED_SIZE = 10**6

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from workflows.errors import suggest
+from workflows.core.errors import suggest
 
 
 def nearest_layer(wanted: str, layers: Collection[str]) -> str:

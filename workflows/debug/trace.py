@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from workflows.core.errors import Refusal, suggest
 from workflows.debug.names import nearest_layer
-from workflows.errors import Refusal, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -45,11 +45,12 @@ class Settings:
 
 @dataclass
 class Tracer:
-    """Set `step` to the denoising step that is about to run."""
-
     step: int | None = None
     path: Path | None = None  # None when tracing is off
     records: int = 0
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
 
 
 def check_environment() -> Settings | None:

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workflows.core.errors import Refusal
 from workflows.debug.trace import NUMERIC_STATS, PREFIX, STATS
-from workflows.errors import Refusal
 
 # The format is FastVideo's, whose records carry no version. A later one of ours would.
 VERSION = 1

@@ -1,6 +1,5 @@
 """Measures on a pretrained image model's features, for real models, where nearness to a training clip means little."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workflows.errors import Refusal
+from workflows.core.errors import Refusal, first_line
 from workflows.evaluation.measures import Video
 from workflows.models import hub
-
-log = logging.getLogger(__name__)
 
 FRAMES = 16
 # Of a Gaussian kernel on unit vectors: frames of one scene lie about 0.3 to 0.7 apart, unrelated ones about 1.4.
@@ -24,13 +21,14 @@ class FeatureModel:
         from transformers import AutoImageProcessor, AutoModel
 
         try:
-            source = _within_reach(name)
+            cached, silence = (name, None) if hub.is_folder(name) else hub.reach(name, ["config.json"])
+            source = str(cached) if silence else name
             self.processor: Any = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
             self.model: Any = AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False).eval()
             self(np.zeros((1, 64, 64, 3), np.uint8))
         except Exception as error:  # A missing file, the network, or a model that takes no images.
             raise Refusal(
-                f"evaluation.feature_model={name} cannot be loaded: {str(error).strip().splitlines()[0]}\n"
+                f"evaluation.feature_model={name} cannot be loaded: {first_line(error)}\n"
                 "Give an image model's hub name or folder, or null to go without the feature measures."
             ) from None
 
@@ -40,20 +38,6 @@ class FeatureModel:
         chosen = np.linspace(0, len(video) - 1, min(FRAMES, len(video))).round().astype(int)
         inputs = self.processor(images=list(video[chosen]), return_tensors="pt").to(self.model.device)
         return F.normalize(self.model(**inputs).pooler_output.flatten(1).double().cpu(), dim=1)
-
-
-def _within_reach(name: str) -> str:
-    """`name`, or its copy in the cache where the hub does not answer promptly."""
-    if hub.is_folder(name):
-        return name
-    try:
-        hub.download_small(name, "config.json")
-    except Exception as error:
-        if config := hub.cached(name, "config.json"):
-            log.warning("The hub does not serve %s (%s), so its cached copy is used.", name, type(error).__name__)
-            return str(config.parent)
-        raise
-    return name
 
 
 def with_motion(features: Tensor) -> Tensor:

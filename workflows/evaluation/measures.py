@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oracle.metrics import ms_ssim
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 
 Video = np.ndarray
 
@@ -16,7 +16,9 @@ Video = np.ndarray
 def to_pixels(frames: Tensor, name: str) -> Video:
     """From floats in 0..1. A NaN would otherwise be cast to black."""
     if not frames.isfinite().all():
-        raise RunError(f"{name} holds NaN. The activation trace (docs/tracing.md) names the first layer that does.")
+        raise RunError(
+            f"{name} holds NaN. The activation trace (docs/troubleshooting.md) names the first layer that does."
+        )
     return frames.clamp(0, 1).mul(255).round().to(torch.uint8).contiguous().numpy()
 
 

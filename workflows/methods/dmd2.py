@@ -11,20 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workflows.config.schema import MethodConfig
+from workflows.core.config.schema import MethodConfig
 from workflows.methods.draws import Draws
-from workflows.methods.flow import (
-    constant,
-    flow_loss,
-    guided,
-    per_sample,
-    renoise,
-    sample_mean,
-    schedule,
-    shifted,
-    to_clean,
-)
-from workflows.methods.method import Batch, Loss, Phase
+from workflows.methods.flow import flow_loss, guided, per_sample, renoise, sample_mean, schedule, shifted, to_clean
+from workflows.methods.protocol import Batch, Loss, Phase
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Denoiser
 
@@ -41,10 +31,13 @@ class DMD2:
     student: Denoiser
     teacher: Denoiser
     critic: Denoiser
-    negative: Tensor
     discriminator: nn.Module | None = None
     # What the student made for its own update in this step, which the critic then trains on at no further cost.
     fresh_samples: dict[Draws, Tensor] = field(default_factory=dict)
+
+    @property
+    def sigmas(self) -> list[float]:
+        return schedule(self.config.student_steps, self.config.schedule_shift)
 
     def phases(self, step: int) -> Iterator[Phase]:
         matching_step = step - self.config.regression_steps
@@ -62,7 +55,7 @@ class DMD2:
         noisy = renoise(fixed, batch.draws.normal("student noise", fixed), sigma)
 
         with torch.no_grad():
-            by_teacher = guided(self.teacher, noisy, sigma, batch.texts, self.negative, self.config.teacher_guidance)
+            by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.teacher_guidance)
         by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
         gradient = dmd_gradient(fixed, to_clean(noisy, by_critic, sigma), to_clean(noisy, by_teacher, sigma))
 
@@ -80,12 +73,12 @@ class DMD2:
         sigma, noise = self._score_sigma(batch, "critic sigma"), batch.draws.normal("critic noise", fake)
         noisy = renoise(fake, noise, sigma)
         if self.discriminator is None:
-            loss = flow_loss(self.critic(noisy, sigma, batch.texts), fake, noise)
+            loss = flow_loss(self.critic(noisy, sigma, batch.conditions), noise - fake)
             return Loss(loss, {"loss": loss})
 
-        both = torch.cat([noisy, renoise(batch.latents, noise, sigma)])
-        velocity, features = self.critic.with_features(both, sigma.repeat(2), batch.texts * 2)
-        loss = flow_loss(velocity[: len(fake)], fake, noise)
+        both = torch.cat([noisy, renoise(batch.clips, noise, sigma)])
+        velocity, features = self.critic.with_features(both, sigma.repeat(2), batch.conditions * 2)
+        loss = flow_loss(velocity[: len(fake)], noise - fake)
         fake_logit, real_logit = self.discriminator(features).chunk(2)
         gan_loss = F.softplus(fake_logit) + F.softplus(-real_logit)
         return Loss(loss + self.config.gan_weight * gan_loss, {"loss": loss, "gan_loss": gan_loss})
@@ -95,15 +88,14 @@ class DMD2:
         config = self.config
         sigmas = schedule(config.student_steps * config.regression_substeps, config.schedule_shift)
         index = batch.draws.shared_index("regression", config.student_steps) * config.regression_substeps
-        noisy, end = euler_path(self.teacher, batch, sigmas, self.negative, config.teacher_guidance, keep=index)
-        sigma = constant(sigmas[index], noisy)
-        loss = sample_mean((to_clean(noisy, self.student(noisy, sigma, batch.texts), sigma) - end).square())
+        noisy, end = euler_path(self.teacher, batch, sigmas, config.teacher_guidance, keep=index)
+        sigma = noisy.new_full((len(noisy),), sigmas[index])
+        loss = sample_mean((to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma) - end).square())
         return Loss(loss, {"loss": loss})
 
     def _rollout(self, batch: Batch) -> Tensor:
         """The student's own sampler, stopped at a random step: it trains on the inputs that it will meet."""
-        sigmas = schedule(self.config.student_steps, self.config.schedule_shift)
-        return few_step(self.student, batch, sigmas[: self._calls(batch)])
+        return few_step(self.student, batch, self.sigmas[: self._calls(batch)])
 
     def _calls(self, batch: Batch) -> int:
         return batch.draws.shared_index("exit", self.config.student_steps) + 1
@@ -112,9 +104,9 @@ class DMD2:
         config, lowest = self.config, 0.0
         if config.score_from_next_step:
             # The sampler re-noises this sample to the next sigma: what shows only below it never reaches the video.
-            following = [*schedule(config.student_steps, config.schedule_shift), 0.0][self._calls(batch)]
+            following = [*self.sigmas, 0.0][self._calls(batch)]
             lowest = shifted(following, 1 / config.score_shift)
-        levels = lowest + (1 - lowest) * batch.latents.new_tensor(batch.draws.uniform(purpose))
+        levels = lowest + (1 - lowest) * torch.tensor(batch.draws.uniform(purpose), device=batch.device)
         return shifted(levels, config.score_shift).clamp(config.sigma_min, config.sigma_max)
 
     def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -124,10 +116,23 @@ class DMD2:
         """
         if self.discriminator is None:
             with torch.no_grad():
-                return self.critic(noisy, sigma, batch.texts), None, None
+                return self.critic(noisy, sigma, batch.conditions), None, None
         noisy = noisy.detach().requires_grad_()
-        velocity, features = self.critic.with_features(noisy, sigma, batch.texts)
+        velocity, features = self.critic.with_features(noisy, sigma, batch.conditions)
         gan_loss = F.softplus(-self.discriminator(features))
         # The zero term routes the backward pass through the output, where FSDP gathers the weights that it needs.
         (gradient,) = torch.autograd.grad(gan_loss.sum() + 0 * velocity.sum(), noisy)
         return velocity.detach(), gan_loss.detach(), gradient
+
+
+class Discriminator(nn.Module):
+    """Tells real clips from the student's, by the critic's features."""
+
+    def __init__(self, width: int, hidden: int = 128) -> None:
+        super().__init__()
+        self.token = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.SiLU())
+        self.clip = nn.Sequential(nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[B, ..., width] to one logit a sample; positive means real."""
+        return self.clip(self.token(features.float()).flatten(1, -2).mean(1)).sum(-1)

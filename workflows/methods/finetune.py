@@ -1,46 +1,37 @@
 """Stage 1: flow matching, with caption dropout so that the teacher can be guided."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from workflows.config.schema import Stage1Config
-from workflows.methods.flow import renoise, sample_mean, shifted, towards_average, widened
-from workflows.methods.method import Batch, Loss, Phase
-from workflows.models.protocol import Denoiser
+from workflows.core.config.schema import Stage1Config
+from workflows.methods.flow import flow_loss, renoise, shifted
+from workflows.methods.protocol import Batch, Loss, Phase
+from workflows.models.protocol import Condition, Denoiser
 
 
 @dataclass
 class Finetune:
     config: Stage1Config
     model: Denoiser
-    no_caption: Tensor
-    position_head: nn.Module | None = None
-    rivals: Callable[[Batch, Sequence[bool]], list[list[Tensor]]] | None = None
 
     def phases(self, step: int) -> Iterator[Phase]:
         yield Phase("teacher", "teacher", partial(self.loss, step=step))
 
     def loss(self, batch: Batch, step: int) -> Loss:
-        config, clean, draws = self.config, batch.latents, batch.draws
-        dropped = [chance < config.caption_dropout for chance in draws.uniform("dropout")]
-        texts = [self.no_caption if drop else text for text, drop in zip(batch.texts, dropped, strict=True)]
-        # Every sampler starts at exactly 1, which a continuous draw would never hit.
-        levels = [min(chance / (1 - config.pure_noise_share), 1.0) for chance in draws.uniform("sigma")]
-        sigma = shifted(clean.new_tensor([widened(level, config.spread) for level in levels]), config.shift)
-        noise = draws.normal("noise", clean)
-        noisy = renoise(clean, noise, sigma)
-        target = noise - clean
-        if self.rivals:
-            target += torch.stack([*map(towards_average, clean, noise, sigma, self.rivals(batch, dropped))])
-        if self.position_head is None:
-            loss = sample_mean((self.model(noisy, sigma, texts) - target).square())
-            return Loss(loss, {"loss": loss})
+        clean, sigma = batch.clips, self.sigma(batch)
+        noise = batch.draws.normal("noise", clean)
+        loss = flow_loss(self.model(renoise(clean, noise, sigma), sigma, self.conditions(batch)), noise - clean)
+        return Loss(loss, {"loss": loss})
 
-        velocity, features = self.model.with_features(noisy, sigma, texts)
-        loss, position = sample_mean((velocity - target).square()), self.position_head(features)
-        weight = config.position_aid * (1 - step / config.steps)
-        return Loss(loss + weight * position, {"loss": loss, "position_loss": position})
+    def sigma(self, batch: Batch) -> Tensor:
+        return shifted(batch.clips.new_tensor(batch.draws.uniform("sigma")), self.config.shift)
+
+    def dropped(self, batch: Batch) -> list[bool]:
+        return [chance < self.config.caption_dropout for chance in batch.draws.uniform("dropout")]
+
+    def conditions(self, batch: Batch) -> list[Condition]:
+        choices = zip(batch.conditions, batch.negatives, self.dropped(batch), strict=True)
+        return [negative if dropped else condition for condition, negative, dropped in choices]

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from workflows.methods.flow import constant, guided, renoise, to_clean
-from workflows.methods.method import Batch
+from workflows.methods.flow import guided, renoise, to_clean
+from workflows.methods.protocol import Batch
 from workflows.models.protocol import Denoiser
 
 
@@ -16,23 +16,23 @@ def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float]) -> Tensor
 
     Only the last call can carry a gradient.
     """
-    clean = torch.zeros_like(batch.latents)
+    clean = batch.zeros()
     for index, level in enumerate(sigmas):
-        sigma = constant(level, clean)
+        sigma = clean.new_full((len(clean),), level)
         noisy = renoise(clean, batch.draws.normal(f"rollout {index}", clean), sigma)
         with torch.set_grad_enabled(torch.is_grad_enabled() and index == len(sigmas) - 1):
-            clean = to_clean(noisy, student(noisy, sigma, batch.texts), sigma)
+            clean = to_clean(noisy, student(noisy, sigma, batch.conditions), sigma)
     return clean
 
 
 @torch.no_grad()
 def euler_path(
-    model: Denoiser, batch: Batch, sigmas: Sequence[float], negative: Tensor, guidance: float, keep: int = 0
+    model: Denoiser, batch: Batch, sigmas: Sequence[float], guidance: float, keep: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Follow the flow from noise. Returns the point at `sigmas[keep]`, and the clean end."""
-    point = kept = batch.draws.normal("path", batch.latents)
+    point = kept = batch.draws.normal("path", batch.zeros())
     for index, (level, lower) in enumerate(pairwise([*sigmas, 0.0])):
         if index == keep:
             kept = point
-        point = point - (level - lower) * guided(model, point, constant(level, point), batch.texts, negative, guidance)
+        point = point - (level - lower) * guided(model, point, point.new_full((len(point),), level), batch, guidance)
     return kept, point

@@ -1,14 +1,19 @@
-"""Model families, behind `protocol.Family`."""
+"""Model families, behind the protocols in `protocol.py`."""
 
 from importlib import import_module
+from typing import cast
 
-from workflows.config.rules import require_choice
-from workflows.models.protocol import Family
+from workflows.core.errors import require_choice
+from workflows.models.protocol import Family, Outline
 
-FAMILIES = {"kandinsky5": "workflows.models.kandinsky5.family"}
+# Each package has `outline.OUTLINE` and `family.FAMILY`.
+FAMILIES = {"kandinsky5": "workflows.models.kandinsky5"}
+
+
+def outline(name: str) -> Outline:
+    require_choice("model.family", name, FAMILIES)
+    return cast(Outline, import_module(f"{FAMILIES[name]}.outline").OUTLINE)
 
 
 def family(name: str) -> Family:
-    require_choice("model.family", name, FAMILIES)
-    found: Family = import_module(FAMILIES[name]).FAMILY
-    return found
+    return cast(Family, import_module(f"{FAMILIES[name]}.family").FAMILY)

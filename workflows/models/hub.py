@@ -1,34 +1,40 @@
-"""Questions to the Hugging Face hub that must not hold up the start of a run."""
+"""The Hugging Face hub, asked so that its silence does not hold up the start of a run."""
 
+import logging
 import re
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
 
-T = TypeVar("T")
+import huggingface_hub
 
-NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from workflows.core.errors import first_line
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 # For each question. The hub's client would retry for minutes.
 SECONDS = 10.0
 
 
 def is_folder(source: str) -> bool:
-    return Path(source).exists() or not NAME.fullmatch(source)
+    return Path(source).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
 
 
-def cached(source: str, name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(source, name)
-    return Path(found) if isinstance(found, str) else None
-
-
-def download_small(source: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(promptly(lambda: hf_hub_download(source, name)))
+def reach(source: str, patterns: Sequence[str]) -> tuple[Path, Exception | None]:
+    """A folder with the small files that match: the hub's, or else the cache's, with the reason."""
+    huggingface_hub.utils.disable_progress_bars()
+    try:
+        return Path(promptly(lambda: huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))), None
+    except Exception as error:  # The client raises its own, httpx's and the system's.
+        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(source, patterns[0]), str):
+            raise
+        log.warning("The hub does not serve %s (%s), so its cached copy is used.", source, first_line(error))
+        return Path(cached).parent, error
+    finally:
+        huggingface_hub.utils.enable_progress_bars()
 
 
 def promptly(ask: Callable[[], T]) -> T:
@@ -41,9 +47,7 @@ def promptly(ask: Callable[[], T]) -> T:
             answer.set_exception(error)
 
     # A daemon, unlike a pool's thread, does not keep a refused run from ending.
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    thread.join(SECONDS)
-    if not answer.done():
+    threading.Thread(target=work, daemon=True).start()
+    if not wait([answer], SECONDS).done:
         raise TimeoutError(f"no answer in {SECONDS:g} s")
     return answer.result()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 
 
 def load_strictly(kind: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -1,51 +1,43 @@
-"""What the stages and methods need of a model. A new family implements `Family` and joins `models.FAMILIES`.
+"""What the stages and methods need of a model. Latents are [B, T, H, W, C], as the transformer takes them."""
 
-Latents are [B, T, H, W, C], already scaled for the transformer. A text is one caption's packed embedding.
-"""
-
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager as Opened
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, dtype, nn
 
-from workflows.config.schema import MiniSize
-from workflows.geometry import Geometry
+from workflows.core.config.schema import MiniSize
+from workflows.core.geometry import Geometry
+from workflows.runtime.attention.external import Attend
+from workflows.runtime.offloading import Loading
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# What one sample is conditioned on, by Parquet column. Only its family knows what the tensors mean.
+Condition = Mapping[str, Tensor]
+# `model_index`, and the config of each component that has weights.
+Architecture = dict[str, dict[str, Any]]
+Kind = Literal["transformer", "vae", "text_encoder", "image_encoder", "tokenizer", "other"]
 
 
 class Denoiser(Protocol):
-    def __call__(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """The velocity, noise - clean, in float32. `sigma` is [B]."""
+    def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
+        """The velocity, noise - clean, in float32. `sigma` is [B]. The geometry is that of `noisy`."""
 
-    def with_features(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
         """The velocity, and the tokens half-way through the network as [B, T, H', W', width]."""
 
 
 @dataclass(frozen=True)
-class Loading:
-    """How frozen components are loaded. `place(name, module)` puts one on the device, or offloads it."""
-
-    device: torch.device
-    dtype: torch.dtype
-    vae_dtype: torch.dtype
-    vae_tiling: bool
-    place: Callable[[str, nn.Module], None]
-
-
-@dataclass(frozen=True)
 class Shapes:
-    """What a transformer's config implies at one geometry."""
+    """What an architecture implies at one geometry."""
 
     latent: tuple[int, int, int, int]
     token_grid: tuple[int, int, int]
     width: int
     head_dim: int
-    text_width: int
+    condition: Mapping[str, tuple[int, ...]]
+    """At its largest. Only the first axis may be shorter."""
 
 
 class Sampler(Protocol):
@@ -57,48 +49,71 @@ class Sampler(Protocol):
     def transformer(self) -> nn.Module: ...
 
     def __call__(
-        self, text: Tensor, negative: Tensor, steps: int, guidance: float, on_step: Callable[[int], None]
+        self,
+        condition: Condition,
+        negative: Condition,
+        geometry: Geometry,
+        steps: int,
+        guidance: float,
+        on_step: Callable[[int], None] = ...,
     ) -> Tensor:
         """Latents, drawn from torch's global generator. `on_step(i)` is called before step i."""
 
 
-class Family(Protocol):
-    components: tuple[str, ...]
-    lora_targets: tuple[str, ...]
+class Outline(Protocol):
+    """What a family knows without importing diffusers, so that bad input is refused at once."""
+
+    components: Mapping[str, Kind]
+    text_keys: tuple[str, ...]
+    """The parts of a condition that come from the caption. A negative condition has another caption's."""
+    image_keys: tuple[str, ...]
+    """The parts that come from a clip's first frame."""
+    published: Mapping[str, Architecture]
+    """By hub name, so that their memory can be estimated with no network."""
 
     def check_geometry(self, geometry: Geometry) -> None: ...
 
-    def check_pipeline(self, index: dict[str, Any], transformer_config: dict[str, Any], source: str) -> None: ...
+    def check_architecture(self, architecture: Architecture, source: str) -> None: ...
 
-    def mini_config(self, size: MiniSize) -> dict[str, Any]: ...
+    def mini_architecture(self, size: MiniSize) -> Architecture: ...
+
+    def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes: ...
+
+
+def with_weights(outline: Outline) -> list[str]:
+    return [name for name, kind in outline.components.items() if kind not in ("tokenizer", "other")]
+
+
+class Family(Outline, Protocol):
+    lora_targets: tuple[str, ...]
 
     def build_mini(self, folder: Path, size: MiniSize, footage: Tensor) -> None:
         """Write a small, untrained pipeline. Its VAE is fitted to `footage`, [B, 3, T, H, W] in -1..1."""
 
-    def shapes(self, transformer_config: dict[str, Any], geometry: Geometry) -> Shapes: ...
+    def new_transformer(self, architecture: Architecture) -> nn.Module: ...
 
-    def new_transformer(self, transformer_config: dict[str, Any]) -> nn.Module: ...
-
-    def load_transformer(self, pipeline: Path, dtype: torch.dtype) -> nn.Module: ...
+    def load_transformer(self, pipeline: Path, dtype: dtype) -> nn.Module: ...
 
     def blocks(self, transformer: nn.Module) -> list[nn.Module]: ...
 
     def hidden_matrices(self, transformer: nn.Module) -> list[nn.Parameter]:
         """The weights that Muon trains."""
 
-    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, geometry: Geometry) -> Denoiser: ...
+    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: dtype) -> Denoiser: ...
 
-    def latent_scale(self, pipeline: Path) -> float: ...
+    def normaliser(self, pipeline: Path) -> Callable[[Tensor], Tensor]:
+        """From a stored latent, [C, T, H, W], to the transformer's, [T, H, W, C]."""
 
-    def video_encoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        """[3, T, H, W] in -1..1 to unscaled [C, T, H, W]."""
+    def video_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor], Tensor]]:
+        """[3, T, H, W] in -1..1 to the latent that is stored."""
 
-    def video_decoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        """Latents to [B, T, H, W, 3] in 0..1."""
+    def video_decoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor], Tensor]]:
+        """The transformer's latents to [B, T, H, W, 3] in 0..1."""
 
-    def text_encoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[str], Tensor]]: ...
+    def text_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[str], Condition]]: ...
 
-    def sampler(
-        self, pipeline: Path, loading: Loading, geometry: Geometry, attend: Attend | None
-    ) -> AbstractContextManager[Sampler]:
+    def image_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor, Geometry], Condition]]:
+        """From [3, H, W] in -1..1, the first frame of a video of that geometry."""
+
+    def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Opened[Sampler]:
         """With `attend` None, the attention is the stock pipeline's own."""

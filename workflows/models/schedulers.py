@@ -5,7 +5,7 @@ from pathlib import Path
 
 from diffusers import FlowMatchEulerDiscreteScheduler
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 
 TRAINING_STEPS = 1000
 

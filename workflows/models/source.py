@@ -1,123 +1,126 @@
 """`model.init_from`: a pipeline folder, or the name of one on the Hugging Face hub."""
 
 import json
-import logging
-from fnmatch import fnmatch
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import huggingface_hub
+from safetensors import SafetensorError, safe_open
 
 from workflows import models
-from workflows.config.schema import Config
-from workflows.errors import Refusal, RunError
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal, RunError, first_line
 from workflows.models import hub
-from workflows.models.protocol import Family
-from workflows.models.published import ARCHITECTURES
-
-log = logging.getLogger(__name__)
+from workflows.models.protocol import Architecture, Outline, with_weights
 
 # Everything but pickles.
 PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
 
 
-def describe(source: str, family: Family) -> dict[str, Any]:
-    """The transformer's config, once the source is known to be a whole pipeline. Downloads no weights."""
+@dataclass(frozen=True)
+class Survey:
+    architecture: Architecture
+    size: int
+    to_download: int = 0
+
+
+def survey(source: str, outline: Outline) -> Survey:
+    """Refuses what is not a whole pipeline within reach. Downloads no weights."""
+    name, wanted = f"model.init_from={source}", _wanted(outline)
     if hub.is_folder(source):
-        _check_folder(Path(source))
-    index, config = (_read_json(source, name) for name in ("model_index.json", "transformer/config.json"))
-    family.check_pipeline(index, config, f"model.init_from={source}")
-    if hub.is_folder(source) and (absent := [name for name in family.components if not (Path(source) / name).is_dir()]):
-        raise Refusal(f"model.init_from={source} lacks {', '.join(absent)}. Give a complete diffusers pipeline.")
-    return config
+        _refuse_other_folders(folder := Path(source))
+    else:
+        try:
+            folder, silence = hub.reach(source, ["model_index.json", "*/config.json"])
+            if not silence:
+                files = hub.promptly(
+                    lambda: huggingface_hub.snapshot_download(source, allow_patterns=wanted, dry_run=True)
+                )
+            elif damage(folder, outline):
+                raise silence
+        except Exception as error:
+            raise Refusal(
+                f"{name} is no folder here, and the Hugging Face hub does not serve it ({first_line(error)}).\n"
+                "Check the name, the network and HF_TOKEN; or download it elsewhere and give its folder; or use "
+                "scale=mini, which needs no download."
+            ) from None
+        if not silence:
+            if not any(file.filename.endswith(".safetensors") for file in files):
+                raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
+            sizes = [
+                sum(file.file_size or 0 for file in part) for part in (files, [f for f in files if f.will_download])
+            ]
+            return Survey(describe(folder, outline, name), *sizes)
+    architecture = describe(folder, outline, name)
+    if fault := damage(folder, outline):
+        raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
+    return Survey(architecture, sum(path.stat().st_size for pattern in wanted for path in folder.glob(pattern)))
 
 
-def architecture(config: Config) -> dict[str, Any]:
-    """The transformer's config, for an estimate. A published model that we know needs no network."""
-    family, source = models.family(config.model.family), config.model.init_from
-    family.check_geometry(config.video)
+def architecture(config: Config) -> Architecture:
+    """For an estimate: it needs no weights, and for a published model that we know, no network."""
+    outline, source = models.outline(config.model.family), config.model.init_from
+    outline.check_geometry(config.video)
     if source is None:
-        return family.mini_config(config.model.mini)
-    return ARCHITECTURES[source] if source in ARCHITECTURES and not hub.is_folder(source) else describe(source, family)
-
-
-def sizes(source: str, family: Family) -> tuple[int, int]:
-    """The bytes of the whole pipeline, and of what is still to download. Refuses weights that are out of reach."""
+        return outline.mini_architecture(config.model.mini)
     if hub.is_folder(source):
-        return _size_of(Path(source), family), 0
-    from huggingface_hub import model_info
-
-    try:
-        listed = hub.promptly(lambda: model_info(source, files_metadata=True)).siblings or []
-    except Exception as error:
-        index = hub.cached(source, "model_index.json")
-        if index is None or not _has_weights(index.parent, family):
-            raise _out_of_reach(source, error) from None
-        return _size_of(index.parent, family), 0
-    wanted = _wanted(family)
-    files = {file.rfilename: file.size or 0 for file in listed if any(fnmatch(file.rfilename, p) for p in wanted)}
-    if not any(name.endswith(".safetensors") for name in files):
-        raise Refusal(f"model.init_from={source} has no safetensors weights, and pickles are never loaded.")
-    if not any(files.values()):
-        log.warning("The hub gives no file sizes for %s, so the disk check leaves its download out.", source)
-    return sum(files.values()), sum(size for name, size in files.items() if not hub.cached(source, name))
+        return describe(Path(source), outline, f"model.init_from={source}")
+    return outline.published.get(source) or survey(source, outline).architecture
 
 
-def fetch(source: str, family: Family) -> Path:
+def describe(folder: Path, outline: Outline, name: str) -> Architecture:
+    files = {part: folder / part / "config.json" for part in with_weights(outline)}
+    found: Architecture = {}
+    for part, path in ({"model_index": folder / "model_index.json"} | files).items():
+        try:
+            if path.exists() or part in ("model_index", "transformer"):
+                found[part] = dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise Refusal(f"{name} has no readable {path.relative_to(folder)}: {error}") from None
+    outline.check_architecture(found, name)
+    return found
+
+
+def damage(folder: Path, outline: Outline) -> str | None:
+    """Why the pipeline would not load, as far as its listing and the headers of its weights tell."""
+    for name in outline.components:
+        part = path = folder / name
+        if not any(part.glob("config.json" if name in with_weights(outline) else "*")):
+            return f"it lacks {name}"
+        try:
+            weights = set(part.glob("*.safetensors"))
+            for path in part.glob("*.safetensors.index.json"):
+                weights |= {part / shard for shard in json.loads(path.read_bytes())["weight_map"].values()}
+            for path in sorted(weights):
+                safe_open(path, "numpy")
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+            return f"{name}/{path.name} is {'cut short or damaged' if path.exists() else 'missing'}"
+        if name in with_weights(outline) and not weights:
+            return f"{name} has no safetensors weights, and pickles are never loaded"
+    return None
+
+
+def fetch(source: str, outline: Outline) -> Path:
     if hub.is_folder(source):
         return Path(source)
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(source, allow_patterns=_wanted(family)))
-    except Exception as error:  # The hub client raises its own, httpx's and the system's.
+        folder, silence = hub.reach(source, ["model_index.json"])
+        return folder if silence else Path(huggingface_hub.snapshot_download(source, allow_patterns=_wanted(outline)))
+    except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
 
 
-def _wanted(family: Family) -> list[str]:
-    return ["model_index.json", *(f"{name}/{pattern}" for name in family.components for pattern in PATTERNS)]
+def _wanted(outline: Outline) -> list[str]:
+    return ["model_index.json", *(f"{name}/{pattern}" for name in outline.components for pattern in PATTERNS)]
 
 
-def _size_of(folder: Path, family: Family) -> int:
-    return sum(path.stat().st_size for pattern in _wanted(family) for path in folder.glob(pattern))
-
-
-def _has_weights(folder: Path, family: Family) -> bool:
-    parts = [folder / name for name in family.components]
-    weighted = [part for part in parts if (part / "config.json").exists() and not part.name.startswith("tokenizer")]
-    return all(map(Path.is_dir, parts)) and all(any(part.glob("*.safetensors")) for part in weighted)
-
-
-def _check_folder(folder: Path) -> None:
+def _refuse_other_folders(folder: Path) -> None:
     if (folder / "checkpoint.json").exists():
         raise Refusal(
             f"model.init_from={folder} is a training checkpoint, not a pipeline. A finished stage 1 is in teacher/. "
             f"Turn a stage-2 checkpoint into student/ with\n"
-            f"python -m workflows.export +recipe=kandinsky5 root={folder.parent.parent} export.checkpoint={folder}"
+            f"python -m workflows.export root={folder.parent.parent} export.checkpoint={folder}"
         )
     if not (folder / "model_index.json").is_file():
         problem = "has no model_index.json" if folder.exists() else "does not exist"
         raise Refusal(f"model.init_from={folder} {problem}. Give a diffusers pipeline's folder, or its hub name.")
-
-
-def _read_json(source: str, name: str) -> dict[str, Any]:
-    path = Path(source, name) if hub.is_folder(source) else _download(source, name)
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise Refusal(f"model.init_from={source} has no readable {name}: {error}") from None
-
-
-def _download(source: str, name: str) -> Path:
-    try:
-        return hub.download_small(source, name)
-    except Exception as error:
-        if cached := hub.cached(source, name):
-            return cached
-        raise _out_of_reach(source, error) from None
-
-
-def _out_of_reach(source: str, error: Exception) -> Refusal:
-    return Refusal(
-        f"model.init_from={source} is no folder here, and the Hugging Face hub does not serve it "
-        f"({(str(error).strip() or repr(error)).splitlines()[0]}).\nCheck the name, the network and HF_TOKEN; or "
-        "download it elsewhere and give its folder; or use scale=mini, which needs no download."
-    )

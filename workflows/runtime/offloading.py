@@ -4,20 +4,37 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from workflows.config.schema import Config, OffloadConfig
-from workflows.errors import Refusal, RunError
+from workflows.core.config.schema import Config, OffloadConfig
+from workflows.core.errors import Refusal, RunError, require_choice
 
 log = logging.getLogger(__name__)
 
 # These read a child's weight without calling the child, so a leaf's hook never loads it.
 READ_THEIR_LEAVES = ("MultiheadAttention", "HunyuanDiTAttentionPool")
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How frozen components are loaded. `place(name, module)` puts one on the device, or offloads it."""
+
+    device: torch.device
+    dtype: torch.dtype
+    vae_dtype: torch.dtype
+    vae_tiling: bool
+    place: Callable[[str, nn.Module], None]
+
+    @classmethod
+    def of(cls, config: Config, device: torch.device, scratch: Path) -> "Loading":
+        dtypes = getattr(torch, config.model.dtype), getattr(torch, config.model.vae_dtype)
+        return cls(device, *dtypes, config.model.vae_tiling, placer(config.offload, device, scratch))
 
 
 def is_offloaded(config: OffloadConfig, component: str) -> bool:
@@ -29,9 +46,13 @@ def offloads_teacher(config: Config) -> bool:
     return is_offloaded(config.offload, "transformer") and not config.model.lora_rank
 
 
-def check(config: Config, distilling: bool) -> list[str]:
+def check(config: Config, components: Collection[str], distilling: bool) -> list[str]:
     """Refuse what would break. Returns what the user should know of the rest."""
     offload, ranks = config.offload, config.distributed.nproc
+    for name in offload.components:
+        require_choice("offload.components", name, [*components, "all"])
+    for name in offload.exclude_modules:
+        require_choice("offload.exclude_modules", name, components)
     notes: list[str] = []
     if not offload.components:
         return notes

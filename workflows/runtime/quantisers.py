@@ -74,11 +74,9 @@ def current_scaling(x: Tensor, number: Format = E4M3) -> Quantised:
     return with_scale(x, _ratio(number.largest, amax(x)), number)
 
 
-def delayed_scale(
-    scale: Tensor, history: Tensor, number: Format, *, margin: int = 0, most_recent: bool = False
-) -> Tensor:
-    """The scale that follows `scale`, given past amaxes along the last axis of `history`, newest first."""
-    return _ratio(number.largest / 2**margin, history[..., 0] if most_recent else history.amax(-1), otherwise=scale)
+def delayed_scale(scale: Tensor, history: Tensor, number: Format) -> Tensor:
+    """The scale that follows `scale`, given past amaxes along the last axis of `history`."""
+    return _ratio(number.largest, history.amax(-1), otherwise=scale)
 
 
 def blocks(x: Tensor, size: int, square: bool = False) -> Tensor:

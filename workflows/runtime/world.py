@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from workflows.errors import RunError
-from workflows.runtime.torchrun import under_torchrun
+from workflows.core.errors import RunError
+from workflows.core.torchrun import under_torchrun
 
 T = TypeVar("T")
 
@@ -44,14 +44,14 @@ class World:
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. An error that we can name is raised on every rank, so that none is left waiting."""
-        outcome: T | RunError
+        outcome: T | RunError | OSError
         try:
             outcome = work()
-        except RunError as error:
+        except (RunError, OSError) as error:
             outcome = error
         results = []
         for result in self.gather(outcome):
-            if isinstance(result, RunError):
+            if isinstance(result, RunError | OSError):
                 raise result
             results.append(result)
         return results

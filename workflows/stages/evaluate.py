@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from oracle.video import write_video
+from workflows.core.logs import progress
 from workflows.evaluation.features import FeatureModel
 from workflows.evaluation.measures import to_pixels
 from workflows.evaluation.rows import Scores, conclusion
 from workflows.models.protocol import Sampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.progress import Progress
 from workflows.stages.job import Job
 from workflows.stages.references import training_clips
 
@@ -45,12 +45,12 @@ class Candidate:
 
 def run(job: Job) -> dict[str, Any]:
     evaluation = Evaluation(job)
-    steps = job.result_of("export")["num_inference_steps"]
+    steps = job.run.student_steps
     with job.family.video_decoder(job.run / "student", job.loading) as evaluation.decode:
-        with job.family.sampler(job.run / "teacher", job.loading, job.config.video, job.attend("teacher")) as sampler:
+        with job.family.sampler(job.run / "teacher", job.loading, job.attend("teacher")) as sampler:
             teacher = evaluation.teacher(sampler)
             baselines = evaluation.few_step_teachers(sampler, steps, teacher.guidance)
-        with job.family.sampler(job.run / "student", job.loading, job.config.video, job.attend("sampling")) as sampler:
+        with job.family.sampler(job.run / "student", job.loading, job.attend("sampling")) as sampler:
             student = evaluation.sample(sampler, Candidate("the export's scheduler", sampler.scheduler, steps, 1.0))
         baseline, tried = evaluation.best(baselines, teacher)
         chosen = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
@@ -75,10 +75,10 @@ class Evaluation:
 
     def __init__(self, job: Job) -> None:
         self.job, self.config = job, job.config.evaluation
-        prompts = job.plan.evaluation_prompts or [job.prompt, *job.store.captions]
+        prompts = job.plan.evaluation_prompts or [job.plan.prompt, *job.store.captions]
         prompts = list(dict.fromkeys(prompts))[: self.config.max_prompts]
-        self.texts = job.embed([*prompts, job.config.generation.negative_prompt])
-        self.clips = training_clips(job, prompts)
+        self.texts = job.texts([*prompts, job.config.generation.negative_prompt])
+        self.clips, self.images = training_clips(job, prompts), {prompt: job.image_for(prompt) for prompt in prompts}
         self.requests = [
             Request(prompt, job.config.generation.seed + index)
             for prompt in prompts
@@ -134,19 +134,18 @@ class Evaluation:
         sampler.scheduler = candidate.scheduler
         with (
             sampler.transformer.register_forward_hook(lambda *_: calls.append(1)),
-            Progress(f"Sampling {candidate.steps} steps, {candidate.name}", len(missing)) as progress,
+            progress(f"Sampling {candidate.steps} steps, {candidate.name}", len(missing)) as bar,
         ):
             for request in missing:
                 calls.clear()
-                started = time.perf_counter()
+                image, started = self.images[request.prompt], time.perf_counter()
+                conditions = {**image, **self.texts[request.prompt]}, {**image, **negative}
                 with self.job.seeded_sampling(request.seed):
-                    latents = sampler(
-                        self.texts[request.prompt], negative, candidate.steps, candidate.guidance, lambda _: None
-                    )
+                    latents = sampler(*conditions, self.job.config.video, candidate.steps, candidate.guidance)
                 candidate.latents[request] = latents.float().cpu()  # Waits for the device, so the time is whole.
                 candidate.seconds.append(time.perf_counter() - started)
                 candidate.model_calls = len(calls)
-                progress.advance()
+                bar.update()
         return candidate
 
     def score(self, candidate: Candidate) -> Scores:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from workflows import records
-from workflows.errors import JudgedBad, Refusal
+from workflows.core import records
+from workflows.core.errors import JudgedBad, Refusal
 from workflows.methods.flow import schedule
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
 from workflows.stages.job import Job
@@ -34,11 +34,7 @@ def run(job: Job) -> dict[str, Any]:
         require_student_scheduler(partial, schedule(config.method.student_steps, config.method.schedule_shift))
         (partial / "README.md").write_text(model_card(job, checkpoint), encoding="utf-8")
     log.info("Exported the %s weights of %s to %s.", config.export.weights, checkpoint.folder, job.run / "student")
-    return {
-        "step": checkpoint.step,
-        "num_inference_steps": config.method.student_steps,
-        "weights": records.digest(job.run / "student" / "transformer", job.run / "student" / "scheduler"),
-    }
+    return {"step": checkpoint.step, "num_inference_steps": config.method.student_steps}
 
 
 def _checkpoint(job: Job) -> checkpoints.Checkpoint:

@@ -1,27 +1,28 @@
 """What a stage is given."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from oracle.files import atomic_path
 from workflows import models
-from workflows.config.schema import Config
-from workflows.datasets.shards import content_key
+from workflows.core import records
+from workflows.core.errors import Refusal
+from workflows.datasets.preprocess import Encoders
+from workflows.datasets.schema import LATENT
+from workflows.datasets.shards import Columns, content_key
 from workflows.datasets.store import Store
-from workflows.errors import RunError
-from workflows.models.protocol import Attend, Family, Loading, Shapes
-from workflows.plan import Plan
-from workflows.run import RunFolder
-from workflows.runtime import attention, offloading
+from workflows.models.protocol import Condition
+from workflows.runtime import attention
+from workflows.runtime.attention.external import Attend
+from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
+from workflows.stages.plan import Plan
 from workflows.training.tracking import Tracker
 
 
@@ -31,75 +32,68 @@ class Job:
     world: World
     tracker: Tracker
 
-    @property
-    def config(self) -> Config:
-        return self.plan.config
-
-    @property
-    def run(self) -> RunFolder:
-        return self.plan.run
-
-    @property
-    def family(self) -> Family:
-        return models.family(self.config.model.family)
-
-    @property
-    def shapes(self) -> Shapes:
-        return self.family.shapes(self.plan.transformer_config, self.config.video)
-
-    @property
-    def prompt(self) -> str:
-        return self.config.generation.prompt or self.plan.first_caption
+    def __post_init__(self) -> None:
+        self.config, self.run = self.plan.config, self.plan.run
+        self.family = models.family(self.config.model.family)
+        self.loading = Loading.of(self.config, self.world.device, self.run / "offload")
 
     @cached_property
     def store(self) -> Store:
-        return Store(Path(str(self.config.data.preprocessed_dir)))
+        return self.plan.open_store()
 
-    @property
-    def loading(self) -> Loading:
-        model = self.config.model
-        place = offloading.placer(self.config.offload, self.world.device, self.run / "offload")
-        dtype, vae_dtype = getattr(torch, model.dtype), getattr(torch, model.vae_dtype)
-        return Loading(self.world.device, dtype, vae_dtype, model.vae_tiling, place)
+    @cached_property
+    def encoders(self) -> Encoders:
+        family, model, pipeline = self.family, self.config.model, self.plan.pipeline
 
-    def result_of(self, stage: str) -> dict[str, Any]:
-        result = self.run.result(stage)
-        if result is None:
-            raise RunError(f"{self.run.root} has no finished {stage} stage. Run `python -m workflows.{stage}` first.")
-        return result
+        def digest(*kinds: str) -> str:
+            return records.digest(*(pipeline / name for name, kind in family.components.items() if kind in kinds))
+
+        @contextmanager
+        def video() -> Iterator[Callable[[Tensor], Condition]]:
+            with (
+                family.video_encoder(pipeline, self.loading) as clip,
+                family.image_encoder(pipeline, self.loading) as image,
+            ):
+                yield lambda pixels: {LATENT: clip(pixels), **image(pixels[:, 0], self.config.video)}
+
+        return Encoders(
+            Columns((LATENT, *family.image_keys), family.text_keys),
+            content_key(digest("vae", "image_encoder"), model.vae_dtype, model.vae_tiling),
+            content_key(digest("text_encoder", "tokenizer"), model.dtype),
+            video,
+            lambda: family.text_encoder(pipeline, self.loading),
+        )
+
+    def check_data(self) -> None:
+        if self.store.encoder_keys not in (None, (self.encoders.video_key, self.encoders.text_key)):
+            raise Refusal(f"{self.store.folder} was encoded by another VAE or text encoder. Run workflows.preprocess.")
 
     def attend(self, role: str) -> Attend:
         """`role` is student, teacher, critic or sampling; the plan has already settled what runs."""
-        name, dtype = self.plan.attention[role]["name"], getattr(torch, self.config.model.dtype)
-        return attention.resolve(
-            name, training=role != "sampling", device=self.world.device, dtype=dtype, head_dim=self.shapes.head_dim
-        ).attend
+        target = self.world.device, self.loading.dtype, self.plan.shapes.head_dim
+        return attention.resolve(self.plan.attention[role]["name"], role != "sampling", *target).attend
 
-    # The next four make a job the `Encoders` of preprocessing.
-    @property
-    def video_key(self) -> str:
-        model = self.config.model
-        return content_key(self.result_of("base")["vae"], model.vae_dtype, model.vae_tiling)
-
-    @property
-    def text_key(self) -> str:
-        return content_key(self.result_of("base")["text_encoders"], self.config.model.dtype)
-
-    def video(self) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        return self.family.video_encoder(self.run / "base", self.loading)
-
-    def text(self) -> AbstractContextManager[Callable[[str], Tensor]]:
-        return self.family.text_encoder(self.run / "base", self.loading)
-
-    def embed(self, prompts: Iterable[str]) -> dict[str, Tensor]:
+    def texts(self, prompts: Iterable[str]) -> dict[str, Condition]:
         """Prompts that are not captions, encoded once for the run: the real encoder takes 16 GB."""
-        files = {text: self.run / "prompts" / f"{content_key(self.text_key, text)}.safetensors" for text in prompts}
+        key = self.encoders.text_key
+        files = {text: self.run / "prompts" / f"{content_key(key, 'condition', text)}.safetensors" for text in prompts}
         if missing := [text for text, path in files.items() if not path.exists()]:
-            with self.text() as encode:
+            with self.encoders.text() as encode:
                 for text in missing:
                     with atomic_path(files[text]) as partial:
-                        save_file({"text": encode(text)}, partial, {"version": "1"})
-        return {text: load_file(path)["text"] for text, path in files.items()}
+                        partial.write_bytes(save(dict(encode(text)), {"version": "1"}))
+        return {text: load_file(path) for text, path in files.items()}
+
+    def rows_at_geometry(self) -> list[int]:
+        frames, rows, columns, channels = self.plan.shapes.latent
+        return self.store.buckets[channels, frames, rows, columns].rows
+
+    def image_for(self, prompt: str) -> Condition:
+        """For a family that starts from an image: that of the prompt's first clip, or else of the first of all."""
+        if not self.family.image_keys:
+            return {}
+        row = min(self.rows_at_geometry(), key=lambda row: self.store.captions[row] != prompt)
+        return {key: self.store[row].condition[key] for key in self.family.image_keys}
 
     @contextmanager
     def seeded_sampling(self, seed: int) -> Iterator[None]:

@@ -10,7 +10,7 @@ from workflows.training.checkpoints import Checkpoint
 def student_call(job: Job, steps: int) -> dict[str, Any]:
     video = job.config.video
     return {
-        "prompt": job.prompt,
+        "prompt": job.plan.prompt,
         "height": video.height,
         "width": video.width,
         "num_frames": video.num_frames,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint

@@ -4,7 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from workflows import records
+from oracle.video import read_video
+from workflows.core import records
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
 from workflows.datasets.sample import write_sample
@@ -12,27 +13,26 @@ from workflows.stages.job import Job
 
 
 def run(job: Job) -> dict[str, Any]:
-    data, plan = job.config.data, job.plan
-    result: dict[str, Any] = {"dataset": plan.dataset, "account": None}
+    plan, config, root, account = job.plan, job.config, job.run.root.absolute(), None
     if not plan.foreign_parquet:
-        raw = Path(str(data.raw_dir))
+        raw = Path(str(plan.raw_dir))
         if plan.embedded_sample:
             job.world.on_main(lambda: _write_sample(job, raw))
-        account = preprocess(read_dataset(raw), Path(str(data.preprocessed_dir)), job.config.video, job, job.world)
-        result["account"] = account.to_dict()
-    # Relative to the root where they lie in it, so that a run can be moved.
-    places = {key: _portable(value, job.run.root) for key, value in asdict(data).items()}
-    return result | places | {"rows": job.store.fingerprint(), "first_caption": plan.first_caption}
+        dataset = read_dataset(raw, config.data.encoding)
+        account = asdict(preprocess(dataset, Path(plan.data_dir), config.video, job.encoders, job.world))
+
+    def portable(folder: str) -> str:
+        """Relative to the root where it lies in it, so that a run can be moved."""
+        path = Path(folder).absolute()
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+    places = {"raw_dir": plan.raw_dir and portable(plan.raw_dir), "preprocessed_dir": portable(plan.data_dir)}
+    found = {"dataset": plan.dataset, "rows": job.store.fingerprint(), "first_caption": plan.first_caption}
+    return places | found | {"account": account}
 
 
 def _write_sample(job: Job, folder: Path) -> None:
-    if not folder.exists():
+    video, clip = job.config.video, next(folder.rglob("*.mp4"), None)
+    if not clip or read_video(clip).shape[:3] != (video.num_frames, video.height, video.width):
         with records.atomic_folder(folder) as partial:
-            write_sample(partial, job.config.video)
-
-
-def _portable(folder: str | None, root: Path) -> str | None:
-    if folder is None:
-        return None
-    path = Path(folder).absolute()
-    return str(path.relative_to(root.absolute()) if path.is_relative_to(root.absolute()) else path)
+            write_sample(partial, video)

@@ -17,8 +17,8 @@ CLIPS_PER_CAPTION = 8
 
 def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Video]]:
     """For each prompt, the clips with that caption, by id."""
-    store, raw = job.store, job.config.data.raw_dir
-    rows = {prompt: [row for row, caption in enumerate(store.captions) if caption == prompt] for prompt in prompts}
+    store, raw = job.store, job.plan.raw_dir
+    rows = {prompt: [row for row in job.rows_at_geometry() if store.captions[row] == prompt] for prompt in prompts}
     for prompt, found in rows.items():
         if len(found) > CLIPS_PER_CAPTION:
             log.warning(
@@ -26,14 +26,15 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
             )
             del found[CLIPS_PER_CAPTION:]
 
-    paths = {entry.id: entry.path for entry in read_dataset(Path(raw)).entries} if raw and Path(raw).exists() else {}
+    entries = read_dataset(Path(raw), job.config.data.encoding).entries if raw and Path(raw).exists() else []
+    paths = {entry.id: entry.path for entry in entries}
     wanted = [row for found in rows.values() for row in found]
     if all(store.ids[row] in paths for row in wanted):
         clips = {row: load_clip(paths[store.ids[row]], job.config.video) for row in wanted}
     else:
         log.warning("The raw clips are not here, so samples are compared with the decoded training latents.")
-        scale = job.family.latent_scale(job.run / "base")
-        with job.family.video_decoder(job.run / "base", job.loading) as decode:
-            latents = {row: store[row].latent.permute(1, 2, 3, 0)[None] * scale for row in wanted}
+        normalise = job.family.normaliser(job.plan.pipeline)
+        with job.family.video_decoder(job.plan.pipeline, job.loading) as decode:
+            latents = {row: normalise(store[row].latent)[None] for row in wanted}
             clips = {row: to_pixels(decode(latent)[0], store.ids[row]) for row, latent in latents.items()}
     return {prompt: {store.ids[row]: clips[row] for row in found} for prompt, found in rows.items()}

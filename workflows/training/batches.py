@@ -1,26 +1,29 @@
 """Which rows a rank trains on at a step. The step is the whole data position."""
 
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
-from workflows.config.schema import StageConfig
-from workflows.datasets.store import Row, Store
+from workflows.core.config.schema import StageConfig
+from workflows.datasets.store import Store
 from workflows.methods.draws import Draws, generator
-from workflows.methods.method import Batch
+from workflows.methods.protocol import Batch
+from workflows.models.protocol import Condition
 from workflows.runtime.world import World
 
 
-@lru_cache(maxsize=2)
-def _order(seed: int, stream: str, epoch: int, rows: int) -> list[int]:
-    return torch.randperm(rows, generator=generator(seed, stream, "epoch", epoch)).tolist()
+@lru_cache(maxsize=64)
+def _order(seed: int, stream: str, epoch: int, rows: int) -> Tensor:
+    return torch.randperm(rows, generator=generator(seed, stream, "epoch", epoch))
 
 
-def scaled_latent(row: Row, scale: float, device: torch.device) -> Tensor:
-    """[T, H, W, C], as the transformer takes it."""
-    return row.latent.permute(1, 2, 3, 0).to(device) * scale
+def on_device(condition: Condition, device: torch.device) -> dict[str, Tensor]:
+    return {key: tensor.to(device) for key, tensor in condition.items()}
 
 
 @dataclass
@@ -28,7 +31,8 @@ class Batches:
     """Epochs follow each other with no gap, so a dataset smaller than the batch is repeated."""
 
     store: Store
-    latent_scale: float
+    normalise: Callable[[Tensor], Tensor]
+    negative_text: Condition
     config: StageConfig
     seed: int
     stream: str
@@ -39,15 +43,35 @@ class Batches:
         size = self.config.micro_batch
         return [self._batch(step, tuple(mine[start : start + size])) for start in range(0, len(mine), size)]
 
+    def rivals(self, count: int, batch: Batch, dropped: Sequence[bool]) -> list[list[Tensor]]:
+        """For each sample, up to `count` other clips of its geometry and caption, or of any where that is dropped."""
+        found = []
+        for row, without_caption, chance in zip(batch.rows, dropped, batch.draws.uniform("rivals"), strict=True):
+            bucket = self.store.bucket_of[row]
+            group = bucket.rows if without_caption else self._alike[bucket.latent, self.store.captions[row]]
+            # Every subset must be equally likely, or the average would be biased.
+            drawn = random.Random(chance).sample(group, min(count + 1, len(group)))
+            others = [other for other in drawn if other != row][:count]
+            found.append([self.normalise(self.store[other].latent.to(batch.device)) for other in others])
+        return found
+
+    @cached_property
+    def _alike(self) -> dict[tuple[tuple[int, ...], str], list[int]]:
+        rows = defaultdict(list)
+        for row, caption in enumerate(self.store.captions):
+            rows[self.store.bucket_of[row].latent, caption].append(row)
+        return rows
+
     def _batch(self, step: int, samples: tuple[int, ...]) -> Batch:
-        count, device = len(self.store), self.world.device
+        draws, device = Draws(self.seed, self.stream, step, samples), self.world.device
+        # A step has one geometry on all ranks, and each geometry comes as often as it has rows.
+        bucket = self.store.bucket_of[draws.shared_index("bucket", len(self.store))]
+        count = len(bucket.rows)
         places = [divmod((step - 1) * self.config.global_batch + sample, count) for sample in samples]
-        numbers = tuple(_order(self.seed, self.stream, epoch, count)[place] for epoch, place in places)
+        numbers = tuple(bucket.rows[_order(self.seed, self.stream, epoch, count)[place]] for epoch, place in places)
         rows = [self.store[number] for number in numbers]
-        return Batch(
-            ids=[row.id for row in rows],
-            latents=torch.stack([scaled_latent(row, self.latent_scale, device) for row in rows]),
-            texts=[row.text.to(device) for row in rows],
-            draws=Draws(self.seed, self.stream, step, samples),
-            rows=numbers,
-        )
+        latents = torch.stack([self.normalise(row.latent.to(device)) for row in rows])
+        conditions: list[Condition] = [on_device(row.condition, device) for row in rows]
+        negatives: list[Condition] = [{**condition, **self.negative_text} for condition in conditions]
+        ids = [row.id for row in rows]
+        return Batch(ids, bucket.geometry, latents.shape, device, conditions, negatives, draws, latents, numbers)

@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from workflows import records
-from workflows.errors import RunError
+from workflows.core import records
+from workflows.core.errors import RunError
 from workflows.runtime.world import World
 
 log = logging.getLogger(__name__)

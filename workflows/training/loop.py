@@ -8,24 +8,21 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from workflows.config.schema import CheckpointConfig
-from workflows.errors import JudgedBad, RunError
-from workflows.methods.method import Batch, Method, Phase
-from workflows.progress import Progress
-from workflows.runtime import signals
+from workflows.core.config.schema import CheckpointConfig
+from workflows.core.errors import JudgedBad, RunError
+from workflows.core.logs import progress
+from workflows.debug.precision import Probe
+from workflows.methods.protocol import Batch, Method, Phase
+from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.training import checkpoints
 from workflows.training.batches import Batches
 from workflows.training.optimizer import learning_rate
 from workflows.training.tracking import Tracker
 from workflows.training.trainee import Trainee
-
-if TYPE_CHECKING:
-    from workflows.debug.precision import Probe
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +50,7 @@ class Loop:
     tracker: Tracker
     world: World
     validate: Callable[[int], dict[str, float]]
-    probe: "Probe | None" = None
+    probe: Probe | None = None
 
     def run(self) -> dict[str, int]:
         """Train from the newest whole checkpoint in `folder`, if any. Returns the number of updates of each phase."""
@@ -61,7 +58,7 @@ class Loop:
         start, updates = self._restore()
         self.tracker.rewind(stage, start)
         before, updated = {role: trainee.checksum() for role, trainee in self.trainees.items()}, set()
-        with signals.stop_when_ready() as asked, Progress(stage, self.steps, start, self.world.is_main) as progress:
+        with process.stop_when_ready() as asked, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
                 if self.probe:
                     self.probe.begin_step(step)
@@ -73,7 +70,9 @@ class Loop:
                     updated.add(phase.role)
                 figures |= self.probe.end_step() if self.probe else {}
                 self.tracker.log(stage, step, figures)
-                progress.advance(**{name: value for name, value in figures.items() if name.endswith("/loss")})
+                losses = (f"{name} {value:.4g}" for name, value in figures.items() if name.endswith("/loss"))
+                bar.set_postfix_str(", ".join(losses), refresh=False)
+                bar.update()
 
                 stopping = any(self.world.gather(asked.is_set()))
                 every = self.checkpoint.every
@@ -86,7 +85,7 @@ class Loop:
                     if not stopping and (scores := self.validate(step)):
                         self.tracker.log(stage, step, scores)
                 if stopping or (step == self.steps and any(self.world.gather(asked.is_set()))):
-                    raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {signals.RESUME}")
+                    raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {process.RESUME}")
         return dict(updates)
 
     def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from workflows.config.schema import OptimizerConfig
+from workflows.core.config.schema import OptimizerConfig
 from workflows.runtime.sharding import local, share_of, whole
 
 LINEAR_DECAY_SHARE = 0.6

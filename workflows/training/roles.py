@@ -1,9 +1,9 @@
 """Student, teacher and critic. A role's attention, precision and sharding are bound when it is built."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,15 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from workflows.config.schema import ModelConfig, OptimizerConfig
-from workflows.geometry import Geometry
+from workflows.core.config.schema import Config, OptimizerConfig
+from workflows.methods.dmd2 import DMD2, Discriminator
 from workflows.methods.draws import generator
-from workflows.models.protocol import Attend, Denoiser, Family
-from workflows.runtime import sharding
+from workflows.methods.finetune import Finetune
+from workflows.methods.from_scratch import FromScratch, PositionHead, Rivals, has_aids
+from workflows.methods.protocol import Method
+from workflows.models.protocol import Denoiser, Family, Shapes
+from workflows.runtime import offloading, sharding
+from workflows.runtime.attention.external import Attend
 from workflows.training.trainee import Trainee
 
 # All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
@@ -36,6 +40,13 @@ def seeded(*key: object) -> Iterator[None]:
         yield
 
 
+def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    if torch.__version__ >= "2.12":
+        return torch.compile(forward, recompile_limit=COMPILED_VARIANTS)  # type: ignore[call-overload]
+    torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
+    return torch.compile(forward)
+
+
 def add_lora(transformer: Any, family: Family, rank: int) -> None:
     from peft import LoraConfig
 
@@ -47,69 +58,82 @@ def add_lora(transformer: Any, family: Family, rank: int) -> None:
 
 @dataclass
 class Cast:
-    """Builds the roles of one stage, all from the same weights."""
+    """The roles of one stage, all from the same weights. Training, the memory estimate and the tests use `build`."""
 
+    config: Config
     family: Family
+    shapes: Sequence[Shapes]
+    """Of each geometry in the data."""
     load: Callable[[torch.dtype], nn.Module]
-    config: ModelConfig
-    geometry: Geometry
-    seed: int
-    device: torch.device
+    attend: Callable[[str], Attend]
+    """By role."""
+    loading: offloading.Loading
     mesh: DeviceMesh | None = None
+    watch: Callable[[nn.Module], None] = lambda _: None
+    """Gets the model that the stage is for, before it is sharded."""
+    roles: dict[str, Role] = field(default_factory=dict)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.config.dtype)
-        return dtype
+    def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, Trainee]]:
+        """The method of `stage1` or `stage2`, and the roles that it updates."""
+        config, width = self.config, self.shapes[0].width
+        if stage == "stage1":
+            first, teacher = config.stage1, self.role("teacher", learns=True, watched=True)
+            grid = [max(sides) for sides in zip(*(shapes.token_grid for shapes in self.shapes), strict=True)]
+            head = self.head("position", lambda: PositionHead(width, grid)) if first.position_aid else None
+            method = FromScratch(first, teacher, head, rivals) if has_aids(first) else Finetune(first, teacher)
+            return method, {"teacher": self.trainee("teacher", head, first.optimizer)}
 
-    def learner(self, name: str, attend: Attend, before_sharding: Callable[[nn.Module], None] | None = None) -> Role:
-        """Float32 master weights, or float32 adapters over the shared base."""
-        transformer: Any
-        if self.config.lora_rank:
-            transformer = self._view_of_base()
-            with seeded(self.seed, name, "lora"):
-                add_lora(transformer, self.family, self.config.lora_rank)
+        student, critic = self.role("student", learns=True, watched=True), self.role("critic", learns=True)
+        teacher = self.role("teacher", learns=False)
+        head = self.head("discriminator", lambda: Discriminator(width)) if config.method.gan_weight else None
+        return DMD2(config.method, student, teacher, critic, head), {
+            "student": self.trainee("student", None, config.stage2.student, config.method.ema_decay),
+            "critic": self.trainee("critic", head, config.stage2.critic),
+        }
+
+    def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
+        model = self.config.model
+        transformer = self._learner(name) if learns else self._frozen()
+        if watched:
+            self.watch(transformer)
+        denoiser = self.family.denoiser(transformer, self.attend(name), self.loading.dtype)
+        blocks = self.family.blocks(transformer)
+        for block in blocks if model.compile else []:
+            block.forward = compiled(block.forward)  # type: ignore[method-assign]
+        if not learns and offloading.offloads_teacher(self.config):
+            self.loading.place("transformer", transformer)
         else:
-            transformer = self.load(torch.float32).requires_grad_()
-        if self.config.activation_checkpointing:
-            transformer.enable_gradient_checkpointing()
-        if before_sharding:
-            before_sharding(transformer)
-        return self._finish(transformer, attend)
-
-    def frozen(self, attend: Attend, offload: Callable[[nn.Module], None] | None = None) -> Role:
-        """With LoRA it is the shared base, which the learners need on the device, so it is never offloaded."""
-        if self.config.lora_rank:
-            return self._finish(self._view_of_base(), attend)
-        return self._finish(self.load(self.dtype), attend, offload)
+            sharding.place(transformer, blocks, self.loading.device, self.mesh, shared=model.lora_rank > 0)
+        self.roles[name] = Role(transformer, denoiser)
+        return denoiser
 
     def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
-        with seeded(self.seed, name):
+        with seeded(self.config.seed, name):
             head = build()
-        sharding.place(head, [], self.device, self.mesh)
+        sharding.place(head, [], self.loading.device, self.mesh)
         return head
 
-    def trainee(self, role: Role, head: nn.Module | None, config: OptimizerConfig, ema_decay: float = 0.0) -> Trainee:
-        return Trainee(role.transformer, head, config, self.family.hidden_matrices(role.transformer), ema_decay)
+    def trainee(self, name: str, head: nn.Module | None, config: OptimizerConfig, ema_decay: float = 0.0) -> Trainee:
+        transformer = self.roles[name].transformer
+        return Trainee(transformer, head, config, self.family.hidden_matrices(transformer), ema_decay)
+
+    def _learner(self, name: str) -> nn.Module:
+        """Float32 master weights, or float32 adapters over the shared base."""
+        model = self.config.model
+        transformer: Any = self._frozen() if model.lora_rank else self.load(torch.float32).requires_grad_()
+        if model.lora_rank:
+            with seeded(self.config.seed, name, "lora"):
+                add_lora(transformer, self.family, model.lora_rank)
+        if model.activation_checkpointing:
+            transformer.enable_gradient_checkpointing()
+        return transformer
+
+    def _frozen(self) -> nn.Module:
+        """With LoRA, modules of its own around shared tensors, so no role ever has to switch another's adapter off."""
+        if not self.config.model.lora_rank:
+            return self.load(self.loading.dtype)
+        return copy.deepcopy(self._base, {id(parameter): parameter for parameter in self._base.parameters()})
 
     @cached_property
     def _base(self) -> nn.Module:
-        return self.load(self.dtype)
-
-    def _view_of_base(self) -> nn.Module:
-        """Modules of its own around the same frozen tensors, so no role ever has to switch another's adapter off."""
-        return copy.deepcopy(self._base, {id(parameter): parameter for parameter in self._base.parameters()})
-
-    def _finish(
-        self, transformer: nn.Module, attend: Attend, offload: Callable[[nn.Module], None] | None = None
-    ) -> Role:
-        denoiser = self.family.denoiser(transformer, attend, self.dtype, self.geometry)
-        blocks = self.family.blocks(transformer)
-        if self.config.compile:
-            for block in blocks:
-                block.forward = torch.compile(block.forward, recompile_limit=COMPILED_VARIANTS)  # type: ignore
-        if offload:
-            offload(transformer)
-        else:
-            sharding.place(transformer, blocks, self.device, self.mesh, shared=self.config.lora_rank > 0)
-        return Role(transformer, denoiser)
+        return self.load(self.loading.dtype)

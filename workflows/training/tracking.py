@@ -9,16 +9,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 from oracle.files import write_text
-from workflows.errors import Refusal, RunError, suggest
+from workflows.core.errors import first_line, require_choice
 
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
 RUN_ID = "wandb/run-id"
-MODES = ("auto", "online", "offline", "disabled")
-WANDB_MODES = {"online": "online", "run": "online", "shared": "online", "offline": "offline", "dryrun": "offline"}
+WANDB_MODES = dict(
+    online="online", run="online", shared="online", offline="offline", dryrun="offline", disabled="disabled"
+)
 CONNECT_SECONDS, LOCAL_START_SECONDS, FINISH_SECONDS = 20.0, 90.0, 120.0
 
 
@@ -38,24 +40,19 @@ def read_metrics(root: Path) -> list[dict[str, Any]]:
 
 def requested_mode(mode: str) -> tuple[str, str]:
     """The mode that was asked for, and by what. The key beats WANDB_MODE. Refuses an unknown one."""
-    if mode not in MODES:
-        raise Refusal(f"{mode!r} is not a wandb mode. {suggest(mode, MODES)}")
     if mode != "auto":
         return mode, f"the configured mode is {mode}"
-    variable = os.environ.get("WANDB_MODE", "").strip().lower()
-    if variable and variable not in (*WANDB_MODES, "disabled"):
-        raise Refusal(f"WANDB_MODE={variable} is not a wandb mode. {suggest(variable, MODES[1:])}")
-    if variable:
-        return WANDB_MODES.get(variable, variable), f"WANDB_MODE={variable}"
-    if os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes"):
-        return "disabled", "WANDB_DISABLED is set"
-    return "auto", ""
+    if variable := os.environ.get("WANDB_MODE", "").strip().lower():
+        require_choice("WANDB_MODE", variable, WANDB_MODES)
+        return WANDB_MODES[variable], f"WANDB_MODE={variable}"
+    is_off = os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes")
+    return ("disabled", "WANDB_DISABLED is set") if is_off else ("auto", "")
 
 
 class Tracker:
     """Does nothing at all where `enabled` is false, as on ranks above 0."""
 
-    def __init__(self, root: Path, *, config: dict[str, Any], mode: str, project: str, enabled: bool = True) -> None:
+    def __init__(self, root: Path, config: dict[str, Any], mode: str, project: str, enabled: bool = True) -> None:
         self.root, self.config, self.project, self.enabled = Path(root).absolute(), config, project, enabled
         self.mode, self._why = requested_mode(mode)
         self._run: Any = None
@@ -64,25 +61,20 @@ class Tracker:
 
     @property
     def description(self) -> str:
-        if not self.enabled:
-            return "Metrics are tracked by rank 0."
         return f"Metrics go to {self.root / METRICS}. wandb is {self.mode}: {self._why}."
 
     def __enter__(self) -> Self:
         if self.enabled:
-            self.root.mkdir(parents=True, exist_ok=True)
-            self._end_torn_line()
+            self.rewind("", 0)  # Drops only a torn last line.
             if self.mode != "disabled":
                 with self._sparing_the_run():
                     self._start_wandb()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._run is not None:
-            with self._sparing_the_run():
+        with self._sparing_the_run(), self._stack:
+            if self._run is not None:
                 self._run.finish(exit_code=int(kind is not None))
-        self._run = None
-        self._stack.close()
 
     def log(self, stage: str, step: int, values: Mapping[str, float]) -> None:
         """A value that is not finite is stored as null: JSON has no NaN."""
@@ -93,19 +85,15 @@ class Tracker:
         record |= {
             name: value if math.isfinite(value) else None for name, value in numbers.items() if name not in record
         }
-        try:
-            with (self.root / METRICS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record, allow_nan=False) + "\n")
-        except OSError as error:
-            raise RunError(
-                f"{self.root / METRICS} cannot be written: {error.strerror}. Put that right and resume."
-            ) from error
+        with (self.root / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record, allow_nan=False) + "\n")
         self._log_to_wandb(stage, step, numbers)
 
     def rewind(self, stage: str, step: int) -> None:
         """Drop the stage's records after `step` from metrics.jsonl, because a resumed run is about to repeat them."""
         if self.enabled and (self.root / METRICS).exists():
-            self._rewrite([r for r in read_metrics(self.root) if r["stage"] != stage or r["step"] <= step])
+            kept = (record for record in read_metrics(self.root) if record["stage"] != stage or record["step"] <= step)
+            write_text(self.root / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
 
     def video(self, stage: str, step: int, name: str, path: Path) -> None:
         if self._run is not None:
@@ -131,124 +119,55 @@ class Tracker:
                 self._run.define_metric(name, **({"hidden": True} if name == axis else {"step_metric": axis}))
             self._run.log(row)
 
-    def _end_torn_line(self) -> None:
-        path = self.root / METRICS
-        if path.exists() and path.read_bytes()[-1:] not in (b"", b"\n"):
-            self._rewrite(read_metrics(self.root))
-
-    def _rewrite(self, records: list[dict[str, Any]]) -> None:
-        write_text(self.root / METRICS, "".join(json.dumps(record) + "\n" for record in records))
-
     @contextmanager
     def _sparing_the_run(self) -> Iterator[None]:
         """Days of training must not end because their dashboard did."""
         try:
             yield
         except Exception as error:
-            self._run, self.mode, self._why = None, "disabled", f"it failed ({_one_line(error)})"
+            self._run, self.mode, self._why = None, "disabled", f"it failed ({first_line(error)})"
             log.warning("%s", self.description)
 
     def _start_wandb(self) -> None:
-        folder = self.root / "wandb"
-        places = {f"WANDB_{kind}_DIR": str(folder / kind.lower()) for kind in ("CACHE", "DATA", "ARTIFACT")}
+        places = {
+            f"WANDB_{kind}_DIR": str(self.root / "wandb" / kind.lower()) for kind in ("CACHE", "DATA", "ARTIFACT")
+        }
         # wandb and its service read these when they start. The mode is ours to pass: an odd spelling would stop them.
-        variables = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_MODE": None, **places}
-        self._stack.enter_context(_environment(variables))
+        self._stack.enter_context(
+            mock.patch.dict(os.environ, places, WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+        )
+        os.environ.pop("WANDB_MODE", None)
         import wandb
 
-        self._stack.callback(self._stop_service)
+        self._stack.callback(wandb.teardown)
+        if self.mode == "auto" and (saved := WANDB_MODES[wandb.setup().settings.mode]) != "online":
+            self.mode, self._why = saved, f"wandb's settings file says {saved}"
         if self.mode in ("auto", "online"):
-            self.mode, self._why = _online_if_possible(self.mode, self._why)
-        if self.mode == "disabled":
-            return
-        try:
-            self._run = self._init()
-        except Exception as error:
-            if self.mode != "online":
-                raise
-            self.mode, self._why = "offline", f"{self._why}, but going online failed ({_one_line(error)})"
-            log.warning("%s", self.description)
-            wandb.teardown()  # The service still holds the run's id.
-            self._run = self._init()
+            try:
+                if not wandb.login(prompt=False, verify=False):
+                    raise wandb.Error("nobody is logged in (`wandb login`)")
+                self._run = self._init("online", float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS))
+                self.mode, self._why = "online", f"{self._why or 'you are logged in'}. Watch it at {self._run.url}"
+            except Exception as error:
+                self.mode, self._why = (
+                    "offline",
+                    ", but ".join(filter(None, [self._why, first_line(error).rstrip(".")])),
+                )
+                wandb.teardown()  # The service may still hold the run's id.
         if self.mode == "offline":
+            self._run = self._init("offline", LOCAL_START_SECONDS)
             self._why += f". To upload it: wandb sync {Path(self._run.dir).parent}"
-        else:
-            self._why += f". Watch it at {self._run.url}"
 
-    def _stop_service(self) -> None:
+    def _init(self, mode: Any, seconds: float) -> Any:
         import wandb
 
-        with self._sparing_the_run():
-            wandb.teardown()
-
-    def _init(self) -> Any:
-        import wandb
-
-        id_file = self.root / RUN_ID
-        run_id = id_file.read_text().strip() if id_file.exists() else ""
-        if not run_id:
-            run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-            write_text(id_file, run_id + "\n")
-        connect_seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS)
+        if not (id_file := self.root / RUN_ID).exists():
+            write_text(id_file, (os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)) + "\n")
+        # The system monitor probes the host and its cloud's metadata service.
+        off = dict.fromkeys(("disable_git", "x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
+        off |= {"save_code": False, "x_save_requirements": False}
         settings = wandb.Settings(
-            silent=True,
-            console="off",
-            init_timeout=connect_seconds if self.mode == "online" else LOCAL_START_SECONDS,
-            finish_timeout=FINISH_SECONDS,
-            disable_git=True,
-            save_code=False,
-            # The system monitor probes the host and its cloud's metadata service.
-            x_disable_stats=True,
-            x_disable_meta=True,
-            x_disable_machine_info=True,
-            x_save_requirements=False,
+            silent=True, console="off", init_timeout=seconds, finish_timeout=FINISH_SECONDS, **off
         )
-        return wandb.init(
-            dir=str(self.root),
-            project=self.project,
-            id=run_id,
-            resume="allow",
-            mode="online" if self.mode == "online" else "offline",
-            config=self.config,
-            reinit="create_new",
-            settings=settings,
-        )
-
-
-def _online_if_possible(mode: str, why: str) -> tuple[str, str]:
-    """Looks only at this machine: wandb's settings files, its variables and .netrc."""
-    import wandb
-    from wandb.sdk.lib import wbauth
-
-    settings = wandb.sdk.wandb_setup.singleton().settings
-    if mode == "auto" and settings.mode in ("offline", "dryrun", "disabled"):
-        return WANDB_MODES.get(settings.mode, "disabled"), f"wandb's settings file says {settings.mode}"
-    try:
-        credentials = wbauth.authenticate_session(host=settings.base_url, source="distillgate", prompt=False)
-        lack = "" if credentials else "nobody is logged in (`wandb login`)"
-    except wandb.Error as error:
-        lack = f"the login is unusable ({_one_line(error)})"
-    if not lack:
-        return "online", why or "you are logged in"
-    return "offline", f"{why}, but {lack}" if why else lack
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in variables}
-    apply(variables)
-    try:
-        yield
-    finally:
-        apply(before)
+        run: dict[str, Any] = {"project": self.project, "id": id_file.read_text().strip(), "config": self.config}
+        return wandb.init(dir=str(self.root), mode=mode, reinit="create_new", resume="allow", settings=settings, **run)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from workflows.config.schema import OptimizerConfig
+from workflows.core.config.schema import OptimizerConfig
 from workflows.runtime.sharding import local
 from workflows.training.optimizer import Optimizer
 

@@ -5,10 +5,13 @@ import av
 import numpy as np
 import torch
 
+from workflows.core.geometry import Geometry
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
+from workflows.datasets.schema import LATENT
+from workflows.datasets.shards import Columns
 from workflows.datasets.store import Store
-from workflows.geometry import Geometry
+from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime.world import World
 
 GEOMETRY = Geometry(height=16, width=32, num_frames=5, fps=24)
@@ -55,6 +58,8 @@ def make_dataset(root, count=3):
 class CountingEncoders:
     """Small encoders whose outputs show what they were given."""
 
+    columns = Columns((LATENT,), (TEXT,))
+
     def __init__(self, video_key="vae", text_key="text"):
         self.video_key, self.text_key = video_key, text_key
         self.clips, self.captions, self.opened = [], [], []
@@ -70,7 +75,7 @@ class CountingEncoders:
     def _open(self, name, seen, function):
         def encode(value):
             seen.append(value)
-            return function(value)
+            return {LATENT if name == "video" else TEXT: function(value)}
 
         assert not self._is_open, "both encoders are in memory"
         self._is_open = True
@@ -92,8 +97,16 @@ def run(raw, out, geometry=GEOMETRY, world=ALONE, **options):
     return preprocess(read_dataset(raw), out, geometry, encoders, world), encoders
 
 
+def open_store(folder):
+    return Store(folder, [TEXT])
+
+
+def geometries(folder):
+    return [bucket.geometry for bucket in open_store(folder).buckets.values()]
+
+
 def rows_of(folder):
-    return [(row.id, row.caption, row.latent.tolist(), row.text.tolist()) for row in Store(folder)]
+    return [(row.id, row.caption, row.latent.tolist(), row.condition[TEXT].tolist()) for row in open_store(folder)]
 
 
 def snapshot(folder, pattern="**/*"):

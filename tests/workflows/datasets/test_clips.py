@@ -8,10 +8,10 @@ from av.video.reformatter import ColorRange, Colorspace
 
 from oracle.video import read_video
 from tests.workflows.datasets.helpers import GEOMETRY, greys, make_dataset, noise, write_clip
+from workflows.core.errors import Refusal
+from workflows.core.geometry import Geometry
 from workflows.datasets.clips import UnusableClip, first_usable, load_clip, resample
 from workflows.datasets.manifests import read_dataset
-from workflows.errors import Refusal
-from workflows.geometry import Geometry
 
 SEVENTEEN = Geometry(16, 32, 17, 24)
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workflows.datasets.helpers import noise, rows_of, run, snapshot, write_clip
+from workflows.core.errors import Refusal
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.text import tidy
-from workflows.errors import Refusal
 
 CLIPS = {
     "a cat.mov": 'A cat, "Tom"; it costs ${price} #1',
@@ -117,9 +117,8 @@ def reference(footage, tmp_path_factory):
     root = tmp_path_factory.mktemp("reference")
     shutil.copytree(footage, root / "raw/videos")
     (root / "raw/videos2caption.json").write_text(fastvideo(), "utf-8")
-    run(root / "raw", root / "out")
-    assert [row[:2] for row in rows_of(root / "out")] == pairs()
-    return read_dataset(root / "raw").fingerprint(), snapshot(root / "out", "*.parquet")
+    assert listed(root / "raw") == pairs()
+    return read_dataset(root / "raw").fingerprint()
 
 
 def listed(root):
@@ -128,19 +127,23 @@ def listed(root):
 
 def assert_same_rows(root, reference):
     before = snapshot(root)
-    account, _ = run(root, root.parent / "out")
-    assert (account.found, account.kept) == (3, 3)
-    assert (read_dataset(root).fingerprint(), snapshot(root.parent / "out", "*.parquet")) == reference
+    dataset = read_dataset(root)
+    assert (sorted(listed(root)), list(dataset.skipped), dataset.fingerprint()) == (pairs(), [], reference)
     assert snapshot(root) == before
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32-be", "\r")]
 )
 def test_every_layout_gives_the_same_rows(build, reference, layout, encoding, newline):
     clips, files = LAYOUTS[layout]
     assert_same_rows(build(files, clips, encoding, newline), reference)
+
+
+def test_what_is_listed_is_what_is_encoded(build, tmp_path):
+    run(build({"metadata.csv": table(HEADER, pairs())}), tmp_path / "out")
+    assert [row[:2] for row in rows_of(tmp_path / "out")] == pairs()
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -198,10 +201,10 @@ def test_any_caption_survives_a_spreadsheet(footage, tmp_path_factory, caption, 
             {"videos2caption.json": '[\n{"path": "café.mov",\n"cap": "a",}]'},
             "videos2caption.json, line 3: not valid JSON",
         ),
-        ({"videos2caption.json": '[\n{"path": "café.mov", "cap": {"en": "a"}}]'}, "line 2: cap must be text"),
+        ({"videos2caption.json": '[\n{"path": "café.mov", "cap": {"en": "a"}}]'}, "entry 1: cap must be text"),
         (
             {"videos2caption.json": '[\n\n{"path": "café.mov", "cap": "a", "cap": "b"}]'},
-            "line 3: the caption is ambiguous",
+            "entry 1: the caption is ambiguous",
         ),
         ({"x.jsonl": '{"video": "café.mov", "text": "a"}\n{"video": "a', "videos/café.txt": "a"}, "x.jsonl, line 2"),
         (
@@ -241,12 +244,19 @@ def test_naming_the_manifest_settles_an_ambiguity(build):
     assert read_dataset(root / "metadata.csv").root == root
 
 
-def test_western_code_pages_are_read_and_others_refused(build):
-    root = build({"metadata.csv": "file_name;text\ncafé.mov;Crème brûlée – 5 €"}, encoding="cp1252")
-    assert listed(root) == [("café.mov", "Crème brûlée – 5 €")]
-    (root / "metadata.csv").write_text("file_name;text\na cat.mov;Кошка", "cp1251")
-    with pytest.raises(Refusal, match="line 2: this is not UTF-8"):
+@pytest.mark.parametrize(
+    ("encoding", "caption"), [("cp1252", "Crème – 5 €"), ("cp1251", "Кот и пёс"), ("gbk", "小猫在睡觉")]
+)
+def test_a_code_page_is_named_and_never_guessed(build, encoding, caption):
+    root = build({"metadata.csv": f"file_name;text\na cat.mov;{caption}"}, encoding=encoding)
+    with pytest.raises(Refusal, match=r"line 2: this is not UTF-8.*data\.encoding"):
         read_dataset(root)
+    assert [entry.caption for entry in read_dataset(root, encoding).entries] == [caption]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_mark(build, reference, encoding):
+    assert_same_rows(build({"metadata.csv": table(HEADER, pairs())}, encoding=encoding), reference)
 
 
 def test_bad_rows_are_skipped_with_their_line(build):

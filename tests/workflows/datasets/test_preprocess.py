@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -18,20 +18,22 @@ from tests.workflows.datasets import helpers
 from tests.workflows.datasets.helpers import (
     ALONE,
     GEOMETRY,
+    TEXT,
+    geometries,
     greys,
     make_dataset,
     noise,
+    open_store,
     rows_of,
     run,
     snapshot,
     write_clip,
 )
+from workflows.core.errors import Refusal, RunError
 from workflows.datasets import shards
 from workflows.datasets.folder import INDEX, WORK
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import check_output, preprocess
-from workflows.datasets.store import Store
-from workflows.errors import Refusal, RunError
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def assert_as_if_fresh(raw, out):
     fresh = out.with_name(f"fresh{len(os.listdir(out.parent))}")
     run(raw, fresh)
     assert parquet(out) == parquet(fresh)
-    assert Store(out).fingerprint() == Store(fresh).fingerprint()
+    assert open_store(out).fingerprint() == open_store(fresh).fingerprint()
     assert set(os.listdir(out / WORK)) <= {"lock"}
 
 
@@ -101,16 +103,16 @@ def test_a_short_clip_is_skipped_and_the_next_keeps_its_own_caption(raw, out, ca
     with caplog.at_level(logging.INFO):
         account, encoders = run(raw, out)
     assert (account.found, account.kept) == (4, 2)
-    assert [(skip["id"], skip["reason"][:9]) for skip in account.to_dict()["skipped"]] == [
+    assert [(skip["id"], skip["reason"][:9]) for skip in asdict(account)["skipped"]] == [
         ("clip01.mov", "too short"),
         ("silent.mov", "no captio"),
     ]
     assert "4 found = 2 kept + 2 skipped" in caplog.text and "clip01.mov: too short" in caplog.text
     assert encoders.captions == ["caption 0", "caption 2"]
-    row = Store(out)[1]
+    row = open_store(out)[1]
     assert (row.id, row.caption) == ("clip02.mov", "caption 2")
     assert torch.equal(row.latent, helpers.encode_clip(torch.from_numpy(noise(2)).permute(3, 0, 1, 2) / 127.5 - 1))
-    assert torch.equal(row.text, helpers.encode_caption("caption 2"))
+    assert torch.equal(row.condition[TEXT], helpers.encode_caption("caption 2"))
 
 
 def test_a_second_run_decodes_encodes_and_rewrites_nothing(raw, out, monkeypatch):
@@ -134,7 +136,7 @@ def test_only_an_edited_caption_is_encoded_and_then_only_the_latents_of_a_new_si
     assert_as_if_fresh(raw, out)
     _, encoders = run(raw, out, replace(GEOMETRY, width=16))
     assert (encoders.opened, len(encoders.clips)) == (["video"], 3)
-    assert Store(out).geometries == [replace(GEOMETRY, width=16)]
+    assert geometries(out) == [replace(GEOMETRY, width=16)]
 
 
 @pytest.mark.parametrize("encoder", ["video", "text"])
@@ -142,7 +144,7 @@ def test_a_new_encoder_encodes_what_depends_on_it(raw, out, encoder):
     run(raw, out)
     _, encoders = run(raw, out, **{f"{encoder}_key": "new"})
     assert (encoders.opened, len(encoders.clips + encoders.captions)) == ([encoder], 3)
-    assert getattr(Store(out).encoder_keys, encoder) == "new"
+    assert open_store(out).encoder_keys[encoder == "text"] == "new"
 
 
 def test_a_clip_replaced_under_the_same_name_and_date_is_encoded_again(raw, out):
@@ -162,7 +164,7 @@ def test_removing_renaming_and_copying_clips_encodes_nothing_and_leaves_no_stale
         (raw / f"clip00{suffix}").rename(raw / f"z{suffix}")
         (raw / f"a{suffix}").write_bytes((raw / f"clip06{suffix}").read_bytes())
     assert run(raw, out)[1].opened == []
-    assert Store(out).ids == ["a.mov", *(f"clip0{number}.mov" for number in range(2, 7)), "z.mov"]
+    assert open_store(out).ids == ["a.mov", *(f"clip0{number}.mov" for number in range(2, 7)), "z.mov"]
     assert_as_if_fresh(raw, out)
 
 
@@ -181,7 +183,7 @@ def test_only_what_was_damaged_is_made_again(raw, out, small_shards, harm):
     file = out / INDEX if harm == "index" else max(out.glob("*.parquet"))
     file.unlink() if harm == "delete" else file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(Refusal, match="preprocess"):
-        Store(out)
+        open_store(out)
     assert run(raw, out)[0].clips_encoded == (0 if harm == "index" else 1)
     assert_as_if_fresh(raw, out)
 
@@ -307,6 +309,7 @@ def run_until_killed(raw, out, changes_allowed):
 
 
 @pytest.mark.parametrize("is_update", [False, True])
+@pytest.mark.slow
 def test_sigkill_at_every_moment_resumes_to_the_same_rows(raw, tmp_path, processes, small_shards, is_update):
     old = make_dataset(tmp_path / "old", 5)
     (old / "clip00.mov").unlink()
@@ -326,11 +329,11 @@ def test_sigkill_at_every_moment_resumes_to_the_same_rows(raw, tmp_path, process
             assert rows_of(out) == rows_of(tmp_path / "before")
         else:
             with pytest.raises(Refusal):
-                Store(out)
+                open_store(out)
         _, encoders = run(raw, out)
         encoded.append(len(encoders.clips + encoders.captions))
         assert parquet(out) == parquet(tmp_path / "unbroken")
-        assert Store(out).fingerprint() == Store(tmp_path / "unbroken").fingerprint()
+        assert open_store(out).fingerprint() == open_store(tmp_path / "unbroken").fingerprint()
         assert set(os.listdir(out / WORK)) <= {"lock"}
     work = 3 if is_update else 6
     assert code == 0 and encoded == [work, *range(work, 0, -1)] + [0] * (len(encoded) - work - 1)
@@ -356,12 +359,14 @@ def on_two_ranks(processes, raw, out, fails=False):
 
 
 @pytest.mark.parametrize(("clips", "reports"), [(5, [[5, 3, 3], [5, 2, 2]]), (1, [[1, 1, 1], [1, 0, 0]])])
+@pytest.mark.slow
 def test_two_ranks_share_the_work_and_write_the_same_rows(tmp_path, out, processes, clips, reports):
     raw = make_dataset(tmp_path / "raw", clips)
     assert on_two_ranks(processes, raw, out) == reports
     assert_as_if_fresh(raw, out)
 
 
+@pytest.mark.slow
 def test_one_ranks_error_reaches_the_other(raw, out, processes):
     first, second = on_two_ranks(processes, raw, out, fails=True)
     assert first == second and "clip01.mov" in first

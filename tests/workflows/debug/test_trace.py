@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.workflows.debug import tiny
+from workflows.core.errors import Refusal
 from workflows.debug import trace
-from workflows.errors import Refusal
 
 
 @pytest.fixture

@@ -6,23 +6,23 @@ import pytest
 import torch
 from torch import nn
 
-from workflows.config.compose import compose
+from workflows.core.config.compose import compose
 from workflows.methods.dmd2 import DMD2, dmd_gradient
 from workflows.methods.draws import Draws
 from workflows.methods.flow import guided, per_sample, renoise, schedule, to_clean
-from workflows.methods.method import Batch
+from workflows.methods.protocol import Batch
 from workflows.methods.sampling import euler_path, few_step
 
 CONFIG = replace(
-    compose(["+recipe=kandinsky5", "scale=full"]).method, teacher_guidance=1.0, score_shift=1.0, student_steps=1
+    compose(["+recipe=kandinsky5", "scale=full"]).config.method, teacher_guidance=1.0, score_shift=1.0, student_steps=1
 )
-TEXT = torch.zeros(2, 4)
+TEXT, NO_CAPTION = {"text": torch.tensor([2.0])}, {"text": torch.tensor([1.0])}
 
 
 def batch(step, samples=8, values=256):
-    return Batch(
-        ["x"] * samples, torch.zeros(samples, values), [TEXT] * samples, Draws(0, "test", step, (*range(samples),))
-    )
+    draws, latents = Draws(0, "test", step, (*range(samples),)), torch.zeros(samples, values)
+    conditions = [TEXT] * samples, [NO_CAPTION] * samples
+    return Batch(["x"] * samples, None, latents.shape, latents.device, *conditions, draws, latents)
 
 
 class Gaussian(nn.Module):
@@ -64,7 +64,7 @@ def test_each_sample_is_normalised_by_itself():
 def test_the_students_loss_has_that_gradient():
     # With x0 = z - 1 at sigma 1/2: g = -1.5 / E|x0 - x - 1|, and x0 - x - 1 is N(-1.5, 1/2), whose E|.| is 1.5086.
     student, critic, teacher = Affine(-1.0, 1.0), Gaussian(-1.0, 1.0), Gaussian(2.0, 1.0)
-    method = DMD2(replace(CONFIG, sigma_min=0.5, sigma_max=0.5), student, teacher, critic, TEXT)
+    method = DMD2(replace(CONFIG, sigma_min=0.5, sigma_max=0.5), student, teacher, critic)
     method.student_loss(batch(1, values=50_000)).total.mean().backward()
     assert student.mean.grad.item() == pytest.approx(-1.5 / 1.5086, abs=0.005)
     assert critic.mean.grad is None
@@ -73,7 +73,7 @@ def test_the_students_loss_has_that_gradient():
 
 def test_the_student_converges_to_the_teacher():
     student, critic = Affine(-1.0, 1.5), Gaussian(0.0, 1.0)
-    method = DMD2(replace(CONFIG, generator_update_interval=3), student, Gaussian(2.0, 0.5), critic, TEXT)
+    method = DMD2(replace(CONFIG, generator_update_interval=3), student, Gaussian(2.0, 0.5), critic)
     optimisers = {
         "student": torch.optim.SGD(student.parameters(), 0.05),
         "critic": torch.optim.SGD(critic.parameters(), 0.1),
@@ -87,7 +87,7 @@ def test_the_student_converges_to_the_teacher():
 
 
 def test_the_interval_counts_from_the_end_of_the_warm_up():
-    method = DMD2(replace(CONFIG, generator_update_interval=2, regression_steps=1), None, None, None, TEXT)
+    method = DMD2(replace(CONFIG, generator_update_interval=2, regression_steps=1), None, None, None)
     assert [[phase.name for phase in method.phases(step)] for step in (1, 2, 3, 4)] == [
         ["regression"],
         ["critic"],
@@ -98,7 +98,7 @@ def test_the_interval_counts_from_the_end_of_the_warm_up():
 
 def test_the_rollout_stops_at_a_random_step_and_the_critic_reuses_its_sample():
     student, lengths = Gaussian(0.0, 1.0), set()
-    method = DMD2(replace(CONFIG, student_steps=4), student, Gaussian(1.0, 1.0), Gaussian(0.0, 1.0), TEXT)
+    method = DMD2(replace(CONFIG, student_steps=4), student, Gaussian(1.0, 1.0), Gaussian(0.0, 1.0))
     for step in range(1, 30):
         student.calls = 0
         method.student_loss(batch(step))
@@ -120,9 +120,15 @@ def test_a_step_is_scored_from_the_next_steps_sigma_up(loss, limited, lowest):
     config = replace(CONFIG, student_steps=4, schedule_shift=5.0, score_shift=2.0, score_from_next_step=limited)
     for step in range(1, 12):
         student.calls = 0
-        getattr(DMD2(config, student, Gaussian(1.0, 1.0), critic, TEXT), loss)(batch(step, 500, 1))
+        getattr(DMD2(config, student, Gaussian(1.0, 1.0), critic), loss)(batch(step, 500, 1))
     assert [seen[calls].min().item() for calls in (1, 2, 3, 4)] == pytest.approx(lowest, abs=0.01)
     assert [sigma.max().item() for sigma in seen.values()] == pytest.approx([config.sigma_max] * 4)
+
+
+def test_distilling_needs_no_clips():
+    method = DMD2(replace(CONFIG, teacher_guidance=2.0), Affine(0.0, 1.0), Gaussian(2.0, 1.0), Gaussian(0.0, 1.0))
+    for loss in (method.student_loss, method.critic_loss, method.regression_loss):
+        assert torch.equal(loss(replace(batch(1), latents=None)).total, loss(batch(1)).total)
 
 
 def test_only_the_last_call_of_a_rollout_carries_a_gradient():
@@ -135,24 +141,23 @@ def test_the_warm_up_regresses_on_the_teachers_path():
     # The flow takes z to 2 + z / 2, so a student that is this map has nothing to learn.
     config = replace(CONFIG, regression_substeps=200)
     right, wrong = (
-        DMD2(config, Affine(mean, 0.5), Gaussian(2.0, 0.5), None, TEXT).regression_loss(batch(1)).total.mean().item()
+        DMD2(config, Affine(mean, 0.5), Gaussian(2.0, 0.5), None).regression_loss(batch(1)).total.mean().item()
         for mean in (2.0, 3.0)
     )
     assert (right, wrong) == pytest.approx((0.0, 1.0), abs=0.01)
 
 
 def test_euler_reaches_the_data_distribution():
-    _, end = euler_path(Gaussian(2.0, 0.5), batch(1, values=4096), schedule(200, 1.0), TEXT, 1.0)
+    _, end = euler_path(Gaussian(2.0, 0.5), batch(1, values=4096), schedule(200, 1.0), 1.0)
     assert (end.mean().item(), end.std().item()) == pytest.approx((2.0, 0.5), abs=0.02)
 
 
 @pytest.mark.parametrize(("guidance", "expected"), [(1.0, 2.0), (4.5, 5.5)])
 def test_guidance_is_u_plus_w_times_c_minus_u(guidance, expected):
     def model(noisy, sigma, texts):
-        return torch.stack(list(texts))
+        return torch.stack([text["text"] for text in texts])
 
-    conditional, unconditional = torch.tensor([2.0]), torch.tensor([1.0])
-    assert guided(model, torch.zeros(1, 1), torch.ones(1), [conditional], unconditional, guidance).item() == expected
+    assert guided(model, torch.zeros(1, 1), torch.ones(1), batch(1, 1), guidance).item() == expected
 
 
 def test_the_gan_term_pulls_the_student_towards_what_the_discriminator_calls_real():
@@ -163,7 +168,7 @@ def test_the_gan_term_pulls_the_student_towards_what_the_discriminator_calls_rea
     # Critic and teacher agree, so only the GAN term is left: d softplus(-(1 - sigma) m) / dm = -1/4 at m = 0.
     student, critic = Affine(0.0, 1.0), Critic(0.0, 1.0)
     config = replace(CONFIG, gan_weight=0.1, sigma_min=0.5, sigma_max=0.5)
-    method = DMD2(config, student, Gaussian(0.0, 1.0), critic, TEXT, discriminator=lambda features: features.mean(1))
+    method = DMD2(config, student, Gaussian(0.0, 1.0), critic, discriminator=lambda features: features.mean(1))
     method.student_loss(batch(1, values=20_000)).total.mean().backward()
     assert student.mean.grad.item() == pytest.approx(0.1 * -0.25, rel=0.02)
     assert critic.mean.grad is None

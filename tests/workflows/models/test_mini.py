@@ -2,9 +2,9 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 
+from workflows.core.geometry import Geometry
 from workflows.datasets.sample import SHOTS, film
 from workflows.evaluation.measures import likeness, to_pixels
-from workflows.geometry import Geometry
 
 
 @pytest.fixture(scope="module")

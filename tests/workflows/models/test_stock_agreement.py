@@ -8,10 +8,12 @@ import torch
 from diffusers import Kandinsky5T2VPipeline
 
 from tests.workflows import rig
-from workflows.config.schema import MiniSize
-from workflows.geometry import Geometry
-from workflows.models.protocol import Loading
+from workflows.core.config.schema import MiniSize
+from workflows.core.geometry import Geometry
+from workflows.datasets.store import Row
+from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime.attention.external import through_diffusers
+from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
 from workflows.training.batches import Batches
 
@@ -23,7 +25,7 @@ SMALL = Geometry(32, 48, 5, 8)
 @pytest.fixture(scope="module")
 def folder(tiny_base, tmp_path_factory):
     made = shutil.copytree(tiny_base, tmp_path_factory.mktemp("random") / "pipeline")
-    rig.random_transformer(FAMILY.mini_config(MiniSize(64, 64, 2))).save_pretrained(made / "transformer")
+    rig.random_transformer(FAMILY.mini_architecture(MiniSize(64, 64, 2))).save_pretrained(made / "transformer")
     return made
 
 
@@ -72,29 +74,29 @@ def test_the_transformer_gets_the_stock_inputs_and_gives_the_stock_output(both, 
     # A frozen role is loaded in the run's dtype; a learner has float32 weights, and computes in that dtype.
     for weights in {both.dtype, torch.float32}:
         transformer = FAMILY.load_transformer(folder, weights)
-        denoiser = FAMILY.denoiser(transformer, SDPA, both.dtype, geometry)
+        denoiser = FAMILY.denoiser(transformer, SDPA, both.dtype)
         ours, velocity = recorded(transformer, lambda denoiser=denoiser: denoiser(noisy, sigma, both.texts[:1]))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         assert relative_error(velocity, expected) < (1e-4 if both.dtype == torch.float32 else 1e-2)
 
 
 def test_unequal_captions_in_one_batch_equal_each_alone(both, folder):
-    denoiser = FAMILY.denoiser(FAMILY.load_transformer(folder, both.dtype), SDPA, both.dtype, SMALL)
+    denoiser = FAMILY.denoiser(FAMILY.load_transformer(folder, both.dtype), SDPA, both.dtype)
     noisy, sigma = torch.randn(2, 2, 4, 6, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([0.3, 0.8])
     long, short = both.texts
     alone = torch.cat([denoiser(noisy[:1], sigma[:1], [long]), denoiser(noisy[1:], sigma[1:], [short])])
     error = relative_error(denoiser(noisy, sigma, [long, short]), alone)
     assert error < (1e-4 if both.dtype == torch.float32 else 1e-2)
-    padded = torch.cat([short, torch.zeros(len(long) - len(short), short.shape[1])])
+    padded = {TEXT: torch.cat([short[TEXT], torch.zeros_like(long[TEXT][len(short[TEXT]) :])])}
     assert relative_error(denoiser(noisy, sigma, [long, padded]), alone) > max(3 * error, 1e-3)
 
 
 def test_a_training_latent_is_what_the_stock_pipeline_decodes(both, folder):
     pixels = torch.rand(3, 5, 32, 48, generator=torch.Generator().manual_seed(0)) * 2 - 1
     with FAMILY.video_encoder(folder, both.loading) as encode:
-        row = SimpleNamespace(id="clip", latent=encode(pixels), text=both.texts[0])
+        row = Row("clip", "", encode(pixels), both.texts[0])
     stage = rig.configure("scale=nightly").stage1
-    latents = Batches([row], FAMILY.latent_scale(folder), stage, 0, "stage1", World(CPU)).at(1)[0].latents
+    latents = Batches(rig.Rows([row]), FAMILY.normaliser(folder), {}, stage, 0, "stage1", World(CPU)).at(1)[0].latents
 
     stock = both.stock
     with torch.no_grad():
@@ -110,6 +112,6 @@ def test_our_sampler_is_the_stock_pipeline(both, folder):
     torch.manual_seed(0)
     size = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2}
     expected = both.stock(*CAPTIONS, **size, guidance_scale=3, output_type="latent").frames
-    with FAMILY.sampler(folder, both.loading, SMALL, None) as sample:
+    with FAMILY.sampler(folder, both.loading, None) as sample:
         torch.manual_seed(0)
-        assert torch.equal(sample(*both.texts, 2, 3, lambda _: None), expected)
+        assert torch.equal(sample(*both.texts, SMALL, 2, 3, lambda _: None), expected)

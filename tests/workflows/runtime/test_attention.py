@@ -8,7 +8,7 @@ from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_kandinsky
 
 from tests.workflows.debug import tiny
-from workflows.errors import Refusal
+from workflows.core.errors import Refusal
 from workflows.runtime import attention
 
 SDPA, FLASH, SAGE, SAGE3, TRAIN, INFER = attention.NAMES
@@ -97,7 +97,7 @@ def test_what_runs_on_each_machine(machine, caplog, sm, packages, auto, flash, s
     for requested, expected in table.items():
         caplog.clear()
         backend = resolve(requested)
-        assert backend.to_dict() == {"requested": requested, "name": expected, "reason": backend.reason}
+        assert (backend.to_dict()["requested"], backend.to_dict()["name"]) == (requested, expected)
         fell_back = requested not in ("auto", expected)
         assert (f"{requested} is unavailable" in caplog.text) == fell_back
         assert backend.reason.startswith(f"{requested} is unavailable") == fell_back

@@ -12,11 +12,13 @@ from torch import nn
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from tests.workflows import rig, tiny
-from workflows.config.schema import MiniSize, OffloadConfig
-from workflows.errors import Refusal, RunError
-from workflows.geometry import Geometry
+from workflows.core.config.schema import MiniSize, OffloadConfig
+from workflows.core.errors import Refusal, RunError
+from workflows.core.geometry import Geometry
 from workflows.models.protocol import Loading
 from workflows.runtime import offloading
+
+pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
 LEVELS = ["block", "leaf"]
@@ -60,7 +62,7 @@ def warnings_of(caplog):
 @pytest.fixture(scope="module")
 def pipeline(tiny_base, tmp_path_factory):
     folder = shutil.copytree(tiny_base, tmp_path_factory.mktemp("random") / "pipeline")
-    rig.random_transformer(rig.FAMILY.mini_config(MiniSize(64, 64, 3))).save_pretrained(folder / "transformer")
+    rig.random_transformer(rig.FAMILY.mini_architecture(MiniSize(64, 64, 3))).save_pretrained(folder / "transformer")
     return folder
 
 
@@ -73,8 +75,8 @@ def everything(folder, place):
         texts = [encode("a red kite"), encode("")]
     with family.video_encoder(folder, loading) as encode:
         encoded = [encode(torch.rand(3, 5, 16, 16)) for _ in range(2)]
-    with family.sampler(folder, loading, Geometry(32, 32, 5, 8), None) as sample:
-        latents = sample(*texts, 2, 3.0, lambda _: None)
+    with family.sampler(folder, loading, None) as sample:
+        latents = sample(*texts, Geometry(32, 32, 5, 8), 2, 3.0, lambda _: None)
     with family.video_decoder(folder, loading) as decode:
         videos = [decode(latents) for _ in range(2)]
     return [*texts, *encoded, latents, *videos], {name for name, module in placed.items() if released(module)}
@@ -165,15 +167,18 @@ def test_unknown_component_is_refused(tiny_base, tmp_path):
 
 def test_several_ranks_are_explained_or_refused():
     keys = ("scale=nightly", "device=cuda", "distributed.nproc=2", "offload.components=[all]")
-    assert "each of the 2 ranks keeps a whole one" in offloading.check(rig.configure(*keys), distilling=True)[0]
+    assert (
+        "each of the 2 ranks keeps a whole one"
+        in offloading.check(rig.configure(*keys), rig.FAMILY.components, distilling=True)[0]
+    )
     with pytest.raises(Refusal, match=r"offload\.to=cpu"):
-        offloading.check(rig.configure(*keys, "offload.to=disk"), distilling=True)
+        offloading.check(rig.configure(*keys, "offload.to=disk"), rig.FAMILY.components, distilling=True)
 
 
 def test_the_stages_train_the_same_student(tiny_base, finished_run, tmp_path, monkeypatch):
     offloaded, apply = [], offloading._offload
     monkeypatch.setattr(offloading, "_offload", lambda name, *rest: (offloaded.append(name), apply(name, *rest)))
-    tiny.succeed("e2e", tiny_base, tmp_path / "run", "offload.components=[all]", "offload.to=disk")
+    tiny.finish("e2e", tiny_base, tmp_path / "run", "offload.components=[all]", "offload.to=disk")
     assert offloaded.count("transformer") == 2  # The teacher, and the exported student.
     assert tiny.largest_difference(tiny.weights(tmp_path / "run"), tiny.weights(finished_run)) < 1e-3
     assert not list((tmp_path / "run/offload").iterdir())
@@ -183,7 +188,7 @@ def test_a_lora_teacher_stays_with_the_base_that_it_shares(tmp_path):
     config = rig.configure(
         *("scale=mini", "device=cpu", "model.lora_rank=2", "offload.components=[all]", "offload.to=disk")
     )
-    assert "shares the student's frozen weights" in offloading.check(config, distilling=True)[0]
-    roles = rig.Rig(config, rig.FAMILY.mini_config(MiniSize(64, 64, 1)))
+    assert "shares the student's frozen weights" in offloading.check(config, rig.FAMILY.components, distilling=True)[0]
+    roles = rig.Rig(config, rig.FAMILY.mini_architecture(MiniSize(64, 64, 1)))
     roles.stage2(tmp_path, lambda module: placer(tmp_path, "block")("transformer", module))
     assert all(weight.isfinite().all() for weight in roles.student.transformer.parameters())

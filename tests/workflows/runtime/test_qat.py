@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 from workflows.runtime.attention import qat, qat_torch
 from workflows.runtime.quantisers import nvfp4
 

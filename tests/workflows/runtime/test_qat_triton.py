@@ -17,6 +17,8 @@ import triton.language as tl  # noqa: E402
 
 from workflows.runtime.attention import qat_triton  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # dtype, head size, queries, keys, queries in a slab.
 CASES = [
     ("float32", 32, 70, 101, 2048),

@@ -79,11 +79,8 @@ def test_worked_delayed_values():
     assert q.delayed_scale(scale, torch.tensor([14.0, 7]), E4M3) == 32
 
 
-def test_delayed_scale_options():
-    scale, history = torch.tensor(1.0), torch.tensor([7.0, 14])
-    assert q.delayed_scale(scale, history, E4M3) == 32
-    assert q.delayed_scale(scale, history, E4M3, most_recent=True) == 64
-    assert q.delayed_scale(scale, history, E4M3, margin=2) == 8
+def test_a_delayed_scale_follows_the_largest_amax_of_its_history():
+    assert q.delayed_scale(torch.tensor(1.0), torch.tensor([7.0, 14]), E4M3) == 32
 
 
 @pytest.mark.parametrize("amax", [0, math.inf, math.nan])

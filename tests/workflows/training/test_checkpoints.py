@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from workflows.errors import Refusal, RunError
+from workflows.core.errors import Refusal, RunError
 from workflows.runtime.world import World
 from workflows.training import checkpoints
 

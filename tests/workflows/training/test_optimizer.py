@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from workflows.config.schema import OptimizerConfig
+from workflows.core.config.schema import OptimizerConfig
 from workflows.training.optimizer import Optimizer, learning_rate
 from workflows.training.trainee import Trainee
 

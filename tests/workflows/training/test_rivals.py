@@ -1,32 +1,23 @@
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.workflows.rig import Rows
+from workflows.datasets.store import Row
 from workflows.methods.draws import Draws
-from workflows.methods.method import Batch
-from workflows.training.rivals import RivalClips
+from workflows.methods.protocol import Batch
+from workflows.training.batches import Batches
 
 SCALE = 0.5
-
-
-class Numbered:
-    """Each row's latent is its number."""
-
-    captions = "abbbbc"
-
-    def __len__(self):
-        return len(self.captions)
-
-    def __getitem__(self, row):
-        return SimpleNamespace(latent=torch.full((1, 1, 1, 1), float(row)))
+NUMBERED = Rows([Row("x", caption, torch.full((1, 1, 1, 1), float(row)), {}) for row, caption in enumerate("abbbbc")])
 
 
 def rivals_of(row, count, dropped=False, samples=(0,)):
-    size = len(samples)
-    batch = Batch(["x"] * size, torch.zeros(size, 1), [], Draws(0, "test", 1, tuple(samples)), (row,) * size)
-    found = RivalClips(Numbered(), SCALE, count)(batch, [dropped] * size)
+    size, draws = len(samples), Draws(0, "test", 1, tuple(samples))
+    batch = Batch(["x"] * size, None, (), torch.device("cpu"), [], [], draws, rows=(row,) * size)
+    batches = Batches(NUMBERED, lambda latent: latent * SCALE, {}, None, 0, "test", None)
+    found = batches.rivals(count, batch, [dropped] * size)
     return [tuple(sorted(latent.item() / SCALE for latent in each)) for each in found]
 
 

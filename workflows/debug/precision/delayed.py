@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from workflows.core.errors import RunError
 from workflows.debug.precision.casts import INPUTS, per_tensor_format
-from workflows.errors import RunError
 from workflows.runtime import quantisers
 from workflows.runtime.world import World
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from workflows.errors import Refusal, suggest
+from workflows.core.errors import Refusal, suggest
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from oracle.files import atomic_path
-from workflows.errors import Refusal
+from workflows.core.errors import Refusal
 
 VERSION = 1
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from torch import nn
 
 import recipes
+from workflows.core.errors import Refusal, suggest
 from workflows.debug.precision import document, selectors
 from workflows.debug.precision.casts import RECIPES
 from workflows.debug.precision.document import Node
 from workflows.debug.precision.features import FEATURES
 from workflows.debug.precision.probe import Probe
 from workflows.debug.precision.rules import Rules
-from workflows.errors import Refusal, suggest
 from workflows.runtime.world import World
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workflows.models.protocol import Attend
+from workflows.runtime.attention.external import Attend
 
 
 @dataclass

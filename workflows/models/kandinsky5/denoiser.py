@@ -9,28 +9,36 @@ from diffusers import Kandinsky5T2VPipeline
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from workflows.geometry import Geometry
 from workflows.models.kandinsky5 import attention
-from workflows.models.kandinsky5.text import unpack
-from workflows.models.protocol import Attend
+from workflows.models.kandinsky5.outline import SPACE_STRIDE, TEXT
+from workflows.models.protocol import Condition
+from workflows.runtime.attention.external import Attend
+
+
+def pack(tokens: Tensor, pooled: Tensor) -> Condition:
+    return {TEXT: torch.cat([F.pad(pooled, (0, tokens.shape[1] - len(pooled)))[None], tokens]).float().cpu()}
+
+
+def unpack(condition: Condition, pooled_width: int) -> tuple[Tensor, Tensor]:
+    return condition[TEXT][1:], condition[TEXT][0, :pooled_width]
 
 
 class KandinskyDenoiser:
-    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype, geometry: Geometry) -> None:
+    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype) -> None:
         self.transformer, self.dtype = transformer, dtype
         self.lengths = attention.install(transformer, attend)
-        self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(None, geometry.height, geometry.width)
         if dtype != torch.float32:
             for name, module in transformer.named_modules():
                 if name.rpartition(".")[2] in transformer._keep_in_fp32_modules:
                     module.forward = _without_autocast(module.forward)
 
-    def __call__(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> Tensor:
+    def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
         config, device = self.transformer.config, noisy.device
-        tokens, pooled = zip(*(unpack(text, config.in_text_dim2) for text in texts), strict=True)
+        tokens, pooled = zip(*(unpack(each, config.in_text_dim2) for each in conditions), strict=True)
         lengths = [len(caption) for caption in tokens]
         # Activation checkpointing reads this again, so a graph must be spent before a call with other captions.
         self.lengths.values = lengths if len(set(lengths)) > 1 else None
+        height, width = (side * SPACE_STRIDE for side in noisy.shape[2:4])
         if config.visual_cond:
             noisy = F.pad(noisy, (0, noisy.shape[-1] + 1))
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
@@ -41,16 +49,16 @@ class KandinskyDenoiser:
                 timestep=(sigma * 1000).to(self.dtype),
                 visual_rope_pos=[torch.arange(length, device=device) for length in self._grid(noisy)],
                 text_rope_pos=torch.arange(max(lengths), device=device),
-                scale_factor=self.rope_scale,
+                scale_factor=Kandinsky5T2VPipeline._get_scale_factor(None, height, width),
                 return_dict=False,
             )
         return velocity.float()
 
-    def with_features(self, noisy: Tensor, sigma: Tensor, texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
         blocks: nn.ModuleList = self.transformer.visual_transformer_blocks
         seen: list[Tensor] = []
         with blocks[(len(blocks) - 1) // 2].register_forward_hook(lambda _, __, output: seen.append(output)):
-            velocity = self(noisy, sigma, texts)
+            velocity = self(noisy, sigma, conditions)
         return velocity, seen[0].unflatten(1, self._grid(noisy))
 
     def _grid(self, latents: Tensor) -> list[int]:

@@ -6,20 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import (
-    AutoencoderKLHunyuanVideo,
-    FlowMatchEulerDiscreteScheduler,
-    Kandinsky5T2VPipeline,
-    Kandinsky5Transformer3DModel,
-)
+from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
 from torch import Tensor
 from transformers import CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
-from workflows.geometry import Geometry
+from workflows.core.geometry import Geometry
 from workflows.models.kandinsky5 import attention
-from workflows.models.kandinsky5.text import pack, unpack
+from workflows.models.kandinsky5.denoiser import pack, unpack
+from workflows.models.kandinsky5.outline import COMPONENTS
 from workflows.models.loading import load_strictly, release_memory
-from workflows.models.protocol import Attend, Loading
+from workflows.models.protocol import Condition
+from workflows.runtime.attention.external import Attend
+from workflows.runtime.offloading import Loading
 
 MODELS = {
     "transformer": Kandinsky5Transformer3DModel,
@@ -27,7 +25,6 @@ MODELS = {
     "text_encoder": Qwen2_5_VLForConditionalGeneration,
     "text_encoder_2": CLIPTextModel,
 }
-COMPONENTS = (*MODELS, "tokenizer", "tokenizer_2", "scheduler")
 
 
 class _PartialPipeline(Kandinsky5T2VPipeline):
@@ -61,13 +58,13 @@ def _open(folder: Path, loading: Loading, *names: str) -> Iterator[Any]:
 
 
 @contextmanager
-def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Tensor]]:
+def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Condition]]:
     with _open(folder, loading, "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2") as pipeline:
 
         @torch.no_grad()
-        def encode(caption: str) -> Tensor:
+        def encode(caption: str) -> Condition:
             tokens, pooled, _ = pipeline.encode_prompt(caption)
-            return pack(tokens[0], pooled[0]).float().cpu()
+            return pack(tokens[0], pooled[0])
 
         yield encode
 
@@ -98,16 +95,21 @@ def video_decoder(folder: Path, loading: Loading) -> Iterator[Callable[[Tensor],
 
 
 class KandinskySampler:
-    def __init__(self, pipeline: Any, geometry: Geometry) -> None:
-        self.pipeline, self.geometry = pipeline, geometry
-        self.scheduler: FlowMatchEulerDiscreteScheduler = pipeline.scheduler
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline, self.scheduler = pipeline, pipeline.scheduler
 
     @property
     def transformer(self) -> Any:
         return self.pipeline.transformer
 
     def __call__(
-        self, text: Tensor, negative: Tensor, steps: int, guidance: float, on_step: Callable[[int], None]
+        self,
+        condition: Condition,
+        negative: Condition,
+        geometry: Geometry,
+        steps: int,
+        guidance: float,
+        on_step: Callable[[int], None] = lambda _: None,
     ) -> Tensor:
         def announce_next(_: Any, finished: int, __: Any, ___: Any) -> dict[str, Tensor]:
             on_step(finished + 1)
@@ -116,19 +118,20 @@ class KandinskySampler:
         self.pipeline.scheduler = self.scheduler
         on_step(0)
         return self.pipeline(
-            **self._embeddings("", text),
+            **self._embeddings("", condition),
             **self._embeddings("negative_", negative),
-            height=self.geometry.height,
-            width=self.geometry.width,
-            num_frames=self.geometry.num_frames,
+            height=geometry.height,
+            width=geometry.width,
+            num_frames=geometry.num_frames,
             num_inference_steps=steps,
             guidance_scale=guidance,
             output_type="latent",
             callback_on_step_end=announce_next,
         ).frames
 
-    def _embeddings(self, prefix: str, text: Tensor) -> dict[str, Tensor]:
-        tokens, pooled = unpack(text.to(self.pipeline._execution_device), self.transformer.config.in_text_dim2)
+    def _embeddings(self, prefix: str, condition: Condition) -> dict[str, Tensor]:
+        parts = unpack(condition, self.transformer.config.in_text_dim2)
+        tokens, pooled = (part.to(self.pipeline._execution_device) for part in parts)
         return {
             f"{prefix}prompt_embeds_qwen": tokens[None],
             f"{prefix}prompt_embeds_clip": pooled[None],
@@ -137,8 +140,8 @@ class KandinskySampler:
 
 
 @contextmanager
-def sampler(folder: Path, loading: Loading, geometry: Geometry, attend: Attend | None) -> Iterator[KandinskySampler]:
+def sampler(folder: Path, loading: Loading, attend: Attend | None) -> Iterator[KandinskySampler]:
     with _open(folder, loading, "transformer", "scheduler") as pipeline:
         if attend is not None:
             attention.install(pipeline.transformer, attend)
-        yield KandinskySampler(pipeline, geometry)
+        yield KandinskySampler(pipeline)

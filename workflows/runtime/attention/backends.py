@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from workflows.errors import Refusal, suggest
+from workflows.core.errors import Refusal, suggest
 from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
 

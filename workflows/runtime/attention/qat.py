@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
 from workflows.runtime.attention import qat_torch
 from workflows.runtime.quantisers import nvfp4
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from workflows.errors import Refusal, suggest
+from workflows.core.errors import Refusal, suggest
 from workflows.runtime.attention.backends import BACKENDS, NAMES, Target, Unavailable
 from workflows.runtime.attention.external import Attend
 
@@ -35,7 +35,7 @@ def check_name(name: str) -> str:
     return spelled
 
 
-def resolve(name: str, *, training: bool, device: torch.device | str, dtype: torch.dtype, head_dim: int) -> Backend:
+def resolve(name: str, training: bool, device: torch.device | str, dtype: torch.dtype, head_dim: int) -> Backend:
     """`dtype` is the one that attention computes in: under autocast, autocast's."""
     requested = check_name(name)
     target = Target.of(torch.device(device), dtype, head_dim)

@@ -8,9 +8,9 @@ import torch
 
 from tests.workflows.debug import tiny
 from tests.workflows.debug.precision.helpers import ALONE, attach, load, one_layer, randn, section, step
+from workflows.core.errors import Refusal
 from workflows.debug import precision
 from workflows.debug.precision.plan import EXAMPLES
-from workflows.errors import Refusal
 
 MAX = {"tensors": ["activation"], "stats": ["max"]}
 FAKE = {"gemms": ["fprop"], "tensors": ["weight"], "quant_format": "FP8E4M3"}

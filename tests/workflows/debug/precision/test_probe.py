@@ -8,8 +8,8 @@ from peft import LoraConfig
 
 from tests.workflows.debug import tiny
 from tests.workflows.debug.precision.helpers import attach, one_layer, randn, step
+from workflows.core.errors import RunError
 from workflows.debug.precision.casts import INPUTS, TENSORS
-from workflows.errors import RunError
 
 DELAYED = "fp8_delayed_scaling"
 LOGGING = {

@@ -14,6 +14,8 @@ from workflows.debug.precision.casts import INPUTS, TENSORS
 from workflows.debug.precision.statistics import PLAIN
 from workflows.runtime.world import World
 
+pytestmark = pytest.mark.slow
+
 RECIPES = (None, "fp8_delayed_scaling")
 LOGGING = {
     "LogTensorStats": {"tensors": list(TENSORS), "stats": list(PLAIN)},

@@ -6,11 +6,11 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, Kandinsky5T2VPipeline
 from torch import Tensor
 
-from workflows.config.schema import MiniSize
+from workflows.core.config.schema import MiniSize
 from workflows.models.kandinsky5.mini.codec import fit_codec
 from workflows.models.kandinsky5.mini.text_encoders import build_clip, build_qwen
 from workflows.models.kandinsky5.mini.transformer import build_transformer
-from workflows.models.kandinsky5.pipeline import COMPONENTS
+from workflows.models.kandinsky5.outline import COMPONENTS
 
 
 def build_mini(folder: Path, size: MiniSize, footage: Tensor) -> None:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
+from workflows.models.kandinsky5.outline import LATENT_CHANNELS
+
 CHANNELS = (8, 8, 16, 24)
-LATENT_CHANNELS = 16
 # Two constant channels of +PIN and -PIN fix a GroupNorm's statistics, which makes it a plain scaling. Needs float32.
 PIN = 1000.0
 # Added before a SiLU and taken off after it, to stay where SiLU(x) = x.

@@ -16,9 +16,9 @@ from transformers import (
     Qwen2VLVideoProcessor,
 )
 
-from workflows.errors import RunError
+from workflows.core.errors import RunError
+from workflows.models.kandinsky5.outline import MINI_TEXT_WIDTH as TEXT_WIDTH
 
-TEXT_WIDTH = 32
 QWEN_MARKS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>"]
 # With the default of 0.02, a random encoder gives nearly the same vector for every caption.
 WEIGHT_SCALE = 0.2

@@ -5,39 +5,19 @@ from typing import Any
 import torch
 from diffusers import Kandinsky5Transformer3DModel
 
-from workflows.config.schema import MiniSize
-from workflows.errors import Refusal
-from workflows.models.kandinsky5.mini.codec import LATENT_CHANNELS
-from workflows.models.kandinsky5.mini.text_encoders import TEXT_WIDTH
+from workflows.core.config.schema import MiniSize
+from workflows.models.kandinsky5.outline import LATENT_CHANNELS, OUTLINE
+from workflows.models.kandinsky5.outline import MINI_AXES as AXES
 
-AXES = (8, 12, 12)
 HEAD_DIM = sum(AXES)
 PATCH_VALUES = 4 * LATENT_CHANNELS
 SMALL_VIDEO_ROPE_SCALE = 3.16
 SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 12.0
 
 
-def mini_config(size: MiniSize) -> dict[str, Any]:
-    if size.width % HEAD_DIM or size.width < PATCH_VALUES:
-        raise Refusal(f"model.mini.width={size.width} must be a multiple of {HEAD_DIM}, and at least {PATCH_VALUES}.")
-    return {
-        "in_visual_dim": LATENT_CHANNELS,
-        "out_visual_dim": LATENT_CHANNELS,
-        "in_text_dim": TEXT_WIDTH,
-        "in_text_dim2": TEXT_WIDTH,
-        "time_dim": 64,
-        "model_dim": size.width,
-        "ff_dim": size.feed_forward,
-        "num_text_blocks": 1,
-        "num_visual_blocks": size.blocks,
-        "axes_dims": AXES,
-        "visual_cond": True,
-    }
-
-
 @torch.no_grad()
 def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
-    transformer = Kandinsky5Transformer3DModel(**mini_config(size))
+    transformer = Kandinsky5Transformer3DModel(**OUTLINE.mini_architecture(size)["transformer"])
     _pass_patches_through(transformer)
     for block in transformer.visual_transformer_blocks:
         # The gates start shut, which suits a deep model and wastes a shallow one's first hundreds of steps.

@@ -1,0 +1,69 @@
+import json
+import re
+from dataclasses import FrozenInstanceError, asdict
+
+import pytest
+
+from tests.workflows.tiny import REPOSITORY
+from workflows.core.config import compose as composing
+from workflows.core.config.compose import KEYS, VARIABLES, from_dict, with_settings
+
+MINI = ["+recipe=kandinsky5", "scale=mini"]
+
+
+def compose(*arguments):
+    return composing.compose(*arguments).config
+
+
+def test_a_key_beats_a_variable_which_beats_the_recipe(monkeypatch):
+    assert compose(MINI).distributed.nproc == 1
+    monkeypatch.setenv("KANDINSKY5_E2E_NUM_GPUS", "4")
+    assert (compose(MINI).distributed.nproc, compose(MINI).stage1.global_batch) == (4, 4)
+    assert compose([*MINI, "distributed.nproc=2"]).distributed.nproc == 2
+
+
+def test_a_path_in_a_variable_stays_text(monkeypatch):
+    monkeypatch.setenv("KANDINSKY5_OVERFIT_DATA_DIR", "/data/клипы, #1 ${seed}")
+    assert compose(MINI).data.raw_dir == "/data/клипы, #1 ${seed}"
+
+
+def test_write_reference_0_records_nothing(monkeypatch):
+    monkeypatch.setenv("KANDINSKY5_E2E_WRITE_REFERENCE", "0")
+    assert compose(MINI).oracle.write_reference is False
+
+
+def test_the_real_scales_have_the_published_numbers():
+    nightly, full = (compose(["+recipe=kandinsky5", f"scale={scale}"]) for scale in ("nightly", "full"))
+    assert str(nightly.video) == "121 frames of 768x512 at 24 fps"
+    assert (nightly.stage1.steps, nightly.stage2.steps, nightly.method.generator_update_interval) == (3, 3, 1)
+    assert (full.stage1.steps, full.stage2.steps, full.method.generator_update_interval) == (2000, 4000, 5)
+    assert full.resume
+    assert full.root != nightly.root
+
+
+def test_a_users_recipe_builds_on_ours(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe" / "mine.yaml").write_text(
+        "# @package _global_\ndefaults: [kandinsky5, _self_]\nstage2: {student: {lr: 5e-5}}\n"
+    )
+    config = compose(["+recipe=mine", "scale=mini"], tmp_path)
+    assert (config.stage2.student.lr, config.video.height) == (5e-5, 176)
+
+
+def test_workers_get_the_same_config_with_captions_as_text():
+    config = with_settings(compose(MINI), {"generation.prompt": "a ${x} b ???"})
+    assert from_dict(json.loads(json.dumps(asdict(config)))) == config
+
+
+def test_every_key_and_variable_is_in_the_manual():
+    page = (REPOSITORY / "docs" / "configuration.md").read_text()
+    named = set(re.findall(r"`([\w.]+)`", page))
+    optimiser = re.compile(r"^(stage1\.optimizer|stage2\.student|stage2\.critic)\.")
+    assert {optimiser.sub("", key) for key in (*KEYS, *VARIABLES)} - named == set()
+
+
+def test_nothing_can_write_to_a_config():
+    config = compose(MINI)
+    for section, name in ((config, "seed"), (config.video, "fps"), (config.stage2.student, "lr")):
+        with pytest.raises(FrozenInstanceError):
+            setattr(section, name, 1)

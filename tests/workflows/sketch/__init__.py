@@ -1,0 +1,1 @@
+"""A family for tests that shares nothing with Kandinsky: per-channel scaling, and an image in its condition."""

@@ -1,0 +1,107 @@
+import json
+import socket
+from importlib import import_module
+
+import pytest
+import torch
+
+from tests.workflows import rig
+from workflows.memory import main
+from workflows.models import source
+from workflows.training.memory.estimate import advice, estimate
+from workflows.training.memory.ledger import Ledger
+
+pytestmark = pytest.mark.slow
+
+GIB = 2**30
+HERE = ("scale=mini", "device=cpu", "video.height=128", "video.width=128", "video.num_frames=13")
+ONE_UPDATE = ("stage1.steps=1", "stage2.steps=1", "method.generator_update_interval=1", "method.regression_steps=0")
+PLAIN = ("stage1.position_aid=0", "method.gan_weight=0", "stage1.optimizer.name=adamw")
+LIKE_NIGHTLY = ("model.dtype=bfloat16", "model.activation_checkpointing=true", "method.teacher_guidance=4.5")
+
+
+def footprint(stage, *overrides):
+    config = rig.configure(*overrides)
+    return estimate(config, source.architecture(config), stage)
+
+
+def test_ledger_counts_a_storage_once_and_until_it_is_freed():
+    with Ledger() as ledger:
+        ledger.phase = "only"
+        whole = torch.zeros(1000)
+        view = whole[:10]
+        other = whole + 1
+        del whole, other
+        assert ledger.live == 4000
+        del view
+    assert (ledger.live, max(ledger.peaks.values())) == (0, 8000)
+
+
+def test_published_architecture_is_the_real_one():
+    with torch.device("meta"):
+        transformer = rig.FAMILY.new_transformer(source.architecture(rig.configure("scale=nightly")))
+    assert sum(weight.numel() for weight in transformer.parameters()) == 2_007_702_848
+
+
+@pytest.mark.parametrize(("rank", "least", "most"), [(0, 34, 56), (64, 9, 22)])
+def test_real_stage2_fits(rank, least, most):
+    """The lower bounds: four float32 copies and a teacher; a base and each block's saved input."""
+    assert least * GIB < footprint("stage2", "scale=nightly", f"model.lora_rank={rank}").peak <= most * GIB
+
+
+@pytest.mark.parametrize(
+    ("stage", "overrides"),
+    [
+        ("stage1", ()),
+        ("stage2", (*LIKE_NIGHTLY, "model.mini.blocks=8")),
+        ("stage2", ("model.lora_rank=8", "method.gan_weight=0.03", "stage2.global_batch=2", "model.mini.blocks=2")),
+    ],
+    ids=["stage1", "deep bfloat16", "lora gan accumulation"],
+)
+def test_within_15_percent_of_the_allocator(stage, overrides, tmp_path):
+    config = rig.configure(*HERE, *ONE_UPDATE, *PLAIN, *overrides)
+    architecture = source.architecture(config)
+    measured = rig.peak_bytes(lambda: rig.train(getattr(rig.Rig(config, architecture, 512), stage)(tmp_path)))
+    estimated = estimate(config, architecture, stage)
+    assert estimated.peak == pytest.approx(measured, rel=0.15)
+    saved = sum(path.stat().st_size for path in (tmp_path / stage).rglob("*.safetensors"))
+    assert estimated.checkpoint == pytest.approx(saved, rel=0.15)
+
+
+def test_extrapolation_equals_tracing_every_block(monkeypatch):
+    deep = (*HERE, *PLAIN, "model.mini.blocks=9", "model.activation_checkpointing=true")
+    extrapolated = footprint("stage1", *deep)
+    module = import_module("workflows.training.memory.estimate")
+    monkeypatch.setattr(module, "DEPTHS", (2, 9))
+    monkeypatch.setattr(module, "_known", {})
+    assert footprint("stage1", *deep) == extrapolated
+
+
+def test_sharding_offloading_and_the_average_leave_the_gpu():
+    small = ("scale=mini", "model.mini.blocks=2", "method.regression_steps=0", "method.gan_weight=0")
+    config = rig.configure(*small)
+    weights = sum(weight.nbytes for weight in rig.random_transformer(source.architecture(config)).parameters())
+    plain = footprint("stage2", *small)
+    assert plain.host == weights
+
+    offloaded = footprint("stage2", *small, "offload.components=[transformer]")
+    assert (offloaded.host, offloaded.resident) == (2 * weights, plain.resident - weights)
+
+    # Student and critic, a second moment for each, and the teacher: split over two ranks, and repeated twice.
+    sharded = footprint("stage2", *small, "distributed.nproc=4", "distributed.shard_size=2")
+    assert plain.resident - sharded.resident == pytest.approx(5 * weights / 2, rel=0.001)
+    assert sharded.checkpoint == plain.checkpoint
+
+
+def test_advice_leaves_out_what_is_already_set():
+    assert "1. offload.components=[all]\n  2. more GPUs" in advice(rig.configure("scale=nightly"))
+    assert "1. fewer frames" in advice(rig.configure("scale=nightly", "model.lora_rank=8"))
+
+
+def test_command_needs_no_gpu_and_no_network(capsys, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("asked the network"))
+    assert main(["+recipe=kandinsky5", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["scale"], printed["stage2"]["peak"]) == ("nightly", footprint("stage2", "scale=nightly").peak)
+    assert main(["+recipe=kandinsky5", "video.height=500"]) == 2
+    assert "multiples of 16" in capsys.readouterr().err

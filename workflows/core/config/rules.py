@@ -1,0 +1,119 @@
+"""The rules that a type alone cannot hold. Each refusal names the cause and the way out."""
+
+import math
+from collections.abc import Collection
+
+from workflows.core.config.compose import settings_of
+from workflows.core.config.schema import Config, StageConfig
+from workflows.core.errors import Refusal, require_choice
+
+DTYPES = ("float32", "bfloat16")
+OPTIMIZERS = ("stage1.optimizer", "stage2.student", "stage2.critic")
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "device": ("auto", "cpu", "cuda"),
+    "model.dtype": DTYPES,
+    "model.vae_dtype": DTYPES,
+    "offload.level": ("block", "leaf"),
+    "offload.to": ("cpu", "disk"),
+    "export.weights": ("ema", "student"),
+    "wandb.mode": ("auto", "online", "offline", "disabled"),
+    **{f"{key}.name": ("adamw", "muon") for key in OPTIMIZERS},
+    **{f"{key}.schedule": ("constant", "linear", "cosine") for key in OPTIMIZERS},
+}
+AT_LEAST_ONE = (
+    *(f"{stage}.{key}" for stage in ("stage1", "stage2") for key in ("steps", "global_batch", "micro_batch")),
+    *("model.mini.width", "model.mini.feed_forward", "model.mini.blocks", "offload.blocks_per_group"),
+    *("method.generator_update_interval", "method.student_steps", "method.regression_substeps"),
+    *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep"),
+    *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
+    *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
+)
+POSITIVE = (
+    *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
+    *(f"{key}.{name}" for key in OPTIMIZERS for name in ("lr", "clip_norm")),
+)
+BELOW_ONE = (
+    "stage1.caption_dropout",
+    "stage1.pure_noise_share",
+    "method.ema_decay",
+    *(f"{k}.betas" for k in OPTIMIZERS),
+)
+
+
+def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> None:
+    for key, value in settings_of(config).items():
+        for item in value if isinstance(value, list) else [value]:
+            _check_value(key, item)
+        if key.endswith(".betas") and len(value) != 2:
+            raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
+    for name in trained:
+        _check_batch(name, getattr(config, name), config.distributed.nproc)
+    if "stage2" in trained:
+        _check_student_updates(config)
+
+    method, shard_size = config.method, config.distributed.shard_size
+    if not method.sigma_min < method.sigma_max <= 1:
+        raise Refusal(f"method.sigma_min={method.sigma_min} must lie below method.sigma_max={method.sigma_max} <= 1.")
+    if method.schedule_shift > 15:
+        raise Refusal(f"method.schedule_shift={method.schedule_shift} leaves every step at pure noise. Use 1 to 15.")
+    if config.stage1.spread > 3:
+        raise Refusal(f"stage1.spread={config.stage1.spread} leaves few sigmas between the two ends. Use at most 3.")
+    if shard_size and config.distributed.nproc % shard_size:
+        raise Refusal(f"distributed.shard_size={shard_size} must divide the {config.distributed.nproc} ranks.")
+    if not config.evaluation.teacher_guidance:
+        raise Refusal("evaluation.teacher_guidance is empty. Give at least one value, such as [5.0].")
+    if config.generation.prompt is not None and config.generation.prompt_file is not None:
+        raise Refusal("generation.prompt and generation.prompt_file are both set. Keep one.")
+    if config.generation.prompt is not None and not config.generation.prompt.strip():
+        raise Refusal("generation.prompt is empty. Give a prompt, or null for the dataset's first caption.")
+    if config.oracle.write_reference and config.oracle.reference is None:
+        raise Refusal("A golden is to be recorded, but oracle.reference is null. Give it a path, or auto.")
+    if config.model.init_from is None and config.model.vae_dtype != "float32":
+        raise Refusal("The mini VAE only works in float32. Set model.vae_dtype=float32.")
+    if config.export.weights == "ema" and method.ema_decay == 0:
+        raise Refusal("export.weights=ema, but method.ema_decay=0 keeps no average. Set export.weights=student.")
+    if not config.root.strip():
+        raise Refusal("root is empty. Give a folder for the run.")
+    try:
+        b"a".decode(config.data.encoding or "utf-8", "ignore")
+    except (LookupError, ValueError):
+        raise Refusal(f"data.encoding={config.data.encoding} is not an encoding, such as cp1252 or gbk.") from None
+
+
+def _check_value(key: str, value: object) -> None:
+    if key in CHOICES:
+        require_choice(key, str(value), CHOICES[key])
+    if isinstance(value, dict | list):
+        raise Refusal(f"{key} takes plain values, not {value}.")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return
+    if not math.isfinite(value) or not 0 <= value < 2**63:
+        raise Refusal(f"{key}={value} must be a finite number, and not negative.")
+    if key in AT_LEAST_ONE and value < 1:
+        raise Refusal(f"{key}={value} must be at least 1.")
+    if key in POSITIVE and value == 0:
+        raise Refusal(f"{key}={value} must be above 0.")
+    if key in BELOW_ONE and value >= 1:
+        raise Refusal(f"{key}={value} must be below 1.")
+
+
+def _check_batch(name: str, stage: StageConfig, ranks: int) -> None:
+    together = ranks * stage.micro_batch
+    if stage.global_batch % together:
+        raise Refusal(
+            f"{name}.global_batch={stage.global_batch} does not divide over {ranks} rank(s) with "
+            f"{name}.micro_batch={stage.micro_batch}.\nMake it a multiple of {together}."
+        )
+
+
+def _check_student_updates(config: Config) -> None:
+    method = config.method
+    needed = method.regression_steps + method.generator_update_interval
+    if config.stage2.steps < needed:
+        warm_up = f" after method.regression_steps={method.regression_steps}" if method.regression_steps else ""
+        raise Refusal(
+            f"stage2.steps={config.stage2.steps} with method.generator_update_interval="
+            f"{method.generator_update_interval} would never update the student{warm_up}.\n"
+            f"Raise stage2.steps to at least {needed}, or lower the interval."
+        )

@@ -1,0 +1,191 @@
+"""Every key of a run. Values live in `recipes/`; docs/configuration.md says what each key means."""
+
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from workflows.core.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class MiniSize:
+    width: int = MISSING
+    feed_forward: int = MISSING
+    blocks: int = MISSING
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str = MISSING
+    init_from: str | None = None
+    mini: MiniSize = field(default_factory=MiniSize)
+    dtype: str = MISSING
+    vae_dtype: str = MISSING
+    vae_tiling: bool = MISSING
+    activation_checkpointing: bool = MISSING
+    compile: bool = MISSING
+    lora_rank: int = MISSING
+
+
+@dataclass(frozen=True)
+class OffloadConfig:
+    components: list[str] = field(default_factory=list)
+    exclude_modules: list[str] = field(default_factory=list)
+    level: str = MISSING
+    blocks_per_group: int = MISSING
+    to: str = MISSING
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    raw_dir: str | None = None
+    preprocessed_dir: str | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: str = MISSING
+    lr: float = MISSING
+    betas: list[float] = MISSING
+    weight_decay: float = MISSING
+    clip_norm: float = MISSING
+    schedule: str = MISSING
+    warmup_steps: int = MISSING
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    steps: int = MISSING
+    global_batch: int = MISSING
+    micro_batch: int = MISSING
+
+
+@dataclass(frozen=True)
+class Stage1Config(StageConfig):
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    caption_dropout: float = MISSING
+    shift: float = MISSING
+    spread: float = MISSING
+    pure_noise_share: float = MISSING
+    position_aid: float = MISSING
+    rival_clips: int = MISSING
+
+
+@dataclass(frozen=True)
+class Stage2Config(StageConfig):
+    student: OptimizerConfig = field(default_factory=OptimizerConfig)
+    critic: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    generator_update_interval: int = MISSING
+    student_steps: int = MISSING
+    schedule_shift: float = MISSING
+    teacher_guidance: float = MISSING
+    score_shift: float = MISSING
+    score_from_next_step: bool = MISSING
+    sigma_min: float = MISSING
+    sigma_max: float = MISSING
+    gan_weight: float = MISSING
+    ema_decay: float = MISSING
+    regression_steps: int = MISSING
+    regression_substeps: int = MISSING
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    weights: str = MISSING
+    checkpoint: str | None = None
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    prompt: str | None = None
+    prompt_file: str | None = None
+    negative_prompt: str = MISSING
+    seed: int = MISSING
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    enabled: bool = MISSING
+    prompt_file: str | None = None
+    max_prompts: int = MISSING
+    samples_per_clip: int = MISSING
+    teacher_steps: int = MISSING
+    teacher_guidance: list[float] = MISSING
+    feature_model: str | None = None
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    every: int = MISSING
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = MISSING
+    keep: int = MISSING
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    nproc: int = MISSING
+    shard_size: int | None = None
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    backend: str = MISSING
+    sampling: str | None = None
+    teacher: str = MISSING
+    critic: str = MISSING
+
+
+@dataclass(frozen=True)
+class DebugConfig:
+    config: str | None = None
+    recipe: str | None = None
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: str = MISSING
+    project: str = MISSING
+
+
+@dataclass(frozen=True)
+class OracleConfig:
+    reference: str | None = MISSING
+    per_device: bool = MISSING
+    write_reference: bool = MISSING
+    good: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str = MISSING
+    scale: str = MISSING
+    root: str = MISSING
+    seed: int = MISSING
+    resume: bool = MISSING
+    device: str = MISSING
+    video: Geometry = field(default_factory=lambda: Geometry(MISSING, MISSING, MISSING, MISSING))
+    model: ModelConfig = field(default_factory=ModelConfig)
+    offload: OffloadConfig = field(default_factory=OffloadConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    stage1: Stage1Config = field(default_factory=Stage1Config)
+    stage2: Stage2Config = field(default_factory=Stage2Config)
+    method: MethodConfig = field(default_factory=MethodConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    attention: AttentionConfig = field(default_factory=AttentionConfig)
+    debug: DebugConfig = field(default_factory=DebugConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    oracle: OracleConfig = field(default_factory=OracleConfig)

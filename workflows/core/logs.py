@@ -1,0 +1,70 @@
+"""Progress goes to standard output, and trouble to standard error."""
+
+import io
+import logging
+import os
+import sys
+import warnings
+
+from tqdm import tqdm
+
+from oracle.files import say
+from workflows.core.errors import Refusal, suggest
+
+log = logging.getLogger(__name__)
+
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+VARIABLE = "DISTILLGATE_LOGGING_LEVEL"
+# These warn at import about packages that merely happen to be installed.
+NOISY = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer", "torchao")
+LINE_SECONDS = 30.0
+LINE = "{desc} {n}/{total}, {elapsed} elapsed, {remaining} left{postfix}"
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            if record.levelno < logging.WARNING:
+                say(self.format(record))
+            else:
+                say(f"{record.levelname}: {self.format(record)}", sys.stderr)
+
+
+class _Lines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.n > self.initial:
+            log.info(str(self))
+
+
+def progress(label: str, total: int, start: int = 0, enabled: bool = True) -> tqdm:
+    """A bar on a terminal. In a log, or in CI, a plain line now and then."""
+    options = {"desc": label, "total": total, "initial": start, "disable": not enabled or start >= total}
+    in_ci = os.environ.get("CI", "").casefold() not in ("", "0", "false")
+    if sys.stderr and sys.stderr.isatty() and not in_ci and os.environ.get("TERM") != "dumb":
+        return tqdm(dynamic_ncols=True, smoothing=0.05, **options)
+    return _Lines(file=io.StringIO(), mininterval=LINE_SECONDS, miniters=1, smoothing=0, bar_format=LINE, **options)
+
+
+def set_up() -> None:
+    level = os.environ.get(VARIABLE, "").upper() or "INFO"
+    if level not in LEVELS:
+        raise Refusal(f"{VARIABLE}={os.environ[VARIABLE]} is not a level. {suggest(level, LEVELS)}")
+    ours = logging.getLogger("workflows")
+    ours.handlers, ours.propagate = [_AboveTheBar()], False
+    ours.setLevel(level if os.environ.get("RANK", "0") == "0" or level == "DEBUG" else "ERROR")
+    if level != "DEBUG":
+        for name in NOISY:
+            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def quieten_libraries() -> None:
+    """Each load of a component would draw a progress bar of its own."""
+    import diffusers
+    import transformers
+
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    # The stock model's own RMSNorm says this in every bfloat16 run.
+    warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
+    # Its output is a view, and nothing here changes it in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")

@@ -1,0 +1,140 @@
+"""Carries out a plan: each stage with its manifest, then the verdict."""
+
+import errno
+import logging
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from oracle.errors import OracleError
+from oracle.files import say
+from workflows.core import logs, records
+from workflows.core.config.schema import Config
+from workflows.core.errors import RunError
+from workflows.driver.gate import report, verdict
+from workflows.driver.launch import launch
+from workflows.models.loading import release_memory
+from workflows.runtime import process
+from workflows.runtime.world import World
+from workflows.stages import lineage
+from workflows.stages.chain import STAGES, TRAINING, downstream
+from workflows.stages.job import Job
+from workflows.stages.plan import Plan
+from workflows.training.memory.estimate import advice
+from workflows.training.tracking import Tracker
+
+log = logging.getLogger(__name__)
+
+FROZEN_MODEL_ADVICE = "Try these, in order: model.vae_tiling=true, offload.components=[all], model.vae_dtype=bfloat16."
+
+
+def start(plan: Plan, world: World, ranks: int) -> int:
+    """Here, or in new processes if there are to be more `ranks` than the world has."""
+    try:
+        return execute(plan, world) if world.size >= ranks else int(launch(execute, plan))
+    except RunError as error:
+        if plan.judged and world.is_main:
+            try:
+                verdict.report_failure(plan, error)
+            except OSError as second:  # A full disk must not hide the first error.
+                log.warning("The summary and report could not be written: %s", second)
+        raise
+
+
+def execute(plan: Plan, world: World) -> int:
+    """Returns the exit status. Ranks above 0 leave after the last stage that needs them, and free their devices."""
+    config = plan.config
+    mode = config.wandb.mode if plan.judged or plan.training_folders else "disabled"
+    tracker = Tracker(plan.run.root, asdict(config), mode, config.wandb.project, world.is_main)
+    logs.quieten_libraries()
+    job = Job(plan, world, tracker)
+    process.tune(world.device, config.model.dtype, plan.threads)
+    with process.stop_at_once(), tracker:
+        if mode != "disabled":
+            log.info(tracker.description)
+        try:
+            for name in plan.stages:
+                with explained(name, config):
+                    _run_stage(job, name)
+            if world.is_main and "evaluate" in plan.stages:
+                say(report.evaluation_text(plan.run.result("evaluate") or {}))
+            if not (world.is_main and plan.judged):
+                return 0
+            with explained("oracle", config):
+                summary = verdict.judge(plan)
+        except RunError as error:
+            tracker.summary({"verdict": verdict.of_error(error), "message": str(error)} if plan.judged else {})
+            raise
+        tracker.summary({key: summary[key] for key in ("verdict", "stage2", "evaluation", "distillation", "seconds")})
+        return verdict.EXIT_STATUS[summary["verdict"]]
+
+
+def _run_stage(job: Job, name: str) -> None:
+    stage, world, begin = STAGES[name], job.world, partial(_begin, job, name)
+    if not (manifest := world.on_main(begin) if stage.on_all_ranks else world.is_main and begin()):
+        return
+    started = process.now(world.device)
+    result = pkgutil.resolve_name(f"workflows.stages.{stage.work}")(job)
+    release_memory()
+    seconds = process.now(world.device) - started
+    if world.is_main:
+        wrote = {stage.writes: lineage.digest(job.plan, stage.writes)}
+        if stage.is_cache and (behind := lineage.left_behind(job.plan, wrote)):
+            _outdate(job.plan, behind, name)
+        manifest |= {"wrote": wrote, "seconds": round(seconds, 3), "result": result}
+        records.write_record(job.run.manifest_path(name), manifest)
+        if os.environ.get("DISTILLGATE_STAGE_LOGGING", "0").lower() not in ("", "0", "false"):
+            log.info("[%s] execution time: %.3f ms", name, seconds * 1000)
+    if stage.on_all_ranks:
+        world.barrier()
+
+
+def _begin(job: Job, name: str) -> lineage.Manifest | None:
+    """What the stage is about to read, or None if its result stands. One that was asked for by name always runs."""
+    plan, stage, now = job.plan, STAGES[name], lineage.inputs(job.plan, name)
+    may_skip = name == "base" or (job.config.resume and plan.judged and not stage.is_cache)
+    if may_skip and lineage.stands(plan, name, now):
+        lineage.mark(job.run, [name], None)
+        log.log(logging.DEBUG if stage.is_cache else logging.INFO, "== %s: already finished", name)
+        return None
+    log.info("== %s", name)
+    if stage.trains:
+        job.check_data()
+    if not stage.is_cache:
+        _outdate(plan, downstream(name), name)
+    job.run.manifest_path(name).unlink(missing_ok=True)
+    return now
+
+
+def _outdate(plan: Plan, stages: list[str], cause: str) -> None:
+    named = ["the verdict"] * verdict.outdate(plan, cause)
+    named[:0] = [f"{STAGES[name].writes}/" for name in lineage.mark(plan.run, stages, cause) if name not in plan.stages]
+    if named:
+        log.info("Now out of date: %s. %s", ", ".join(named), verdict.catch_up(plan))
+
+
+@contextmanager
+def explained(stage: str, config: Config) -> Iterator[None]:
+    """Every way for a stage to break becomes a `RunError`. Only one that we cannot name keeps its traceback."""
+    try:
+        yield
+    except RunError:
+        raise
+    except KeyboardInterrupt as stop:
+        raise RunError(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}") from None
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            way_out = advice(config) if stage in TRAINING else FROZEN_MODEL_ADVICE
+            raise RunError(f"Out of memory in {stage}. {way_out}") from error
+        if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+            raise RunError(
+                f"The disk filled up in {stage}. Nothing finished was lost. Make room. {process.RESUME}"
+            ) from error
+        if not isinstance(error, OSError | OracleError):
+            log.exception("Unexpected error in %s", stage)
+        raise RunError(f"{stage} broke: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""The end of a run: its golden, its verdict and its report."""

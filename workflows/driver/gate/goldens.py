@@ -1,0 +1,107 @@
+"""Where a run's golden is, and whether it is a golden for this run."""
+
+import re
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import recipes
+from oracle import sidecar
+from oracle.golden import load_golden
+from workflows.core.config.compose import changes
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.stages import resume
+from workflows.stages.plan import Plan
+
+REFERENCES = Path("data", "references")
+_PACKAGE = Path(recipes.__file__).parent
+RECORD = "Record one with KANDINSKY5_E2E_WRITE_REFERENCE=1"
+WITHOUT = "or judge without one: oracle.reference=null"
+HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug")
+
+
+def device_name(device: str) -> str:
+    return "cpu" if device == "cpu" else torch.cuda.get_device_name(0)
+
+
+def locate(config: Config) -> Path | None:
+    """`auto` looks in the working directory, then in the checkout or the wheel. It records in the working directory."""
+    if config.oracle.reference != "auto":
+        return None if config.oracle.reference is None else Path(config.oracle.reference)
+    # The whole name, never a part of it: a B200's golden is not a GB200's.
+    device = re.sub(r"\W+", "-", device_name(config.device).lower()) if config.oracle.per_device else ""
+    relative = Path(config.name, config.scale, device, "video.mp4")
+    places = [folder / relative for folder in (REFERENCES, _PACKAGE.parent / REFERENCES, _PACKAGE / "references")]
+    return places[0] if config.oracle.write_reference else next(filter(Path.exists, places), places[0])
+
+
+def provenance(plan: Plan) -> dict[str, Any]:
+    config = plan.config
+    chosen = resume.chosen(config, HYPERPARAMETERS)
+    if config.model.init_from and Path(config.model.init_from).exists():
+        chosen["model.init_from"] = Path(config.model.init_from).resolve().name
+    return {
+        "prompt": plan.prompt,
+        "seed": config.generation.seed,
+        "geometry": asdict(config.video),
+        "dataset": plan.dataset,
+        "device": device_name(config.device),
+        "settings": chosen,
+        "libraries": {name: version(name) for name in ("torch", "diffusers", "transformers")},
+    }
+
+
+def check_place(plan: Plan) -> None:
+    config, golden = plan.config, Path(plan.golden or "")
+    if plan.golden and config.oracle.write_reference:
+        _check_recordable(config, golden)
+    elif not golden.exists():
+        others = sorted(path.parent.name for path in golden.parent.parent.glob("*/video.mp4"))
+        devices = f" There are goldens for: {', '.join(others)}." if config.oracle.per_device and others else ""
+        raise Refusal(f"There is no golden at {golden}.{devices}\n{RECORD}, {WITHOUT}.")
+
+
+def compare(plan: Plan) -> list[str]:
+    """Refuse a golden that answers another question. Returns the differences that are the gate's to judge."""
+    if not plan.golden or plan.config.oracle.write_reference:
+        return []
+    config, golden = plan.config, Path(plan.golden)
+    found, ours, video = load_golden(golden), provenance(plan), config.video
+    recorded = found.provenance or {}
+    mismatches = changes(recorded, {key: ours[key] for key in ("prompt", "seed")})
+    shape = found.geometry
+    if (shape.frames, shape.width, shape.height) != (video.num_frames, video.width, video.height) or (
+        shape.fps is not None and abs(shape.fps - video.fps) > 0.01
+    ):
+        mismatches.append(f"geometry: {shape} -> {video}")
+    if recorded.get("dataset", plan.dataset) != plan.dataset:
+        mismatches.append("dataset: other clips or captions")
+    if mismatches:
+        listed = "".join(f"\n  {mismatch}" for mismatch in mismatches)
+        raise Refusal(
+            f"The golden {golden} was recorded for another run:{listed}\n{RECORD} oracle.reference=PATH, {WITHOUT}."
+        )
+    if not recorded:
+        return [f"{golden} has no provenance, so its prompt, seed and dataset could not be compared with this run's."]
+    changed = changes(recorded, {"device": ours["device"]})
+    for part in ("settings", "libraries"):
+        changed += changes(recorded.get(part, {}), ours[part])
+    return [f"Changed since the golden was recorded: {change}" for change in changed]
+
+
+def _check_recordable(config: Config, golden: Path) -> None:
+    if golden.suffix.lower() != ".mp4" or golden.is_dir():
+        raise Refusal(f"oracle.reference={golden} must name an .mp4 file to record to.")
+    folder = nearest_existing(golden.absolute().parent)
+    if not is_writable_folder(folder):
+        raise Refusal(f"The golden cannot be recorded at {golden}: {folder} is not a writable folder.")
+    if config.data.raw_dir and golden.resolve().is_relative_to(Path(config.data.raw_dir).resolve()):
+        raise Refusal(f"oracle.reference={golden} lies in the raw dataset, which is only ever read. Record elsewhere.")
+    if absent := [clip for clip in config.oracle.good if not Path(clip).is_file()]:
+        raise Refusal(f"oracle.good names {absent[0]}, which is no file.")
+    sidecar.replaceable(golden)

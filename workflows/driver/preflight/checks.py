@@ -1,0 +1,128 @@
+"""From settled keys to a `Plan` and a claimed root, or a refusal. What needs diffusers, a slow import, comes last."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from oracle.errors import OracleError
+from workflows import models
+from workflows.core import logs, records
+from workflows.core.config.compose import settings_of, with_settings
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.core.torchrun import local_ranks
+from workflows.debug import precision, trace
+from workflows.driver import remembered, threads
+from workflows.driver.gate import goldens, verdict
+from workflows.driver.preflight import data, machine, root
+from workflows.driver.settle import Command, Settled
+from workflows.evaluation.features import FeatureModel
+from workflows.models import source
+from workflows.models.protocol import with_weights
+from workflows.runtime import attention, offloading
+from workflows.runtime.attention.backends import BACKENDS
+from workflows.stages import lineage
+from workflows.stages.plan import Plan
+from workflows.training import tracking
+
+log = logging.getLogger(__name__)
+
+
+def prepare(command: Command, settled: Settled, config: Config, held: ExitStack) -> Plan:
+    """`config` is `settled`'s, on its device. The root stays locked until `held` closes."""
+    before, judged = settled.memory, command.name == "e2e"
+    stages = [name for name in command.stages if name != "evaluate" or config.evaluation.enabled or not judged]
+    config = with_settings(config, {"attention.backend": attention.check_name(config.attention.backend)})
+    plan = Plan(config, stages, judged, first_caption=before.first_caption if before else "")
+    try:
+        _check(plan, command.config_dir)
+    except OracleError as error:
+        raise Refusal(str(error)) from None
+    plan.threads, why = threads.choose(
+        command.load, local_ranks(command.ranks(config)), before.threads if before else None
+    )
+    for note in (why, *plan.notes):
+        log.info(note)
+
+    held.enter_context(plan.run.claim(config.scale, plan.clears_root))
+    for name in verdict.OUTPUTS if judged else ():  # A run that is killed must not leave an earlier verdict standing.
+        (plan.run / name).unlink(missing_ok=True)
+    lineage.upgrade(plan)
+    own = (before.own if before else {}) | settled.composed.own
+    memory = remembered.Memory(settings_of(settled.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
+    # Trying another prompt or seed does not change what the run is.
+    looks_only = command.name in ("generate", "evaluate")
+    records.write_record(plan.run / remembered.FILE, asdict(before if before and looks_only else memory))
+    records.write_record(plan.run / "plan.json", asdict(plan))
+    return plan
+
+
+def require_shared_root(plan: Plan) -> None:
+    if not (plan.run / "plan.json").exists():
+        raise Refusal(f"root={plan.run.root} is not the same folder on every node. Put it on a shared file system.")
+
+
+def _check(plan: Plan, config_dir: Path | None) -> None:
+    config = plan.config
+    if plan.judged and config.export.checkpoint:
+        raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
+    golden = goldens.locate(config) if plan.judged else None
+    plan.golden = str(golden) if golden else None
+    root.check_usable(plan, config_dir)
+    plan.outline.check_geometry(config.video)
+    tracking.requested_mode(config.wandb.mode)
+    goldens.check_place(plan)
+    root.check_inputs(plan)
+    data.settle(plan)
+    plan.notes += goldens.compare(plan)
+    root.check_resume(plan)
+    survey = _settle_architecture(plan)
+    data.check_fit(plan)
+    _settle_attention(plan)
+    plan.notes += offloading.check(config, with_weights(plan.outline), "distill" in plan.stages)
+    features = precision.load(config.debug.config, config.debug.recipe)
+    traces = trace.check_environment()
+
+    logs.quieten_libraries()
+    if features or traces:
+        with torch.device("meta"):
+            transformer = models.family(config.model.family).new_transformer(plan.architecture)
+        trace.check_layers(transformer)
+        if features:
+            features.check(transformer)
+    machine.check(plan, survey)
+    if "evaluate" in plan.stages and config.evaluation.feature_model:
+        FeatureModel(config.evaluation.feature_model)
+
+
+def _settle_architecture(plan: Plan) -> source.Survey | None:
+    """Returns what is known of `model.init_from`, if that is to be copied into the root."""
+    model, outline = plan.config.model, plan.outline
+    if "base" not in plan.stages or (
+        not plan.clears_root and lineage.stands(plan, "base", lineage.inputs(plan, "base"))
+    ):
+        plan.architecture = source.describe(plan.pipeline, outline, str(plan.pipeline))
+    elif model.init_from is None:
+        plan.architecture = outline.mini_architecture(model.mini)
+    else:
+        survey = source.survey(model.init_from, outline)
+        plan.architecture = survey.architecture
+        return survey
+    return None
+
+
+def _settle_attention(plan: Plan) -> None:
+    config, chosen = plan.config, plan.config.attention
+    names = {"student": chosen.backend, "teacher": chosen.teacher, "critic": chosen.critic}
+    names["sampling"] = chosen.sampling or chosen.backend
+    if chosen.backend != attention.AUTO and not BACKENDS[chosen.backend].has_backward:
+        names["student"] = chosen.teacher
+        note = f"{chosen.backend} cannot train, so it only samples the student, which trains with {chosen.teacher}."
+        plan.notes.append(note)
+    target = config.device, getattr(torch, config.model.dtype), plan.shapes.head_dim
+    for role, name in names.items():
+        training = role != "sampling" and bool(plan.training_folders)
+        plan.attention[role] = attention.resolve(name, training, *target).to_dict()

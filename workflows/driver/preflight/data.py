@@ -1,0 +1,112 @@
+"""Which data a run uses, and its prompts."""
+
+import logging
+import math
+from pathlib import Path
+
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.datasets import sample
+from workflows.datasets.clips import first_usable
+from workflows.datasets.folder import check_output, is_foreign
+from workflows.datasets.manifests import read_dataset
+from workflows.datasets.text import read_text
+from workflows.stages.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def read_prompts(config: Config, section: str) -> list[str] | None:
+    """From `SECTION.prompt_file`, one a line."""
+    if not (file := getattr(config, section).prompt_file):
+        return None
+    try:
+        lines = read_text(Path(file), config.data.encoding).splitlines()
+    except Refusal as error:
+        raise Refusal(f"{section}.prompt_file={file} cannot be read: {error}") from None
+    if not (prompts := [line.strip() for line in lines if line.strip()]):
+        raise Refusal(f"{section}.prompt_file={file} is empty. Write one prompt a line.")
+    return prompts
+
+
+def settle(plan: Plan) -> None:
+    """Fill in the two data folders, the dataset's fingerprint and the prompts. Data that no stage reads may be gone."""
+    config = plan.config
+    prompt = (read_prompts(config, "generation") or [config.generation.prompt or ""])[0]
+    plan.evaluation_prompts = read_prompts(config, "evaluation") if plan.judged or "evaluate" in plan.stages else None
+    starts_from_image = "generate" in plan.stages and plan.outline.image_keys
+    if "preprocess" in plan.stages:
+        _to_preprocess(plan)
+    elif "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption):
+        _preprocessed(plan)
+    plan.prompt = (prompt or plan.first_caption).strip()
+
+
+def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) -> tuple[Path | None, Path]:
+    """The raw and the preprocessed folder: as given, or else as the root last preprocessed, or else these."""
+    data, last = plan.config.data, plan.run.result("preprocess") if as_last_time else None
+    if (
+        last
+        and (there := plan.run / last["preprocessed_dir"]).resolve() == Path(data.preprocessed_dir or there).resolve()
+    ):
+        raw, out = last["raw_dir"] and plan.run / last["raw_dir"], there
+    raw, out = Path(data.raw_dir) if data.raw_dir else raw, Path(data.preprocessed_dir or out)
+    plan.raw_dir, plan.data_dir = str(raw) if raw else None, str(out)
+    return raw, out
+
+
+def _to_preprocess(plan: Plan) -> None:
+    config, run, usual = plan.config, plan.run, Path(f"data/{plan.config.name}_overfit")
+    inside = plan.judged and config.scale != "full"
+    defaults = (run / "raw", run / "preprocessed") if inside else (usual, Path(f"{usual}_preprocessed"))
+    raw, out = _places(plan, *defaults, not plan.clears_root if plan.judged else not usual.exists())
+    if plan.judged and is_foreign(out):
+        plan.foreign_parquet, plan.raw_dir, store = True, config.data.raw_dir, plan.open_store()
+        plan.notes.append(f"{out} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.")
+        plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
+        return
+    plan.raw_dir = str(raw := raw or defaults[0])
+    if config.data.raw_dir is None and raw == run / "raw":
+        check_output(out, raw)
+        plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), sample.SHOTS[0].caption
+        return
+    dataset = read_dataset(raw, config.data.encoding)
+    if run.root.resolve().is_relative_to(dataset.root.resolve()):
+        raise Refusal(f"root={run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root.")
+    check_output(out, dataset.root)
+    if plan.judged:
+        run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
+    plan.first_caption, plan.dataset = first_usable(dataset, config.video).caption, dataset.fingerprint()
+
+
+def _preprocessed(plan: Plan) -> None:
+    _places(plan, None, Path(f"data/{plan.config.name}_overfit_preprocessed"))
+    store, last = plan.open_store(), plan.run.result("preprocess")
+    log.info("Data: %d clip(s) in %s.", len(store), store.folder)
+    plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
+    if last and last["rows"] == plan.dataset:
+        plan.dataset, plan.first_caption = last["dataset"], last["first_caption"]
+
+
+def check_fit(plan: Plan) -> None:
+    """Of rows that this run does not encode itself. The memory estimate is for `video.*`, so none may be larger."""
+    if not plan.data_dir or ("preprocess" in plan.stages and not plan.foreign_parquet):
+        return
+    store, video = plan.open_store(), plan.config.video
+    frames, rows, columns, channels = plan.shapes.latent
+    fits = (channels, frames, rows, columns) in store.buckets
+    for bucket in store.buckets.values():
+        shapes = plan.outline.shapes(plan.architecture, bucket.geometry)
+        is_smaller = math.prod(bucket.latent) <= math.prod(plan.shapes.latent)
+        if not (fits and is_smaller and (*bucket.latent[1:], bucket.latent[0]) == shapes.latent):
+            raise Refusal(
+                f"{store.folder} holds {bucket.geometry}, with latents of {list(bucket.latent)}; this run needs "
+                f"{video}, with {channels} latent channels.\nSet the video.* keys to match, or preprocess again."
+            )
+        plan.outline.check_geometry(bucket.geometry)
+        for column, shape in bucket.condition:
+            if shape != shapes.condition[column][1:]:
+                raise Refusal(
+                    f"{store.folder} holds {column} of width {list(shape)}, and this model takes "
+                    f"{list(shapes.condition[column][1:])}. Use the model that encoded it, or preprocess again."
+                )

@@ -1,0 +1,106 @@
+"""Whether this machine can do the run."""
+
+from dataclasses import replace
+
+from workflows.core.config import rules
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.core.torchrun import local_ranks
+from workflows.driver.gate import goldens
+from workflows.driver.preflight import disk, hardware
+from workflows.models import source
+from workflows.stages.chain import TRAINING
+from workflows.stages.plan import Plan
+from workflows.training.memory.estimate import Footprint, advice, describe, estimate, size
+
+# CUDA's context, and the libraries' workspaces.
+CONTEXT_BYTES = 2**30
+# The allocator's blocks are never full. A run with less room than this is warned, and `auto` does not choose it.
+HEADROOM = 1.1
+
+
+def on_device(config: Config, ranks: int) -> Config:
+    """With no `device=auto`. Refuses a run that wants GPUs which are not here."""
+    if config.device == "cpu":
+        return config
+    count, ranks = len(hardware.gpus()), local_ranks(ranks)
+    if not count and (config.device == "cuda" or config.scale in ("nightly", "full")):
+        asked = "device=cuda" if config.device == "cuda" else f"scale={config.scale}"
+        raise Refusal(
+            f"{asked} needs a GPU, and there is no GPU here ({hardware.why_no_gpu()}).\n"
+            "Run the small model on the CPU with `make nightly SCALE=mini`, or with scale=mini device=auto. "
+            "To run this very config on the CPU, however slowly, set device=cpu."
+        )
+    if 0 < count < ranks:
+        raise Refusal(
+            f"Too few GPUs: {ranks} ranks are to run here, and PyTorch sees {count}.\n"
+            f"Set distributed.nproc={count} (or KANDINSKY5_E2E_NUM_GPUS, or torchrun's --nproc-per-node), "
+            "widen CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
+    return replace(config, device="cuda" if count else "cpu")
+
+
+def why_not_nightly(nightly: Config) -> str | None:
+    """A clause, or None if `scale=auto` may choose it. The cheap questions come first."""
+    if nightly.device == "cpu":
+        return "device=cpu was asked for"
+    count, ranks = len(hardware.gpus()), local_ranks(nightly.distributed.nproc)
+    if not count:
+        return "there is no GPU"
+    if count < ranks:
+        return f"nightly needs {ranks} GPUs, and there are {count}"
+    config = replace(nightly, device="cuda")
+    golden = goldens.locate(config)
+    if golden and not golden.exists() and not config.oracle.write_reference:
+        return f"nightly has no golden at {golden}"
+    rules.check(config)
+    peak = max(estimate(config, source.architecture(config), stage).peak for stage in TRAINING.values())
+    needed, gpu = peak * HEADROOM + CONTEXT_BYTES, _tightest_gpu(config)
+    if needed > gpu.free:
+        return f"nightly wants {size(needed)} on each GPU, and the {gpu.name} has {size(gpu.free)} free"
+    return None
+
+
+def check(plan: Plan, survey: source.Survey | None) -> None:
+    """Adds the memory estimate to the plan's notes, or refuses a run that cannot fit."""
+    config = plan.config
+    footprints = {stage: estimate(config, plan.architecture, stage) for stage in plan.training_folders}
+    plan.notes += [describe(config, stage, footprint) for stage, footprint in footprints.items()]
+    if footprints:
+        stage = max(footprints, key=lambda name: footprints[name].peak)
+        if config.device == "cuda":
+            plan.notes += _check_gpu(config, stage, footprints[stage].peak)
+        _check_host(config, footprints)
+    disk.check(plan, footprints, survey)
+
+
+def _tightest_gpu(config: Config) -> hardware.Gpu:
+    return min(hardware.gpus()[: local_ranks(config.distributed.nproc)], key=lambda gpu: gpu.free)
+
+
+def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
+    gpu = _tightest_gpu(config)
+    if peak * HEADROOM + CONTEXT_BYTES <= gpu.free:
+        return []
+    needed = peak + CONTEXT_BYTES
+    facts = (
+        f"{stage} needs about {size(needed)} on each GPU, CUDA's own share included, and the {gpu.name} has "
+        f"{size(gpu.free)} free of {size(gpu.total)}."
+    )
+    # The estimate is of eager blocks, and compiled ones keep less.
+    if needed <= gpu.free or config.model.compile:
+        return [f"Memory is tight: {facts} PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True wastes least."]
+    busy = " Other processes hold the rest: stop them, and it fits." if needed <= gpu.total else ""
+    raise Refusal(f"Too little GPU memory: {facts}{busy}\n{advice(config)}\nOr run the small model: scale=mini.")
+
+
+def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
+    on_cpu, ranks, available = config.device == "cpu", local_ranks(config.distributed.nproc), hardware.host_memory()
+    for stage, footprint in footprints.items():
+        needed = ranks * (footprint.peak if on_cpu else footprint.host)
+        if needed > available:
+            way_out = advice(config) if on_cpu else "Set model.lora_rank=64, or offload less, or use a larger machine."
+            raise Refusal(
+                f"Too little memory: {stage} needs about {size(needed)} of this computer's {size(available)}.\n"
+                f"{way_out}"
+            )

@@ -1,0 +1,93 @@
+"""From a command line, and what its root remembers, to checked keys at a known scale."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workflows.core.config import rules
+from workflows.core.config.compose import NO_RECIPE, Composed, compose, settings_of, with_settings
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.core.folder import RunFolder
+from workflows.driver import remembered
+from workflows.driver.remembered import Memory
+from workflows.driver.threads import Load
+from workflows.stages.chain import STAGES, TRAINING, stages_of
+
+log = logging.getLogger(__name__)
+
+SCALES = ("mini", "nightly", "full")
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    overrides: Sequence[str]
+    config_dir: Path | None = None
+    load: Load = field(default_factory=Load)
+
+    @property
+    def stages(self) -> list[str]:
+        return stages_of({"benchmark": "generate", "memory": "e2e"}.get(self.name, self.name))
+
+    def ranks(self, config: Config) -> int:
+        shared = self.name == "benchmark" or any(STAGES[name].on_all_ranks for name in self.stages)
+        return config.distributed.nproc if shared else 1
+
+    def at(self, scale: str | None = None) -> Composed:
+        return compose([*self.overrides, *[f"scale={scale}"] * bool(scale)], self.config_dir)
+
+
+@dataclass(frozen=True)
+class Settled:
+    config: Config
+    composed: Composed
+    why: str
+    memory: Memory | None = None
+
+    def announce(self, device: str) -> None:
+        log.info("scale=%s (%s), on %s, in %s", self.config.scale, self.why, device, self.config.root)
+        typed = settings_of(self.composed.config)
+        if taken := [f"{key}={value!r}" for key, value in settings_of(self.config).items() if value != typed[key]]:
+            log.info("Taken from the root: %s", ", ".join(taken))
+
+
+def settle(command: Command) -> Settled:
+    composed = command.at()
+    settled = _continued(command, composed)
+    if "recipe" not in composed.given and not (settled and settled.memory):
+        raise Refusal(NO_RECIPE)
+    if settled is None:
+        settled = (
+            _chosen(command) if composed.config.scale == "auto" else Settled(composed.config, composed, "as asked")
+        )
+    rules.check(settled.config, [TRAINING[name] for name in command.stages if name in TRAINING])
+    return settled
+
+
+def _continued(command: Command, composed: Composed) -> Settled | None:
+    """None for a command that starts a run of its own."""
+    run = RunFolder(Path(composed.config.root))
+    scale, asked = run.scale, composed.config.scale
+    resumes = composed.config.resume or (scale == "full" and "resume" not in composed.given)
+    if not scale or asked not in ("auto", scale) or command.name == "memory" or (command.name == "e2e" and not resumes):
+        return None
+    memory = remembered.read(run)
+    if asked == "auto" and (scale in SCALES or command.config_dir or not memory):
+        composed = command.at(scale)
+    taken = memory.recall(composed, run, None if resumes else TRAINING.get(command.name)) if memory else {}
+    config = with_settings(composed.config, taken | {"root": str(run.root), "scale": scale, "resume": resumes})
+    return Settled(config, composed, "auto: the root holds such a run" if asked == "auto" else "as asked", memory)
+
+
+def _chosen(command: Command) -> Settled:
+    from workflows.driver.preflight import machine
+
+    nightly = command.at("nightly")
+    if command.name != "memory" and (obstacle := machine.why_not_nightly(nightly.config)):
+        mini = command.at("mini")
+        return Settled(mini.config, mini, f"auto: {obstacle}")
+    return Settled(
+        nightly.config, nightly, "auto: the GPUs have the memory, and the golden exists or is being recorded"
+    )

@@ -1,0 +1,94 @@
+"""Kandinsky 5's sizes and limits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from workflows.core.config.schema import MiniSize
+from workflows.core.errors import Refusal
+from workflows.core.geometry import Geometry
+from workflows.models.protocol import Architecture, Kind, Outline, Shapes
+
+SPACE_STRIDE, TIME_STRIDE, PATCH, LATENT_CHANNELS = 8, 4, 2, 16
+ROPE_POSITIONS = 128
+# One caption as one tensor, as FastVideo stores it: CLIP's pooled vector in row 0, then up to 512 of Qwen's tokens.
+TEXT, TEXT_ROWS = "text_embedding", 513
+COMPONENTS: Mapping[str, Kind] = {
+    "transformer": "transformer",
+    "vae": "vae",
+    "text_encoder": "text_encoder",
+    "text_encoder_2": "text_encoder",
+    "tokenizer": "tokenizer",
+    "tokenizer_2": "tokenizer",
+    "scheduler": "other",
+}
+MINI_AXES, MINI_TEXT_WIDTH = (8, 12, 12), 32
+_EVERY_SIZE: dict[str, Any] = {"in_visual_dim": LATENT_CHANNELS, "out_visual_dim": LATENT_CHANNELS, "visual_cond": True}
+_LITE = _EVERY_SIZE | {
+    "in_text_dim": 3584,
+    "in_text_dim2": 768,
+    "time_dim": 512,
+    "model_dim": 1792,
+    "ff_dim": 7168,
+    "num_text_blocks": 2,
+    "num_visual_blocks": 32,
+    "axes_dims": [16, 24, 24],
+}
+
+
+class Kandinsky5Outline:
+    components = COMPONENTS
+    text_keys: tuple[str, ...] = (TEXT,)
+    image_keys: tuple[str, ...] = ()
+    published: Mapping[str, Architecture] = {
+        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": _LITE}
+    }
+
+    def check_geometry(self, geometry: Geometry) -> None:
+        unit = SPACE_STRIDE * PATCH
+        for name, side in (("height", geometry.height), ("width", geometry.width)):
+            if side % unit or not unit <= side <= unit * ROPE_POSITIONS:
+                nearest = min(max(round(side / unit), 1), ROPE_POSITIONS) * unit
+                raise Refusal(
+                    f"video.{name}={side}: Kandinsky 5 takes multiples of {unit} up to {unit * ROPE_POSITIONS}. "
+                    f"The nearest is {nearest}."
+                )
+        frames, most = geometry.num_frames, TIME_STRIDE * (ROPE_POSITIONS - 1) + 1
+        if frames % TIME_STRIDE != 1 or not 5 <= frames <= most:
+            nearest = min(max(round((frames - 1) / TIME_STRIDE), 1) * TIME_STRIDE + 1, most)
+            raise Refusal(
+                f"video.num_frames={frames}: Kandinsky 5 takes 4k + 1 frames, from 5 to {most}. "
+                f"The nearest is {nearest}."
+            )
+
+    def check_architecture(self, architecture: Architecture, source: str) -> None:
+        index, config = architecture["model_index"], architecture["transformer"]
+        if index.get("_class_name") != "Kandinsky5T2VPipeline":
+            raise Refusal(f"{source} is a {index.get('_class_name')}; this recipe needs a Kandinsky5T2VPipeline.")
+        if absent := sorted({"axes_dims", "in_text_dim", "in_visual_dim", "model_dim"} - config.keys()):
+            raise Refusal(f"{source} lacks {', '.join(absent)} in transformer/config.json. Give a whole pipeline.")
+        if config.get("attention_type", "regular") == "nabla":
+            raise Refusal(f"{source} uses NABLA sparse attention, which is not supported. Use a 5-second model.")
+
+    def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes:
+        config = architecture["transformer"]
+        frames = (geometry.num_frames - 1) // TIME_STRIDE + 1
+        rows, columns = geometry.height // SPACE_STRIDE, geometry.width // SPACE_STRIDE
+        return Shapes(
+            latent=(frames, rows, columns, config["in_visual_dim"]),
+            token_grid=(frames, rows // PATCH, columns // PATCH),
+            width=config["model_dim"],
+            head_dim=sum(config["axes_dims"]),
+            condition={TEXT: (TEXT_ROWS, config["in_text_dim"])},
+        )
+
+    def mini_architecture(self, size: MiniSize) -> Architecture:
+        head, least = sum(MINI_AXES), PATCH**2 * LATENT_CHANNELS
+        if size.width % head or size.width < least:
+            raise Refusal(f"model.mini.width={size.width} must be a multiple of {head}, and at least {least}.")
+        fixed = {"time_dim": 64, "num_text_blocks": 1, "axes_dims": MINI_AXES}
+        texts = {"in_text_dim": MINI_TEXT_WIDTH, "in_text_dim2": MINI_TEXT_WIDTH}
+        chosen = {"model_dim": size.width, "ff_dim": size.feed_forward, "num_visual_blocks": size.blocks}
+        return {"transformer": _EVERY_SIZE | fixed | texts | chosen}
+
+
+OUTLINE: Outline = Kandinsky5Outline()

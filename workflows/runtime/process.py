@@ -1,0 +1,73 @@
+"""What is set for the whole process: speed, exactness, and what SIGTERM from a pre-empted machine does."""
+
+import ctypes
+import gc
+import platform
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+RESUME = "Run the same command with resume=true to continue."
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+@cache
+def _set_imports_aside() -> None:
+    """Every release of a model collects garbage, which would walk a million objects of the libraries each time."""
+    gc.collect()
+    gc.freeze()
+
+
+def tune(device: torch.device, dtype: str, threads: int) -> None:
+    _set_imports_aside()
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        # TF32 has ten bits of mantissa, and the mini VAE needs the rest. A bfloat16 run has no such need.
+        torch.backends.cudnn.allow_tf32 = dtype != "float32"
+    elif platform.libc_ver()[0] == "glibc":
+        # By default glibc hands every freed activation back to the kernel, which has to zero it again at the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_MAX, 0)
+
+
+def now(device: torch.device) -> float:
+    """A clock in seconds that waits for the device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@contextmanager
+def _handling(action: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def stop_at_once() -> Iterator[None]:
+    def stop() -> None:
+        # Not an Exception, which a library on the way up could take for a failure of its own.
+        raise KeyboardInterrupt("SIGTERM")
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def stop_when_ready() -> Iterator[threading.Event]:
+    asked = threading.Event()
+    with _handling(asked.set):
+        yield asked

@@ -1,0 +1,105 @@
+"""Manifests: what each stage read and wrote, by digest, and so which of a root's results still stand."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from workflows.core import records
+from workflows.core.config.compose import changes
+from workflows.core.folder import RunFolder
+from workflows.models import source
+from workflows.stages import resume
+from workflows.stages.chain import MADE_BY, PIPELINES, STAGES, downstream
+from workflows.stages.plan import Plan
+from workflows.training import checkpoints
+
+Manifest = dict[str, Any]
+
+
+def digest(plan: Plan, name: str) -> str:
+    """Of what a stage writes, as it is on disk now."""
+    folder = plan.run / name
+    if name == "data":
+        return plan.open_store().fingerprint()
+    if name in PIPELINES:
+        return records.digest_of([folder / "model_index.json", *sorted(folder.glob("*/*"))])
+    if name == "stage2":
+        return records.digest(*list(checkpoints.numbered(folder).values())[:1])
+    return records.digest_of(sorted(folder.glob("[!.]*.mp4")))
+
+
+def inputs(plan: Plan, name: str) -> Manifest:
+    stage = STAGES[name]
+    settings = resume.chosen(plan.config, stage.keys)
+    if "generation" in stage.keys:
+        settings["generation.prompt"] = plan.prompt
+    if "evaluation" in stage.keys:
+        settings["prompts"] = plan.evaluation_prompts
+    if "data" in (*stage.reads, stage.writes):
+        settings["dataset"] = plan.dataset
+    return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in stage.reads}}
+
+
+def stands(plan: Plan, name: str, now: Manifest) -> bool:
+    """Whether the stage finished on the inputs that it has `now`, and what it wrote is as it left it."""
+    manifest = read(plan, name)
+    if not manifest or changes(manifest["inputs"], now["inputs"]) or manifest["read"] != now["read"]:
+        return False
+    return bool(manifest["wrote"] == {STAGES[name].writes: digest(plan, STAGES[name].writes)})
+
+
+def mark(run: RunFolder, names: Iterable[str], cause: str | None) -> list[str]:
+    """Note in the manifests of `names` that `cause` has put them out of date, or with None that they stand."""
+    manifests = {name: manifest for name in names if (manifest := run.manifest(name))}
+    for name, manifest in manifests.items():
+        if manifest.get("outdated_by") != cause:
+            records.write_record(run.manifest_path(name), manifest | {"outdated_by": cause})
+    return list(manifests)
+
+
+def left_behind(plan: Plan, wrote: dict[str, str]) -> list[str]:
+    """The stages that read another version of this, and all after them."""
+    readers = [name for name in STAGES if (manifest := read(plan, name)) and changes(manifest["read"], wrote)]
+    return [name for name in STAGES if any(name in (reader, *downstream(reader)) for reader in readers)]
+
+
+def upgrade(plan: Plan) -> None:
+    """Before any stage runs, while the disk still shows what the manifests of the first release meant."""
+    for name, manifest in {name: read(plan, name) for name in STAGES}.items():
+        if manifest and manifest != plan.run.manifest(name):
+            records.write_record(plan.run.manifest_path(name), manifest)
+
+
+def read(plan: Plan, name: str) -> Manifest | None:
+    manifest = plan.run.manifest(name)
+    return manifest if manifest is None or "wrote" in manifest else _with_digests(plan, name, manifest)
+
+
+def _with_digests(plan: Plan, name: str, manifest: Manifest) -> Manifest:
+    """The first release hashed only some weights. What those hashes still vouch for gets its digests from the disk."""
+    run, stage, result, settings = plan.run, STAGES[name], manifest["result"], manifest["inputs"]
+    folder, data = Path(run / stage.writes), run.result("preprocess") or {}
+    rows = data["rows"] if data and data["dataset"] == settings.get("dataset") else settings.get("dataset")
+    earlier = [MADE_BY[needed] for needed in stage.reads if not STAGES[MADE_BY[needed]].is_cache][-1:]
+    changed = [
+        each for each in earlier if settings["after"] != run.result(each) or (read(plan, each) or {}).get("outdated_by")
+    ]
+    intact = (
+        name != "generate" and not changed and not (stage.writes in PIPELINES and source.damage(folder, plan.outline))
+    )
+    if intact and "weights" in result:
+        intact = result["weights"] == records.digest(
+            folder / "transformer", *[folder / "scheduler"] * (name == "export")
+        )
+    if intact and name == "distill":
+        intact = checkpoints.read(folder / f"checkpoint-{settings['stage2.steps']}") is not None
+
+    def known(part: str) -> str:
+        return rows if part == "data" else digest(plan, part)
+
+    wrote = {stage.writes: known(stage.writes) if intact else None}
+    return manifest | {
+        "read": {part: known(part) for part in stage.reads},
+        "wrote": wrote,
+        "outdated_by": next(iter(changed), None),
+    }

@@ -1,0 +1,64 @@
+"""Everything that was decided before the work began. Ranks get it as JSON, and decide nothing again."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workflows import models
+from workflows.core.config.schema import Config
+from workflows.core.folder import RunFolder
+from workflows.datasets.store import Store
+from workflows.models.protocol import Architecture, Outline, Shapes
+from workflows.stages.chain import PIPELINES, STAGES, TRAINING
+
+
+@dataclass
+class Plan:
+    config: Config
+    stages: list[str]
+    judged: bool
+    threads: int = 1
+    architecture: Architecture = field(default_factory=dict)
+    raw_dir: str | None = None
+    data_dir: str = ""
+    embedded_sample: bool = False
+    foreign_parquet: bool = False
+    dataset: str = ""
+    """A fingerprint of the clips and captions."""
+    first_caption: str = ""
+    prompt: str = ""
+    evaluation_prompts: list[str] | None = None
+    golden: str | None = None
+    attention: dict[str, dict[str, str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.config.root))
+
+    @property
+    def outline(self) -> Outline:
+        return models.outline(self.config.model.family)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.outline.shapes(self.architecture, self.config.video)
+
+    @property
+    def clears_root(self) -> bool:
+        return self.judged and not self.config.resume and self.config.scale != "full"
+
+    @property
+    def training_folders(self) -> list[str]:
+        return [TRAINING[name] for name in self.stages if name in TRAINING]
+
+    @property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(needed for name in self.stages for needed in STAGES[name].reads))
+
+    @property
+    def pipeline(self) -> Path:
+        """The first that is read. All of a root's pipelines have the same encoders and VAE."""
+        return self.run / next(name for name in self.reads if name in PIPELINES)
+
+    def open_store(self) -> Store:
+        return Store(Path(self.data_dir), (*self.outline.text_keys, *self.outline.image_keys))

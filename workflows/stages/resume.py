@@ -1,0 +1,76 @@
+"""What a training stage's checkpoints depend on, recorded when it starts and compared when it resumes."""
+
+import logging
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from workflows.core import records
+from workflows.core.config.compose import changes, settings_of
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.debug import precision
+from workflows.stages.chain import STAGES
+from workflows.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+SETTINGS = "settings.json"
+
+
+def chosen(config: Config, keys: Sequence[str]) -> dict[str, Any]:
+    """The values under `keys`. `debug.config` counts by what it does to the numbers, so logging is free."""
+    values = settings_of(config, *keys) if keys else {}
+    if "debug.config" in values:
+        features = precision.load(config.debug.config, config.debug.recipe)
+        values["debug.config"] = features.numerics() if features else []
+    return values
+
+
+def _settings(config: Config, folder: Path) -> dict[str, Any]:
+    """How a batch is split changes only the rounding, so `micro_batch` and the number of ranks are free."""
+    keys = next(stage.keys for stage in STAGES.values() if stage.trains == folder.name)
+    return {key: value for key, value in chosen(config, keys).items() if not key.endswith(".micro_batch")}
+
+
+def check_resumable(config: Config, folder: Path, dataset: str) -> None:
+    recorded, reached = records.read_record(folder / SETTINGS), max(checkpoints.numbered(folder), default=0)
+    if recorded is None or not reached:
+        return
+    now = _settings(config, folder)
+    steps = now.pop(f"{folder.name}.steps")
+    changed = changes(recorded["settings"], now)
+    if recorded["dataset"] != dataset:
+        changed.append("the dataset's clips or captions")
+    if steps < reached:
+        changed.append(f"{folder.name}.steps: {steps} is below the {reached} already done")
+    if changed:
+        raise Refusal(
+            f"{folder} was trained with other settings:\n  " + "\n  ".join(changed) + "\n"
+            "Put them back (raising the steps is allowed), or start again in another root."
+        )
+
+
+def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
+    """The export's scheduler comes from the config and its frozen weights from `teacher`. Both must fit."""
+    recorded = records.read_record(folder / SETTINGS)
+    if recorded is None:
+        return
+    if recorded["start"] != records.digest(teacher / "transformer"):
+        raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
+    now = settings_of(config, "method.student_steps", "method.schedule_shift", "model.lora_rank")
+    if changed := changes(recorded["settings"], now):
+        raise Refusal(f"{folder} was trained with other settings ({'; '.join(changed)}). Export with the same ones.")
+
+
+def begin(config: Config, folder: Path, dataset: str, start: str) -> None:
+    """Make `folder` ready to train in. `start` names the weights that the stage starts from."""
+    recorded = records.read_record(folder / SETTINGS)
+    if not config.resume:
+        records.discard(folder)
+    elif recorded and recorded["start"] != start and checkpoints.numbered(folder):
+        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.superseded-{n}")).exists())
+        log.warning("%s started from other weights, so it starts again. Its checkpoints are now in %s.", folder, aside)
+        folder.rename(aside)
+    records.write_record(folder / SETTINGS, {"settings": _settings(config, folder), "dataset": dataset, "start": start})

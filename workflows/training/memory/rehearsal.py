@@ -1,0 +1,178 @@
+"""One update of each role, by the code that trains, on tensors that have shapes and no data.
+
+The fake tensors are the CPU's, whose fused attention keeps what a GPU's keeps. Sharding and offloading move real
+bytes, so they are not run: the ledger is told which share of each tensor stays on the device.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from workflows import models
+from workflows.core.config.compose import with_settings
+from workflows.core.config.schema import Config
+from workflows.methods.draws import Draws
+from workflows.methods.protocol import Batch
+from workflows.models.protocol import Condition, Denoiser, Shapes
+from workflows.runtime import attention, offloading
+from workflows.runtime.attention import external, qat
+from workflows.runtime.attention.external import Attend
+from workflows.training.loop import accumulate
+from workflows.training.memory.ledger import Ledger
+from workflows.training.roles import Cast
+from workflows.training.trainee import Trainee
+
+META = torch.device("meta")
+
+
+@dataclass
+class Tally:
+    """Bytes, for one rank but for `checkpoint`."""
+
+    peaks: dict[Hashable, float] = field(default_factory=dict)
+    resident: float = 0
+    host: float = 0
+    checkpoint: float = 0
+
+
+def stack_of(transformer: nn.Module) -> nn.ModuleList:
+    """The longest list of blocks."""
+    return max((each for each in transformer.modules() if isinstance(each, nn.ModuleList)), key=len)
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+class _FirstExit(Draws):
+    """The rollout's length changes its time and not its peak, and the shortest is the quickest to trace."""
+
+    def shared_index(self, purpose: str, count: int) -> int:
+        return 0
+
+
+class Rehearsal(Cast):
+    def __init__(self, config: Config, skeleton: Any, shapes: Shapes) -> None:
+        """`skeleton` is the transformer with its weights on the meta device."""
+        brief = {"method.regression_substeps": 1, "method.student_steps": min(config.method.student_steps, 2)}
+        config = with_settings(config, brief | {"model.compile": False})
+        loading = replace(offloading.Loading.of(config, META, Path()), place=lambda *_: None)
+        super().__init__(config, models.family(config.model.family), [shapes], self._load, self._attend, loading)
+        self.skeleton, self.on_gpu = skeleton, config.device != "cpu"
+        self._share = 1 / (config.distributed.shard_size or config.distributed.nproc)
+        self.ledger, self.tally = Ledger(), Tally()
+        self.fakes: dict[Tensor, Tensor] = {}
+        self.gathered = 0
+
+    def run(self, name: str) -> Tally:
+        stage, warm_up = getattr(self.config, name), self.config.method.regression_steps
+        steps = (
+            [1] if name == "stage1" else [*[1] * bool(warm_up), warm_up + self.config.method.generator_update_interval]
+        )
+        with torch.enable_grad(), FakeTensorMode(), self.ledger:
+            method, trainees = self.build(name)
+            for trainee in trainees.values():
+                self._place(trainee)
+            count = stage.global_batch // (self.config.distributed.nproc * stage.micro_batch)
+            batches = [self._batch(stage.micro_batch, index) for index in range(count)]
+            self.tally.resident = self.ledger.live
+            for phase in (phase for step in steps for phase in method.phases(step)):
+                self.ledger.phase, trainee = phase.name, trainees[phase.role]
+                # The second microbatch meets the first one's gradients, and each later one meets the same.
+                accumulate(phase, batches[:2])
+                trainee.optimizer.clip()
+                self.ledger.charge([w.grad for w in trainee.weights.values() if w.grad is not None], self._share)
+                trainee.step(trainee.optimizer.config.lr)
+        self.tally.peaks = {kind: live + self.gathered for kind, live in self.ledger.peaks.items()}
+        return self.tally
+
+    def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
+        with _disable_current_modes(), META:
+            denoiser = super().role(name, learns)
+        self._materialise(self.roles[name].transformer, not learns and offloading.offloads_teacher(self.config))
+        return denoiser
+
+    def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
+        return build()
+
+    def _place(self, trainee: Trainee) -> None:
+        state = trainee.state()
+        self.tally.checkpoint += bytes_of(state.values())
+        self.ledger.charge(state.values(), self._share)
+        if self.on_gpu:
+            self.ledger.charge(trainee.ema.values(), 0)
+            self.tally.host += bytes_of(trainee.ema.values()) * self._share
+        for weight in trainee.weights.values():
+            weight.register_post_accumulate_grad_hook(lambda weight: self.ledger.charge([weight.grad], self._share))
+
+    def _materialise(self, transformer: nn.Module, offloaded: bool) -> None:
+        """From meta tensors, which `Module.to` can move, to fake ones, which autocast sees. Shared ones stay shared."""
+        for layer in transformer.modules():
+            places: list[dict[str, Any]] = [layer._parameters, layer._buffers, vars(layer)]
+            for owned in places:
+                for name, meta in list(owned.items()):
+                    if isinstance(meta, Tensor):
+                        if meta not in self.fakes:
+                            fake = torch.empty(meta.shape, dtype=meta.dtype)
+                            is_weight = isinstance(meta, nn.Parameter)
+                            self.fakes[meta] = nn.Parameter(fake, meta.requires_grad) if is_weight else fake
+                        owned[name] = self.fakes[meta]
+        if offloaded:
+            self._offload(transformer)
+        elif self.config.distributed.nproc > 1:
+            self._shard(transformer)
+
+    def _shard(self, transformer: nn.Module) -> None:
+        """FSDP holds whole: what lies outside the blocks, and its gradient; and four blocks' worth of buffers.
+
+        Those are the block at work, the next one, the block's gradient, and the last gradient on its way out.
+        """
+        split = {
+            weight for weight in transformer.parameters() if weight.requires_grad or not self.config.model.lora_rank
+        }
+        self.ledger.charge(split, self._share)
+        blocks = [bytes_of(split & set(block.parameters())) for block in self.family.blocks(transformer)]
+        self.gathered = max(self.gathered, 2 * (bytes_of(split) - sum(blocks)) + 4 * max(blocks))
+
+    def _offload(self, transformer: nn.Module) -> None:
+        offload = self.config.offload
+        if offload.to == "cpu" and not self.on_gpu:
+            return
+        self.ledger.charge(transformer.parameters(), 0)
+        self.tally.host += bytes_of(transformer.parameters()) if offload.to == "cpu" else 0
+        if offload.level == "leaf":
+            group = max(bytes_of(layer.parameters(recurse=False)) for layer in transformer.modules())
+        else:
+            group = offload.blocks_per_group * bytes_of(stack_of(transformer)[0].parameters())
+        loaded: list[Tensor] = []
+        transformer.register_forward_pre_hook(lambda *_: loaded.append(torch.empty(group, dtype=torch.uint8)))
+        transformer.register_forward_hook(lambda *_: loaded.clear())
+
+    def _load(self, dtype: torch.dtype) -> nn.Module:
+        """As diffusers loads it, with some layers kept in float32."""
+        transformer = copy.deepcopy(self.skeleton).eval().requires_grad_(False)
+        for name, weight in transformer.named_parameters():
+            if not set(name.split(".")) & set(transformer._keep_in_fp32_modules or ()):
+                weight.data = weight.data.to(dtype)
+        return transformer
+
+    def _attend(self, role: str) -> Attend:
+        """Every other backend keeps what PyTorch's fused attention keeps."""
+        name = getattr(self.config.attention, "backend" if role == "student" else role)
+        if attention.check_name(name) == "ATTN_QAT_TRAIN":
+            return partial(qat.attend, kernel="triton" if self.on_gpu else "torch")
+        return external.through_diffusers("native")
+
+    def _batch(self, size: int, index: int) -> Batch:
+        shapes, draws = self.shapes[0], _FirstExit(0, "", 0, tuple(range(index * size, (index + 1) * size)))
+        longest: list[Condition] = [{k: torch.empty(s) for k, s in shapes.condition.items()} for _ in range(size)]
+        clips = torch.empty(size, *shapes.latent)
+        return Batch([""] * size, self.config.video, clips.shape, clips.device, longest, longest, draws, clips)
