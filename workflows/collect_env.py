@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 VERSION = 1
 
 VARIABLE_PREFIXES = (
@@ -54,8 +56,8 @@ def torch_build() -> dict[str, Any]:
     from torch.utils.collect_env import get_env_info
 
     # `software` lists the packages, without the addresses that they were installed from.
-    found = {key: value for key, value in get_env_info()._asdict().items() if not key.endswith("_packages")}
-    return {key: value.splitlines() if "\n" in str(value) else value for key, value in found.items()}
+    found = {key: str(value) for key, value in get_env_info()._asdict().items() if not key.endswith("_packages")}
+    return {key: value.splitlines() if "\n" in value else value for key, value in found.items()}
 
 
 def gpus() -> dict[str, Any]:
@@ -109,24 +111,16 @@ def collect() -> dict[str, dict[str, Any]]:
     return report
 
 
-def render(report: dict[str, dict[str, Any]]) -> str:
-    lines = []
-    for group, fields in report.items():
-        lines += ["", f"[{group}]"]
-        for key, value in fields.items():
-            if isinstance(value, list) and value:
-                lines += [f"{key}:", *(f"  {item}" for item in value)]
-            else:
-                lines.append(f"{key}: {'none' if value in (None, []) else value}")
-    return "\n".join(lines[1:]).encode(errors="backslashreplace").decode()
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m workflows.collect_env", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     as_json = parser.parse_args(argv).json
     report = collect()
-    print(json.dumps({"version": VERSION, **report}, indent=2) if as_json else render(report))
+    print(
+        json.dumps({"version": VERSION, **report}, indent=2)
+        if as_json
+        else yaml.safe_dump(report, sort_keys=False, width=1000)
+    )
     return 0
 
 

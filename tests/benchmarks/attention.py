@@ -13,7 +13,7 @@ from workflows.runtime import attention
 
 # Queries, keys, heads, head size.
 GPU_SHAPES = [(4096, 4096, 28, 64), (47_616, 512, 28, 64), (47_616, 47_616, 28, 64)]
-CPU_SHAPES = [(605, 605, 4, 32), (2048, 2048, 4, 64)]
+CPU_SHAPES = [(484, 484, 4, 32), (2048, 2048, 4, 64)]
 
 
 def best_seconds(jobs, rounds, cuda=False):

@@ -1,6 +1,6 @@
 """What each debug feature adds to a forward and backward pass: python -m tests.benchmarks.debug_logging
 
-The model has the mini scale's width and blocks, on 605 tokens, and runs on one CPU thread.
+The model has the mini scale's width and blocks, on 484 tokens, and runs on one CPU thread.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from tests.workflows.debug import tiny
 from workflows.debug import precision
 from workflows.runtime.world import World
 
-MINI = {"model_dim": 128, "ff_dim": 256, "time_dim": 128, "axes_dims": (8, 12, 12), "num_visual_blocks": 4}
-GRID = (5, 11, 11)
+MINI = {"model_dim": 128, "ff_dim": 384, "time_dim": 64, "axes_dims": (8, 12, 12), "num_visual_blocks": 4}
+GRID = (4, 11, 11)
 
 # debug.config, debug.recipe, and the step to run.
 CASES = {

@@ -79,7 +79,7 @@ def test_two_ranks_train_the_student_of_one_and_one_resumes_their_checkpoint(tin
 
     shutil.rmtree(root / "stage2" / "checkpoint-4")
     (root / "manifests" / "distill.json").unlink()
-    assert "checkpoint-2" in tiny.finish("e2e", tiny_base, root, *EVERYTHING, "resume=true").out
+    assert "checkpoint-2" in tiny.finish("e2e", tiny_base, root, *EVERYTHING, "resume=true", "distributed.nproc=1").out
     assert_same_student(root, alone)
 
 

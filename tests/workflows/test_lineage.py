@@ -91,6 +91,9 @@ def test_the_same_data_withdraws_nothing_and_other_data_everything(copied_run, t
     assert alone("preprocess", copied_run, f"data.raw_dir={raw}").summary["verdict"] == "stale"
     stages = ", then ".join(f"`python -m workflows.{name}`" for name in ("pretrain", "distill", "export"))
     assert stages in alone("generate", copied_run).err
+    assert alone("pretrain", copied_run).status == 0
+    assert skipped(outcome := alone("e2e", copied_run, "resume=true")) == ["pretrain"]
+    assert outcome.summary["data"]["kept"] == 3
 
 
 def test_a_command_needs_only_what_it_reads(copied_run):

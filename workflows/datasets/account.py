@@ -61,7 +61,7 @@ def write_contact_sheet(path: Path, entries: Sequence[Entry], geometry: Geometry
         try:
             clip = load_clip(entry.path, geometry)
         except UnusableClip as error:
-            label(f"{entry.id}: {error.reason}", top)
+            label(f"{entry.id}: {error}", top)
             continue
         label(f"{entry.id}: {entry.caption}", top)
         for column, frame in enumerate(frames):

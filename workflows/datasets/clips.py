@@ -33,9 +33,7 @@ _tone_mapping = threading.Lock()
 
 
 class UnusableClip(Exception):
-    @property
-    def reason(self) -> str:
-        return str(self)
+    """Its text is the reason, as the account gives it."""
 
 
 class UnreadableClip(UnusableClip):
@@ -79,7 +77,7 @@ def first_usable(dataset: Dataset, geometry: Geometry) -> Entry:
         try:
             load_clip(entry.path, geometry)
         except UnusableClip as error:
-            skipped.append(Skipped(entry.id, error.reason))
+            skipped.append(Skipped(entry.id, str(error)))
         else:
             return entry
     raise nothing_usable(dataset.root, skipped + dataset.skipped, way_out(geometry))

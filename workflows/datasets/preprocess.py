@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from oracle.files import write_text
+from oracle.threads import read_ahead
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
 from workflows.core.logs import progress
@@ -66,18 +66,13 @@ def preprocess(dataset: Dataset, out: Path, geometry: Geometry, encoders: Encode
 def _claim(out: Path) -> Iterator[Index]:
     """Hold `out` against other runs. The system releases the lock however the process ends."""
     (out / WORK).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / WORK / "lock")
     try:
-        lock.acquire(blocking=False)
+        lock = FileLock(out / WORK / "lock").acquire(blocking=False)
     except Timeout as error:
-        raise Refusal(
-            f"Another run is preprocessing into {out}. "
-            "Wait for it, or set KANDINSKY5_OVERFIT_OUTPUT_DIR to another folder."
-        ) from error
-    try:
+        way_out = "Wait for it, or set KANDINSKY5_OVERFIT_OUTPUT_DIR to another folder."
+        raise Refusal(f"Another run is preprocessing into {out}. {way_out}") from error
+    with lock:
         yield read_index(out) or Index()
-    finally:
-        lock.release()
 
 
 class _Run:
@@ -86,7 +81,6 @@ class _Run:
     ) -> None:
         self.dataset, self.out, self.geometry = dataset, out, geometry
         self.encoders, self.world, self.index = encoders, world, index
-        self.video_key, self.text_key = encoders.video_key, encoders.text_key
         remembered = index.unusable if index.decoder == DECODER else {}
         self.unusable = {key: UnusableClip(reason) for key, reason in remembered.items()}
 
@@ -107,7 +101,7 @@ class _Run:
         world.on_all(lambda: self._encode_captions(self._share(new_captions)))
 
         skipped = [
-            Skipped(row.id, self.unusable[row.latent_key].reason) for row in rows if row.latent_key in self.unusable
+            Skipped(row.id, str(self.unusable[row.latent_key])) for row in rows if row.latent_key in self.unusable
         ]
         skipped += self.dataset.skipped
         if not kept:
@@ -130,8 +124,8 @@ class _Run:
 
     def _keyed(self, entry: Entry) -> Planned:
         size = (self.geometry.num_frames, self.geometry.height, self.geometry.width, float(self.geometry.fps))
-        latent_key = content_key("video", self.video_key, DECODING_VERSION, size, file_hash(entry.path).hex())
-        return Planned(entry.id, entry.caption, latent_key, content_key("text", self.text_key, entry.caption))
+        latent_key = content_key("video", self.encoders.video_key, DECODING_VERSION, size, file_hash(entry.path).hex())
+        return Planned(entry.id, entry.caption, latent_key, content_key("text", self.encoders.text_key, entry.caption))
 
     def _begin(self, rows: list[Planned]) -> set[str]:
         """The keys that have to be encoded."""
@@ -154,8 +148,10 @@ class _Run:
         if not clips:
             return unusable
         with ExitStack() as stack, progress("Encoding clips", len(clips), enabled=self.world.is_main) as bar:
+            # The next clip is decoded while this one is encoded.
+            decoded = stack.enter_context(read_ahead((_decoded(entry, self.geometry) for _, entry in clips), 1))
             encode = None
-            for (key, entry), clip in zip(clips, _decode_ahead([e for _, e in clips], self.geometry), strict=True):
+            for (key, entry), clip in zip(clips, decoded, strict=True):
                 if isinstance(clip, UnusableClip):
                     unusable[key] = clip
                 else:
@@ -201,10 +197,10 @@ class _Run:
         replace(
             self.index,
             finished=True,
-            video_key=self.video_key,
-            text_key=self.text_key,
+            video_key=self.encoders.video_key,
+            text_key=self.encoders.text_key,
             shards={name: (out / name).stat().st_size for name in plan},
-            unusable={key: error.reason for key, error in failures.items() if not isinstance(error, UnreadableClip)},
+            unusable={key: str(error) for key, error in failures.items() if not isinstance(error, UnreadableClip)},
             decoder=DECODER,
             account=asdict(account),
         ).write(out)
@@ -217,19 +213,8 @@ class _Run:
         log.info("What the model will see: %s", out / CONTACT_SHEET)
 
 
-def _decode_ahead(entries: list[Entry], geometry: Geometry) -> Iterator[Frames | UnusableClip]:
-    """Each clip, or why it is unusable. The next one is decoded while the caller encodes this one."""
-
-    def load(entry: Entry) -> Frames | UnusableClip:
-        try:
-            return load_clip(entry.path, geometry)
-        except UnusableClip as error:
-            return type(error)(error.reason)  # Without the traceback, which would keep the frames alive.
-
-    with ThreadPoolExecutor(1) as pool:
-        current = pool.submit(load, entries[0])
-        for entry in entries[1:]:
-            upcoming = pool.submit(load, entry)
-            yield current.result()
-            current = upcoming
-        yield current.result()
+def _decoded(entry: Entry, geometry: Geometry) -> Frames | UnusableClip:
+    try:
+        return load_clip(entry.path, geometry)
+    except UnusableClip as error:
+        return type(error)(str(error))  # Without the traceback, which would keep the frames alive.

@@ -115,7 +115,7 @@ def _outdate(plan: Plan, stages: list[str], cause: str) -> None:
     named = ["the verdict"] * verdict.outdate(plan, cause)
     named[:0] = [f"{STAGES[name].writes}/" for name in lineage.mark(plan.run, stages, cause) if name not in plan.stages]
     if named:
-        log.info("Now out of date: %s. %s", ", ".join(named), verdict.catch_up(plan))
+        log.info("Now out of date: %s. %s", ", ".join(named), verdict.catch_up(plan, cause))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from workflows.core import records
 from workflows.core.config.compose import ADDED_KEYS, KEYS, Composed, flatten
+from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
 from workflows.stages.chain import TRAINING
 
@@ -48,8 +49,11 @@ class Memory:
 
 
 def read(run: RunFolder) -> Memory | None:
-    if record := records.read_record(run / FILE):
-        return Memory(**record)
+    if (run / FILE).exists():
+        try:
+            return Memory(**records.read_record(run / FILE) or {})
+        except TypeError:
+            raise Refusal(f"{run / FILE} is damaged. Delete it, and the root's last command gives the keys.") from None
     plan = records.read_record(run / "plan.json")
     return Memory(_of_first_release(run, plan), plan["first_caption"]) if plan else None
 

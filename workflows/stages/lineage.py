@@ -1,7 +1,6 @@
 """Manifests: what each stage read and wrote, by digest, and so which of a root's results still stand."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from workflows.core import records
@@ -9,7 +8,7 @@ from workflows.core.config.compose import changes
 from workflows.core.folder import RunFolder
 from workflows.models import source
 from workflows.stages import resume
-from workflows.stages.chain import MADE_BY, PIPELINES, STAGES, downstream
+from workflows.stages.chain import PIPELINES, STAGES, downstream
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 
@@ -77,29 +76,23 @@ def read(plan: Plan, name: str) -> Manifest | None:
 
 def _with_digests(plan: Plan, name: str, manifest: Manifest) -> Manifest:
     """The first release hashed only some weights. What those hashes still vouch for gets its digests from the disk."""
-    run, stage, result, settings = plan.run, STAGES[name], manifest["result"], manifest["inputs"]
-    folder, data = Path(run / stage.writes), run.result("preprocess") or {}
-    rows = data["rows"] if data and data["dataset"] == settings.get("dataset") else settings.get("dataset")
-    earlier = [MADE_BY[needed] for needed in stage.reads if not STAGES[MADE_BY[needed]].is_cache][-1:]
-    changed = [
-        each for each in earlier if settings["after"] != run.result(each) or (read(plan, each) or {}).get("outdated_by")
-    ]
-    intact = (
-        name != "generate" and not changed and not (stage.writes in PIPELINES and source.damage(folder, plan.outline))
-    )
-    if intact and "weights" in result:
-        intact = result["weights"] == records.digest(
-            folder / "transformer", *[folder / "scheduler"] * (name == "export")
-        )
-    if intact and name == "distill":
-        intact = checkpoints.read(folder / f"checkpoint-{settings['stage2.steps']}") is not None
+    run, stage, settings = plan.run, STAGES[name], manifest["inputs"]
+    data, dataset = run.result("preprocess"), settings.get("dataset")
+    rows = data["rows"] if data and data["dataset"] == dataset else dataset
+    # `after` is a copy of the result of the stage before.
+    before = {"distill": "pretrain", "export": "distill", "generate": "export", "evaluate": "export"}.get(name)
+    is_behind = before and (settings["after"] != run.result(before) or (read(plan, before) or {}).get("outdated_by"))
+    now = {part: rows if part == "data" else digest(plan, part) for part in (*stage.reads, stage.writes)}
+    wrote = {stage.writes: now.pop(stage.writes)}
+    is_intact = not is_behind and _is_vouched_for(plan, name, manifest)
+    return manifest | {"read": now, "wrote": wrote if is_intact else {}, "outdated_by": before if is_behind else None}
 
-    def known(part: str) -> str:
-        return rows if part == "data" else digest(plan, part)
 
-    wrote = {stage.writes: known(stage.writes) if intact else None}
-    return manifest | {
-        "read": {part: known(part) for part in stage.reads},
-        "wrote": wrote,
-        "outdated_by": next(iter(changed), None),
-    }
+def _is_vouched_for(plan: Plan, name: str, manifest: Manifest) -> bool:
+    folder = plan.run / STAGES[name].writes
+    if name == "distill":
+        return checkpoints.read(folder / f"checkpoint-{manifest['inputs']['stage2.steps']}") is not None
+    if folder.name not in PIPELINES:
+        return name != "generate"
+    hashed = records.digest(folder / "transformer", *[folder / "scheduler"] * (name == "export"))
+    return not source.damage(folder, plan.outline) and manifest["result"].get("weights", hashed) == hashed

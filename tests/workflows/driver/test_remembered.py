@@ -92,3 +92,13 @@ def test_relative_paths_hold_from_another_folder(tiny_base, finished_run, tmp_pa
     outcome = tiny.call("preprocess", ["root=here/run"])
     assert "Latents: 0 encoded, 4 cached" in outcome.out, outcome.err
     assert [path.name for path in tmp_path.iterdir()] == ["here"]
+
+
+@pytest.mark.parametrize("text", ["", '{"version": 1, "settings"', '{"version": 1}'])
+def test_damaged_settings_are_refused_with_a_way_out(copied_run, text):
+    before = keys("export", copied_run)
+    (copied_run / "settings.json").write_text(text)
+    outcome = tiny.call("export", [f"root={copied_run}"])
+    assert (outcome.status, "settings.json is damaged" in outcome.err) == (2, True)
+    (copied_run / "settings.json").unlink()
+    assert keys("export", copied_run) == before

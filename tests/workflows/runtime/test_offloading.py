@@ -189,6 +189,6 @@ def test_a_lora_teacher_stays_with_the_base_that_it_shares(tmp_path):
         *("scale=mini", "device=cpu", "model.lora_rank=2", "offload.components=[all]", "offload.to=disk")
     )
     assert "shares the student's frozen weights" in offloading.check(config, rig.FAMILY.components, distilling=True)[0]
-    roles = rig.Rig(config, rig.FAMILY.mini_architecture(MiniSize(64, 64, 1)))
-    roles.stage2(tmp_path, lambda module: placer(tmp_path, "block")("transformer", module))
+    roles = rig.Rig(config, rig.FAMILY.mini_architecture(MiniSize(64, 64, 1)), scratch=tmp_path)
+    roles.stage2(tmp_path)
     assert all(weight.isfinite().all() for weight in roles.student.transformer.parameters())

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 import recipes
-from workflows.core.errors import Refusal, suggest
+from workflows.core.errors import Refusal, require_choice, suggest
 from workflows.debug.precision import document, selectors
 from workflows.debug.precision.casts import RECIPES
 from workflows.debug.precision.document import Node
@@ -46,15 +46,12 @@ class Plan:
             if rules.modified or rules.high_precision
         ]
 
-    def check(self, module: nn.Module) -> None:
-        """Refuse what does not fit this model, which may be on the meta device."""
-        self.rules_by_layer(module)
-
     def attach(self, module: nn.Module, log_path: Path, world: World) -> Probe:
         """Call it before sharding the model, and after making any copy of it."""
         return Probe(module, self.rules_by_layer(module), Path(log_path), world)
 
     def rules_by_layer(self, module: nn.Module) -> dict[str, Rules]:
+        """Refuses what does not fit this model, which may be on the meta device."""
         layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
         # LoRA splits a layer into three, which all follow the section of the layer that they came from.
         stock_names = {name: LORA_PART.sub("", name) for name in layers}
@@ -74,8 +71,8 @@ class Plan:
 
 def load(config_path: Path | str | None, recipe: str | None) -> Plan | None:
     """`config_path` is a YAML file, or the name of a shipped example."""
-    if recipe is not None and recipe not in RECIPES:
-        raise Refusal(f"debug.recipe={recipe} is not a recipe. {suggest(recipe, RECIPES)}")
+    if recipe is not None:
+        require_choice("debug.recipe", recipe, RECIPES)
     if config_path is None:
         return None if recipe is None else Plan(recipe)
     root = document.read(locate(config_path))

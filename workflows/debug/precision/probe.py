@@ -37,12 +37,6 @@ class Probe:
             # A tap's Python state changes at every step, which would make a compiled block recompile as often.
             vars(tap.layer)["forward"] = torch.compiler.disable(tap.forward)
 
-    def detach(self) -> None:
-        """Give every layer its stock forward pass back."""
-        for tap in self._taps:
-            del vars(tap.layer)["forward"]
-        self._taps = []
-
     def begin_step(self, step: int) -> None:
         self._clock.step, self._clock.recording = step, True
         for tap in self._taps:

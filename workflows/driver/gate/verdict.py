@@ -12,6 +12,7 @@ from oracle.result import Result
 from workflows.core import records
 from workflows.core.errors import RunError
 from workflows.driver.gate import goldens, report
+from workflows.stages.chain import STAGES
 from workflows.stages.plan import Plan
 
 EXIT_STATUS = {"pass": 0, "recorded": 0, "fail": 1, "error": 3}
@@ -55,8 +56,11 @@ def report_failure(plan: Plan, error: RunError) -> None:
     _finish(plan, of_error(error), str(error), None, by_oracle=False)
 
 
-def catch_up(plan: Plan) -> str:
-    return f"`python -m workflows.e2e root={shlex.quote(str(plan.run.root))} resume=true` brings the run up to date."
+def catch_up(plan: Plan, cause: str) -> str:
+    root = f"root={shlex.quote(str(plan.run.root))}"
+    # Checkpoints never continue on other data.
+    first = f"`python -m workflows.pretrain {root}`, then " * STAGES[cause].is_cache
+    return f"To catch up, run {first}`python -m workflows.e2e {root} resume=true`."
 
 
 def outdate(plan: Plan, cause: str) -> bool:
@@ -64,7 +68,7 @@ def outdate(plan: Plan, cause: str) -> bool:
     run, summary = plan.run, records.read_record(plan.run / "summary.json")
     if not summary or (cause == "evaluate" and not summary["evaluation"]):
         return False
-    message = f"Out of date: {cause} ran after this run was judged. {catch_up(plan)}"
+    message = f"Out of date: {cause} ran after this run was judged. {catch_up(plan, cause)}"
     write_junit_error(run / "junit.xml", plan.config.name, message)
     write_html(
         None, run / "report.html", title=plan.config.name, sections=[Text("This run", [message])], verdict="stale"

@@ -92,7 +92,7 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
         trace.check_layers(transformer)
         if features:
-            features.check(transformer)
+            features.rules_by_layer(transformer)
     machine.check(plan, survey)
     if "evaluate" in plan.stages and config.evaluation.feature_model:
         FeatureModel(config.evaluation.feature_model)

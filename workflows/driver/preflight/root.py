@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from workflows.core import records
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
 from workflows.models import source
@@ -76,4 +77,13 @@ def check_resume(plan: Plan) -> None:
             f"root={run.root} holds another model ({'; '.join(changed)}). Put that back, or choose another root."
         )
     for folder in plan.training_folders if config.resume else ():
-        resume.check_resumable(config, run / folder, plan.dataset)
+        if not (folder == "stage2" and _has_new_teacher(plan)):
+            resume.check_resumable(config, run / folder, plan.dataset)
+
+
+def _has_new_teacher(plan: Plan) -> bool:
+    """Stage 2 then starts again, so what its checkpoints were trained with no longer binds it."""
+    began, made = records.read_record(plan.run / "stage2" / resume.SETTINGS), lineage.read(plan, "pretrain")
+    if not (began and made) or began["start"] == records.digest(plan.run / "teacher" / "transformer"):
+        return False
+    return bool(made["wrote"] == {"teacher": lineage.digest(plan, "teacher")})

@@ -80,14 +80,14 @@ def test_selectors_and_their_precedence(tmp_path, meta_model, layers, selected):
 )
 def test_a_bad_selector_is_refused(tmp_path, meta_model, layers, message):
     with pytest.raises(Refusal, match=re.escape(message)):
-        load(tmp_path, main=section(layers, LogTensorStats=MAX)).check(meta_model)
+        load(tmp_path, main=section(layers, LogTensorStats=MAX)).rules_by_layer(meta_model)
 
 
 def test_a_layer_belongs_to_one_enabled_section(tmp_path, meta_model):
     first, second = section(LogTensorStats=MAX), section({"layer_types": ["to_key"]}, FakeQuant=FAKE)
-    load(tmp_path, first=first, second=second | {"enabled": False}).check(meta_model)
+    load(tmp_path, first=first, second=second | {"enabled": False}).rules_by_layer(meta_model)
     with pytest.raises(Refusal, match=r"second: .*to_key is also selected by section first"):
-        load(tmp_path, first=first, second=second).check(meta_model)
+        load(tmp_path, first=first, second=second).rules_by_layer(meta_model)
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,6 @@ def test_only_selected_layers_are_touched_and_the_state_dict_keeps_its_keys(tmp_
     assert touched() == ["visual_embeddings.in_layer"]
     assert list(model.state_dict()) == keys
     assert probe.state_dict() == {}
-    probe.detach()
-    assert touched() == []
 
 
 def test_lora_adapters_follow_the_section_of_their_layer(tmp_path):
