@@ -8,17 +8,25 @@ EXTRAS := dev,peers
 endif
 BIN := .venv/bin
 RECIPE := +recipe=kandinsky5
+# With both variables unset, the raw and the preprocessed data lie under the root.
+OWN_DATA := env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
 
-.PHONY: e2e nightly test test-quick test-cuda lint bench studies install constraints
+.PHONY: demo e2e nightly test test-quick test-cuda lint bench studies install constraints
+
+# With CAPTION="green and blue dots drift up", it draws that too, and trains only if it has not yet.
+ifdef CAPTION
+export CAPTION
+OWN_CAPTION := resume=true oracle.reference=null 'generation.prompt=$${oc.env:CAPTION}'
+endif
+demo: install
+	$(OWN_DATA) $(BIN)/python -m workflows.e2e $(RECIPE) scale=toy $(OWN_CAPTION) $(ARGS)
 
 e2e: install
 	$(BIN)/python -m workflows.e2e $(RECIPE) $(ARGS)
 
 # The scale is pinned, so a runner that lost its GPU fails instead of passing on mini.
-# With both variables unset, the raw and the preprocessed data lie under the root.
 nightly: install
-	env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR \
-	  $(BIN)/python -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly $(ARGS)
+	$(OWN_DATA) $(BIN)/python -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -42,8 +50,10 @@ bench: install
 	$(BIN)/python -m tests.benchmarks.attention
 	$(BIN)/python -m tests.benchmarks.debug_logging
 
-# What the gate catches. Slower than the benchmarks, and needs a finished `make e2e`.
+# What the gate catches. Slower than the benchmarks, and needs a finished `make demo` and `make e2e`.
 studies: install
+	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
+	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.oracle_power
 

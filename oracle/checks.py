@@ -61,12 +61,7 @@ PER_SPAN = (
 )
 COMPARISONS = PER_FRAME + PER_SPAN
 
-# Without a golden: name -> (ceiling, fault). The statistics are in `standalone`.
-CEILINGS = {
-    "static": (0.5, "the frame is mostly noise"),
-    "flashing": (0.25, "the picture jumps away and comes straight back"),
-    "churn": (0.5, "each frame is unrelated to the last"),
-}
+TOLERANCES = ("exact", "rerun")
 
-# What a sidecar sets. `ms_ssim` is a floor; where the golden's temporal difference is under `pause`, none is asked for.
+# At `exact`. `ms_ssim` is a floor; where the golden's temporal difference is under `pause`, none is asked for.
 DEFAULT_LIMITS = {"ms_ssim": 0.95, "pause": 1.0} | {check.name: check.default for check in COMPARISONS}

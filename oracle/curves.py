@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oracle.checks import COMPARISONS
-from oracle.statistics import Reading, Region
+from oracle.statistics import Reading, Region, Trend
 
 
 class Peak(NamedTuple):
@@ -23,6 +23,9 @@ class Measurement:
     frames: int = 0
     peaks: dict[str, Peak] = field(default_factory=dict)
     """The highest value of each statistic. NaN counts as highest."""
+    golden_samples: list[np.ndarray] = field(default_factory=list)
+    """The golden's first frame, and a few later ones."""
+    trends: array = field(default_factory=lambda: array("d"))
     _curves: dict[str, array] = field(default_factory=dict)
 
     def note(self, name: str, reading: Reading, frames: int = 1) -> None:
@@ -33,6 +36,9 @@ class Measurement:
 
     def curve(self, name: str) -> np.ndarray:
         return np.array(self._curves.get(name, ()))
+
+    def trend(self) -> Trend:
+        return Trend(*np.reshape(self.trends, (-1, len(Trend._fields))).T)
 
     def is_past(self, limits: Mapping[str, float]) -> bool:
         return any(c.name in self.peaks and not self.peaks[c.name].value <= limits[c.name] for c in COMPARISONS)

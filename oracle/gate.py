@@ -6,13 +6,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from oracle import judge, sidecar
-from oracle.checks import DEFAULT_LIMITS
+from oracle import alone, judge, rerun, sidecar
+from oracle.checks import TOLERANCES
 from oracle.curves import Measurement
 from oracle.errors import OracleError, UndecodableVideo
 from oracle.files import StrPath
-from oracle.result import Check, Result
+from oracle.result import RERUN_HINT, Check, Result
+from oracle.stills import Source, as_source, is_file
 from oracle.threads import read_ahead
 from oracle.video import Frame, Geometry, iter_frames, probe
 
@@ -20,23 +22,26 @@ _READ_AHEAD_BYTES = 8 << 20
 
 
 def check(
-    clip: StrPath,
-    reference: StrPath | None = None,
+    clip: Any,
+    reference: Any = None,
     *,
     frames: int | None = None,
     size: tuple[int, int] | None = None,
     fps: float | None = None,
+    tolerance: str | None = None,
 ) -> Result:
     """Judge `clip`, against the golden `reference` if there is one. `size` is (width, height).
 
+    Each is a video file, a folder of frames, or an array. `tolerance` defaults to the sidecar's, or else to `rerun`.
     A bad clip, even one that does not decode, gives a failed result. `OracleError` means that nothing was judged.
     """
     for name, value in (("frames", frames), ("fps", fps), *(("size", side) for side in size or ())):
         if value is not None and not 0 < value < math.inf:
             raise OracleError(f"The expected {name} must be positive; it is {value}.")
-    clip, golden = Path(clip), None if reference is None else Path(reference)
+    require_tolerance(tolerance)
+    clip, golden = as_source(clip), None if reference is None else as_source(reference)
     wanted = None if golden is None else probe_golden(golden)
-    limits, notes = _limits(golden)
+    tolerance, limits, notes = _limits(golden, tolerance)
     if wanted and (clash := mismatches(wanted, None, frames, size, fps)):
         raise OracleError(f"The golden {golden} is not what was asked for ({'; '.join(clash)}), so no clip can pass.")
     try:
@@ -45,33 +50,38 @@ def check(
         measured, counts = _measure(clip, golden if comparable else None, found)
     except UndecodableVideo as error:
         unmeasured = [Check(name, False) for name in ("geometry", "luma_std", "temporal_diff", "ms_ssim")]
-        return Result(clip, golden, [Check("decode", False, detail=str(error)), *unmeasured], notes)
+        return Result(clip, golden, [Check("decode", False, detail=str(error)), *unmeasured], notes, tolerance)
     found = replace(found, frames=counts[0])
-    checks = judge.against_golden(measured, limits) if comparable else judge.alone(measured)
+    checks = judge.against_golden(measured, limits, tolerance) if comparable and tolerance else alone.checks(measured)
     if golden and not comparable:
-        unlike = Check("ms_ssim", False, limit=limits["ms_ssim"], detail="the sizes differ", is_floor=True)
+        unlike = Check("ms_ssim", False, limit=limits.get("ms_ssim"), detail="the sizes differ", is_floor=True)
         checks = [unlike if each.name == "ms_ssim" else each for each in checks]
     if wanted and comparable:
         wanted = replace(wanted, frames=counts[1])
         notes += _comparison_notes(found, measured.frames, max(counts))
     if found.variable_rate:
         notes.append("The clip's frame rate varies; its mean rate was judged.")
+    if found.fps is None and found.frames > 1 and (fps or (wanted and wanted.fps)):
+        notes.append("The clip has no frame rate, so none was judged.")
     geometry = _geometry(found, wanted, frames, size, fps)
-    return Result(clip, golden, [Check("decode", True, f"{found.frames} decoded"), geometry, *checks], notes)
+    if comparable and geometry.passed:
+        notes += _tolerance_notes(measured, checks, tolerance)
+    return Result(clip, golden, [Check("decode", True, f"{found.frames} decoded"), geometry, *checks], notes, tolerance)
 
 
 def assert_video(
-    clip: StrPath,
-    reference: StrPath | None = None,
+    clip: Any,
+    reference: Any = None,
     *,
     frames: int | None = None,
     size: tuple[int, int] | None = None,
     fps: float | None = None,
+    tolerance: str | None = None,
     report: StrPath | None = None,
 ) -> Result:
     """`check` for a test suite: raises `AssertionError` with the table, after writing the page to `report` if given."""
     __tracebackhide__ = True
-    result = check(clip, reference, frames=frames, size=size, fps=fps)
+    result = check(clip, reference, frames=frames, size=size, fps=fps, tolerance=tolerance)
     if report is not None:
         from oracle.report import write_html
 
@@ -81,16 +91,21 @@ def assert_video(
     return result
 
 
-def probe_golden(golden: Path) -> Geometry:
-    if not golden.exists():
-        raise OracleError(f"The golden {golden} does not exist. Check the path, or put a reviewed clip there.")
+def require_tolerance(tolerance: str | None) -> None:
+    if tolerance not in (None, *TOLERANCES):
+        raise OracleError(f"The tolerance must be exact or rerun; it is {tolerance!r}.")
+
+
+def probe_golden(golden: Source) -> Geometry:
+    if isinstance(golden, Path) and not golden.exists():
+        raise OracleError(f"The golden {golden} does not exist. Check the path, or record one with `oracle accept`.")
     try:
         return probe(golden)
     except UndecodableVideo as error:
         raise unusable(error) from None
 
 
-def golden_frames(golden: Path) -> Generator[Frame, None, None]:
+def golden_frames(golden: Source) -> Generator[Frame, None, None]:
     try:
         yield from iter_frames(golden)
     except UndecodableVideo as error:
@@ -134,21 +149,38 @@ def _geometry(
     return Check("geometry", not faults, str(found), limit, detail="; ".join(faults))
 
 
-def _limits(golden: Path | None) -> tuple[dict[str, float], list[str]]:
+def _limits(golden: Source | None, tolerance: str | None) -> tuple[str | None, dict[str, float], list[str]]:
     if golden is None:
-        return DEFAULT_LIMITS, ["Judged without a golden: this finds broken video, not a wrong or worse one."]
-    if calibrated := sidecar.read(golden):
-        notes = [f"Calibrated limits from the sidecar {sidecar.sidecar_path(golden).name}."]
-        if lacking := ", ".join(sorted(DEFAULT_LIMITS.keys() - calibrated.limits.keys())):
+        return None, {}, ["Judged without a golden: this finds broken video, not a wrong or worse one."]
+    calibrated = sidecar.read(golden) if isinstance(golden, Path) and is_file(golden) else None
+    tolerance = tolerance or (calibrated.tolerance if calibrated else "rerun")
+    defaults = sidecar.DEFAULTS[tolerance]
+    if calibrated and calibrated.tolerance == tolerance:
+        notes = [f"Calibrated limits from the sidecar {sidecar.sidecar_path(Path(golden.name)).name}."]
+        if lacking := ", ".join(sorted(defaults.keys() - calibrated.limits.keys())):
             notes.append(f"Skipped, as it has no limit for them: {lacking}. `python -m oracle calibrate` adds them.")
-        return calibrated.limits, notes
-    return DEFAULT_LIMITS, [
-        "The golden has no sidecar, so FastVideo's limits apply to the core checks and wide defaults to the others. "
-        f"`python -m oracle calibrate {golden}` fits them to it."
-    ]
+        if blind := calibrated.calibration.get("blind"):
+            notes.append(
+                f"This golden cannot expose: {', '.join(map(str, blind)) if isinstance(blind, list) else blind}."
+            )
+        return tolerance, calibrated.limits, notes
+    why = f"The golden's sidecar is for `{calibrated.tolerance}`" if calibrated else "The golden has no sidecar"
+    which = "FastVideo's limits apply to the core checks and wide defaults to the others"
+    which = which if tolerance == "exact" else "the default limits of `rerun` apply"
+    fit = f" `python -m oracle calibrate {golden} --tolerance {tolerance}` fits them to it." * is_file(golden)
+    return tolerance, defaults, [f"{why}, so {which}.{fit}"]
 
 
-def _measure(clip: Path, golden: Path | None, found: Geometry) -> tuple[Measurement, list[int]]:
+def _tolerance_notes(measured: Measurement, checks: list[Check], tolerance: str | None) -> list[str]:
+    if tolerance == "rerun":
+        return [rerun.blind_spots(measured)]
+    if all(check.passed for check in checks):
+        return []
+    passes = all(check.passed for check in judge.against_golden(measured, rerun.DEFAULT_LIMITS, "rerun"))
+    return [RERUN_HINT] * passes
+
+
+def _measure(clip: Source, golden: Source | None, found: Geometry) -> tuple[Measurement, list[int]]:
     """Decode each file once, to its end. Also returns how many frames each gave, which packets do not always tell."""
     depth = max(1, min(32, _READ_AHEAD_BYTES // (found.width * found.height * 3)))
     sources = [iter_frames(clip), *([golden_frames(golden)] if golden else [])]

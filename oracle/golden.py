@@ -44,7 +44,12 @@ def load_golden(path: StrPath) -> Golden:
 
 
 def record(
-    clip: StrPath, golden_path: StrPath, provenance: dict[str, Any], good: Iterable[StrPath] = ()
+    clip: StrPath,
+    golden_path: StrPath,
+    provenance: dict[str, Any] | None,
+    good: Iterable[Any] = (),
+    *,
+    tolerance: str = "exact",
 ) -> "Calibration":
     """Install `clip` as the golden, calibrated. Raises `DegenerateClip`, with nothing changed, if it is not fit to be.
 
@@ -54,16 +59,16 @@ def record(
     from oracle.pictures import review_sheet
 
     clip, golden = Path(clip), Path(golden_path)
-    previous = golden.with_name(f"{golden.stem}.previous{golden.suffix}")
+    previous = previous_path(golden)
     sidecar.replaceable(golden)
     sidecar.replaceable(previous)
-    _refuse_broken(clip)
-    calibration = fit(clip, good)
+    refuse_broken(clip)
+    calibration = fit(clip, good, tolerance=tolerance)
     fresh = calibration.sidecar(clip, provenance)
     fresh.text()
     with atomic_path(golden) as staged:
         shutil.copyfile(clip, staged)
-        if golden.exists():
+        if golden.exists() and sidecar.digest(golden) != fresh.sha256:
             with atomic_path(golden.with_name(f"{golden.stem}.review.png")) as picture:
                 review_sheet({"previous": golden, "new": staged}).save(picture)
             _copy(golden, previous)
@@ -76,11 +81,15 @@ def record(
     return calibration
 
 
-def _refuse_broken(clip: Path) -> None:
+def previous_path(golden: Path) -> Path:
+    return golden.with_name(f"{golden.stem}.previous{golden.suffix}")
+
+
+def refuse_broken(clip: Path) -> None:
     result = check(clip)
     faults = [each for each in result.failures if each.detail]
     diffs = result["temporal_diff"].curve
-    # Calm motion or a pause may be recorded. A clip that repeats its frames most of the time may not.
+    # A long pause may be recorded. A clip that repeats its frames most of the time, or ends frozen, may not.
     if diffs is not None and np.median(diffs[1:]) >= MIN_TEMPORAL_DIFF / 10:
         faults = [each for each in faults if each.name != "temporal_diff"]
     if faults:

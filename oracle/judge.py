@@ -4,47 +4,31 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from oracle.checks import CEILINGS, COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
+from oracle import rerun
+from oracle.checks import COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
 from oracle.curves import Measurement
 from oracle.result import Check
 
-_SOLID = "a frame is solid or nearly so"
-_FROZEN = "a frame repeats the one before"
+SOLID = "a frame is solid or nearly so"
+FROZEN = "a frame repeats the one before"
 
 
-def against_golden(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
+def against_golden(measured: Measurement, limits: Mapping[str, float], tolerance: str = "exact") -> list[Check]:
     """Every check but `decode` and `geometry`. A flat frame or a pause that the golden has too is no fault."""
     flatness = np.clip((measured.curve("golden_luma_std") - 1) / 2, 0, MIN_LUMA_STD)
     scores = measured.curve("ms_ssim")
-    mean, floor = float(scores.mean()), limits["ms_ssim"]
+    mean, floor = float(scores.mean()), limits["ms_ssim"] if "ms_ssim" in limits else rerun.floor(measured)
     unlike = "" if mean >= floor else "the clip is unlike the golden"
-    return [
-        _floor("luma_std", measured.curve("luma_std"), flatness, _SOLID),
+    core = [
+        each_frame("luma_std", measured.curve("luma_std"), flatness, SOLID),
         _temporal_diff(measured, limits["pause"]),
         Check("ms_ssim", mean >= floor, mean, floor, int(scores.argmin()), detail=unlike, is_floor=True, curve=scores),
-        *(_ceiling(measured, c.name, limits.get(c.name), c.fault) for c in COMPARISONS if c.name in measured.peaks),
     ]
-
-
-def alone(measured: Measurement) -> list[Check]:
-    every = np.ones(measured.frames)
-    moved = measured.peaks["movement"]
-    moves = moved.value >= MIN_MOVEMENT or measured.frames == 1
+    if tolerance == "rerun":
+        return [*core, *rerun.checks(measured, limits)]
     return [
-        _floor("luma_std", measured.curve("luma_std"), every * MIN_LUMA_STD, _SOLID),
-        _floor("temporal_diff", measured.curve("temporal_diff"), every * MIN_TEMPORAL_DIFF, _FROZEN, first=1),
-        Check("ms_ssim", True, detail="there is no golden to compare with"),
-        *(_ceiling(measured, name, limit, fault) for name, (limit, fault) in CEILINGS.items()),
-        Check(
-            "movement",
-            moves,
-            moved.value if measured.frames > 1 else None,
-            MIN_MOVEMENT,
-            moved.frame,
-            detail="" if moves else "nothing but noise ever changes",
-            is_floor=True,
-            curve=measured.curve("movement"),
-        ),
+        *core,
+        *(_ceiling(measured, c.name, limits.get(c.name), c.fault) for c in COMPARISONS if c.name in measured.peaks),
     ]
 
 
@@ -63,7 +47,7 @@ def _temporal_diff(measured: Measurement, pause: float) -> Check:
     diffs, golden = measured.curve("temporal_diff"), measured.curve("golden_temporal_diff")
     moving = golden[1:] >= pause
     if moving.any() or not len(moving):
-        return _floor("temporal_diff", diffs, np.append(0, moving * MIN_TEMPORAL_DIFF), _FROZEN, first=1)
+        return each_frame("temporal_diff", diffs, np.append(0, moving * MIN_TEMPORAL_DIFF), FROZEN, first=1)
     # A codec may freeze any one pair of so calm a golden, but not the whole clip.
     mean, floor = float(diffs[1:].mean()), min(float(golden[1:].mean()) / 20, MIN_TEMPORAL_DIFF)
     detail = "the golden is calm throughout, so this is the mean" if mean >= floor else "the clip is frozen"
@@ -72,7 +56,8 @@ def _temporal_diff(measured: Measurement, pause: float) -> Check:
     return Check("temporal_diff", mean >= floor, mean, floor, frame, detail=detail, is_floor=True, curve=curve)
 
 
-def _floor(name: str, values: np.ndarray, floors: np.ndarray, fault: str, first: int = 0) -> Check:
+def each_frame(name: str, values: np.ndarray, floors: np.ndarray, fault: str, first: int = 0) -> Check:
+    """Every frame against its own floor. A floor of 0 exempts the frame."""
     if len(values) <= first:
         return Check(name, True, detail="there is only one frame")
     values[:first] = floors[:first] = np.nan

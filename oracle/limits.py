@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from oracle import rerun
 from oracle.checks import COMPARISONS, MARGIN, MIN_TEMPORAL_DIFF
 from oracle.curves import Measurement
 from oracle.errors import DegenerateClip
@@ -20,13 +21,15 @@ def rerun_margin(count: int) -> float:
     return min(3.0, 1.75 + 3 / count)
 
 
-def scores(measured: Measurement) -> Scores:
+def scores(measured: Measurement, tolerance: str = "exact") -> Scores:
     """For each limit, the value at which this clip would only just pass."""
     stalled = measured.curve("temporal_diff") < 1.25 * MIN_TEMPORAL_DIFF
     return {
         "ms_ssim": float(measured.curve("ms_ssim").mean()),
         "pause": float(measured.curve("golden_temporal_diff")[stalled].max()),
-    } | {check.name: measured.peaks[check.name].value for check in COMPARISONS}
+    } | (
+        rerun.scores(measured) if tolerance == "rerun" else {c.name: measured.peaks[c.name].value for c in COMPARISONS}
+    )
 
 
 def fit_limits(
@@ -42,11 +45,15 @@ def fit_limits(
     if users:
         reruns = any(worst[name] > limits[name] for name in limits)
         margin = rerun_margin(len(users)) if reruns else MARGIN
-        if reruns:
-            limits |= {name: 2 * limits[name] for name in _SIGNED}
-        for name, distance in _worst(users.values()).items():
-            limits[name] = max(limits[name], margin * distance + _SLACK[name])
-        notes.append(f"Limits lie at least {margin:.3g} times as far out as the good clips given ({len(users)}).")
+        # What they move no further than a codec does is no part of how they differ, and keeps its limit.
+        moved = [name for name in limits if worst[name] > library[name]]
+        for name in moved:
+            least = limits[name] * (2 if reruns and name in _SIGNED else 1)
+            limits[name] = max(least, margin * worst[name] + _SLACK[name])
+        notes.append(
+            f"The good clips ({len(users)}) move {len(moved)} of {len(limits)} statistics further than a codec does. "
+            f"Those limits lie at least {margin:.3g} times as far out."
+        )
     for kind, measured in core.items():
         distance = 1 - scores(measured)["ms_ssim"]
         if distance <= MARGIN * library["ms_ssim"]:
@@ -62,10 +69,30 @@ def fit_limits(
     return _rounded(_distances(limits)), _rounded(_distances(worst)), notes
 
 
+def fit_rerun_limits(
+    harmless: Mapping[str, Measurement], given: Mapping[str, Measurement], core: Mapping[str, Measurement]
+) -> tuple[Scores, Scores, list[str]]:
+    """As `fit_limits`. The defaults already admit reruns, so a limit moves only where a good clip comes near it."""
+    limits = _distances(rerun.DEFAULT_LIMITS | {"ms_ssim": rerun.floor(core["solid"])})
+    good = {name: _distances(scores(measured, "rerun")) for name, measured in {**harmless, **given}.items()}
+    worst = _worst(good.values())
+    margins = {name: (rerun_margin(len(given)) + MARGIN) / 2 if name in given else MARGIN for name in good}
+    needed = _worst({check: margins[name] * value for check, value in each.items()} for name, each in good.items())
+    # A floor that a solid clip reaches would prove nothing. A good clip that needs one is refused for failing this one.
+    needed["ms_ssim"] = min(
+        MARGIN * worst["ms_ssim"], max(1 - scores(each)["ms_ssim"] for each in core.values()) / _CLEAR_GAP
+    )
+    widened = [name for name in limits if needed[name] > limits[name]]
+    notes = [f"Widened for this golden's good clips: {', '.join(widened)}."] * bool(widened)
+    return _rounded(_distances(limits | {name: needed[name] for name in widened})), _rounded(_distances(worst)), notes
+
+
 def tighten(limits: Scores, worst_good: Scores, name: str, bad: Scores) -> str:
     """Move the one limit that best parts a bad clip from the good ones to halfway between them. Returns a note."""
     good, far = _distances(worst_good), _distances(bad)
-    gaps = {check: far[check] / (good[check] + _SLACK[check]) for check in good if check != "pause"}
+    gaps = {
+        check: far[check] / (good[check] + _SLACK.get(check, limits[check] / 10)) for check in good if check != "pause"
+    }
     check = max(gaps, key=lambda each: gaps[each])
     if not gaps[check] > _CLEAR_GAP:
         raise DegenerateClip(

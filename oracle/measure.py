@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oracle import kernels
+from oracle import kernels, statistics
 from oracle.checks import PER_FRAME, PER_SPAN
 from oracle.curves import Measurement
 from oracle.layout import BLOCK
@@ -19,6 +19,12 @@ from oracle.threads import ordered_map, worker_count
 from oracle.video import Frame
 
 SPAN_FRAMES = 32
+_SPAN_STATISTICS = (
+    *(check.statistic for check in PER_SPAN),
+    statistics.displacement,
+    statistics.line,
+    statistics.banding,
+)
 
 
 def measure(
@@ -35,10 +41,14 @@ def measure(
     height, width = first[0].shape[:2]
     workers = worker_count(height * width)
     scanners = [Scanner(height, width) for _ in range(workers + (workers > 1))]
-    meter = _Meter(scanners[0], frames)
+    meter, sampled = _Meter(scanners[0], frames), {0, frames // 3, frames * 5 // 6}
+    samples: dict[int, Frame] = {}
 
     def scan(item: tuple[int, tuple[Frame, Frame | None]]) -> tuple[list[Picture], Difference | None]:
-        return scanners[item[0] % len(scanners)].scan(*item[1])
+        index, (frame, golden) = item
+        if golden is not None and index in sampled:
+            samples[index] = golden
+        return scanners[index % len(scanners)].scan(frame, golden)
 
     with closing(ordered_map(scan, enumerate(chain([first], pairs)), workers)) as scans:
         for pictures, difference in scans:
@@ -46,6 +56,7 @@ def measure(
             if stop_past and meter.measurement.is_past(stop_past):
                 return meter.measurement
     meter.close_span()
+    meter.measurement.golden_samples = [samples[index] for index in sorted(samples)]
     return meter.measurement
 
 
@@ -81,6 +92,7 @@ class _Meter:
         self._note("ms_ssim", Reading(difference.ms_ssim))
         for check in PER_FRAME:
             self._note(check.name, check.statistic(self.moment))
+        self.measurement.trends.extend(statistics.trend(self.moment))
         self.span.add(self.moment)
         if self.measurement.frames in self.span_ends:
             self.close_span()
@@ -89,9 +101,10 @@ class _Meter:
         if not self.span.sizes:
             return
         span = self.span.mean()
-        for check in PER_SPAN:
-            reading = check.statistic(span)
-            self._note(check.name, reading._replace(lag=self.span.lag_of_worst(reading.region)), len(self.span.sizes))
+        for statistic in _SPAN_STATISTICS:
+            reading = statistic(span)
+            lag = self.span.lag_of_worst(reading.region)
+            self._note(statistic.__name__, reading._replace(lag=lag), len(self.span.sizes))
         self.span.pixel_error[:] = 0
         self.span = _SpanSums(self.span.pixel_error)
 
@@ -122,6 +135,7 @@ class _SpanSums:
             "golden_energy": now.golden.energy,
             "tone": now.difference.tone,
             "leeway": now.leeway,
+            "displacement": now.difference.displacement,
         }
         self.sums = {name: self.sums.get(name, 0) + term for name, term in terms.items()}
         self.sizes.append(np.abs(now.error[0]))

@@ -10,13 +10,14 @@ from PIL import Image, ImageDraw
 
 from oracle.errors import OracleError
 from oracle.statistics import Region
+from oracle.stills import Source
 from oracle.video import Frame, iter_frames, probe
 
 ERROR_RANGE = 64  # levels of error at which the map turns white
 _REVIEW_FRAMES, _REVIEW_WIDTH, _LABEL_HEIGHT = 4, 384, 22
 
 
-def stills(video: Path, indices: Collection[int]) -> dict[int, Frame]:
+def stills(video: Source, indices: Collection[int]) -> dict[int, Frame]:
     """Those of the frames that decode."""
     found = {}
     with suppress(OracleError), closing(iter_frames(video)) as frames:

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oracle.statistics import Region
+from oracle.stills import Source
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,17 @@ class Check:
 
 
 HEADER = ["check", "result", "value", "limit", "worst", "why"]
+RERUN_HINT = "This clip would pass with `--tolerance rerun`, which suits a generator that does not repeat itself."
 
 
 @dataclass(frozen=True)
 class Result:
-    clip: Path
-    reference: Path | None
+    clip: Source
+    reference: Source | None
     checks: list[Check]
     notes: list[str]
+    tolerance: str | None = None
+    """None without a golden."""
 
     @property
     def failures(self) -> list[Check]:
@@ -72,6 +75,10 @@ class Result:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def passes_as_rerun(self) -> bool:
+        return RERUN_HINT in self.notes
 
     @property
     def verdict(self) -> str:
@@ -85,7 +92,8 @@ class Result:
         return {check.name: check for check in self.checks}[name]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"verdict": self.verdict, "checks": [check.to_dict() for check in self.checks], "notes": self.notes}
+        checks = [check.to_dict() for check in self.checks]
+        return {"verdict": self.verdict, "tolerance": self.tolerance, "checks": checks, "notes": self.notes}
 
     def headline(self) -> str:
         against = f"against {self.reference}" if self.reference else "without a golden"

@@ -7,12 +7,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oracle.checks import COMPARISONS, DEFAULT_LIMITS
+from oracle import rerun
+from oracle.checks import DEFAULT_LIMITS, TOLERANCES
 from oracle.errors import OracleError
 from oracle.files import write_text
 
 FORMAT = "distillgate-oracle-sidecar"
 VERSION = 1
+DEFAULTS = {"exact": DEFAULT_LIMITS, "rerun": rerun.DEFAULT_LIMITS}
+_CORE_LIMITS = {"ms_ssim", "pause"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Sidecar:
     provenance: dict[str, Any] | None = None
     calibration: dict[str, Any] = field(default_factory=dict)
     """What calibration saw. For people: no verdict depends on it."""
+    tolerance: str = "exact"
+    """What `limits` are for. A sidecar without the key is `exact`."""
 
     def text(self) -> str:
         try:
@@ -57,13 +62,16 @@ def read(golden: Path) -> Sidecar | None:
     limits, provenance, calibration = data.get("limits"), data.get("provenance"), data.get("calibration", {})
     if not (isinstance(limits, dict) and isinstance(provenance, dict | None) and isinstance(calibration, dict)):
         raise OracleError(f"In {path}, `limits`, `provenance` and `calibration` must be objects. {again}")
+    if (tolerance := data.get("tolerance", "exact")) not in TOLERANCES:
+        raise OracleError(f"In {path}, `tolerance` is {tolerance!r}; it must be exact or rerun. {again}")
     # A sidecar may be older than a comparison, which is then skipped. The core limits have always been there.
-    if odd := (limits.keys() ^ DEFAULT_LIMITS.keys()) - {check.name for check in COMPARISONS}:
+    if odd := (limits.keys() - DEFAULTS[tolerance].keys() - _CORE_LIMITS) | (_CORE_LIMITS - limits.keys()):
         raise OracleError(f"{path} has missing or unknown limits: {', '.join(sorted(odd))}. {again}")
     for name, limit in limits.items():
         if type(limit) not in (int, float) or not 0 <= limit < math.inf:
             raise OracleError(f"In {path}, the limit `{name}` is {limit!r}; it must be a number, 0 or more.")
-    return Sidecar(data["sha256"], {name: float(limit) for name, limit in limits.items()}, provenance, calibration)
+    limits = {name: float(limit) for name, limit in limits.items()}
+    return Sidecar(data["sha256"], limits, provenance, calibration, tolerance)
 
 
 def replaceable(golden: Path) -> dict[str, Any]:

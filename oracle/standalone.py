@@ -1,17 +1,17 @@
-"""What can be said of a clip without a golden. Scene cuts and fast pans must pass."""
+"""What can be said of a clip without a golden. Scene cuts, fades, calm moments and fast pans must pass."""
 
 from collections import deque
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from oracle.checks import MIN_MOVEMENT
 from oracle.statistics import Reading
 
 if TYPE_CHECKING:
     from oracle.pixels import Picture
 
 _REACH = 3  # frames on either side within which a picture that leaves and comes back is a flash
-_RUN = 5  # steps of which most must be cuts before the clip counts as incoherent
 _LATTICE = 64  # samples along the short side, roughly
 
 
@@ -21,8 +21,9 @@ class History:
     def __init__(self) -> None:
         self.samples: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_REACH * 2 + 1)
         self.distances: deque[np.ndarray] = deque(maxlen=_REACH * 2 + 1)
-        self.steps: deque[float] = deque([0.0] * _RUN, maxlen=_RUN)
         self.blocks: np.ndarray | None = None
+        self.resting: np.ndarray | None = None
+        self.rested = 0
 
     def add(self, picture: "Picture", luma_std: float) -> dict[str, Reading]:
         stride = min(picture.luma.shape) // _LATTICE | 1  # odd, so that it does not lock on to a codec's grid
@@ -32,14 +33,22 @@ class History:
         # To each earlier frame, pixel by pixel and in mean colour: motion can hide a flash from the first alone.
         distances = [[np.abs(sample - older).mean(), *np.abs(colour - tint)] for older, tint in self.samples]
         self.distances.appendleft(np.array(distances))
-        if self.blocks is not None:
-            self.steps.append(_unrelatedness(picture.blocks[0], self.blocks))
+        unrelated = 0.0 if self.blocks is None else _unrelatedness(picture.blocks[0], self.blocks)
         self.blocks = picture.blocks[0]
-        flash = self._excursion()
+        # Against the frame at which the rest began: slow motion adds up, and noise on a frozen picture does not.
+        if self.resting is None or np.abs(picture.blocks - self.resting).max() >= MIN_MOVEMENT:
+            self.resting, self.rested = picture.blocks, 0
+        else:
+            self.rested += 1
+        flash, variance = self._excursion(), luma_std**2 + 4
+        # Dither also makes neighbours unrelated, but it leaves the picture in the blocks' means.
+        unrelated_pixels, within_blocks = picture.energy.mean() / (2 * variance), 1 - self.blocks.var() / variance
         return {
-            "static": Reading(float(picture.energy.mean()) / (2 * luma_std**2 + 8)),
+            "static": Reading(max(float(min(unrelated_pixels, within_blocks)), 0.0)),
             "flashing": flash._replace(value=flash.value / (luma_std + 16)),
-            "churn": Reading(sorted(self.steps)[_RUN // 2], lag=_RUN // 2),
+            "churn": Reading(unrelated),
+            "rested": Reading(self.rested),
+            "level": Reading(float(colour[0])),
         }
 
     def _excursion(self) -> Reading:

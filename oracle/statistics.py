@@ -4,9 +4,10 @@
 motion, so most statistics either project the error on a direction or weigh it against what could hide it.
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,51 @@ class Span:
     golden_energy: np.ndarray
     tone: np.ndarray
     leeway: float
+    displacement: np.ndarray
+
+
+class Trend(NamedTuple):
+    """The clip's frame against the golden's, as wholes. Signed: a float each, or an array over all frames."""
+
+    luma: Any
+    blue: Any
+    red: Any
+    contrast: Any
+    """This and the next four are logs of ratios."""
+    saturation: Any
+    sharpness: Any
+    grain: Any
+    pace: Any
+    hue: Any
+    """In degrees."""
+    step_shared: Any
+    step_clip: Any
+    step_golden: Any
+    drift: Any
+    """The luma error that 5% of the blocks exceed."""
+
+
+def trend(now: Moment) -> Trend:
+    def log_ratio(clip: float, golden: float, noise: float) -> float:
+        return math.log((clip + noise) / (golden + noise))
+
+    luma, step = now.content[0] + now.error[0], now.step + now.error[0] - now.error_before
+    ours, theirs = now.clip.blocks[1:], now.golden.blocks[1:]
+    turn = _dot(ours[1], theirs[0]) - _dot(ours[0], theirs[1])
+    errors = np.abs(now.error[0]).ravel()
+    return Trend(
+        *now.offset.tolist(),
+        contrast=log_ratio(_dot(luma, luma), _dot(now.content[0], now.content[0]), 25) / 2,
+        saturation=log_ratio(_dot(ours, ours), _dot(theirs, theirs), 10) / 2,
+        sharpness=_energy_gain(now),
+        grain=_grain(now),
+        pace=log_ratio(float(np.abs(step).mean()), float(np.abs(now.step).mean()), 0.5),
+        hue=math.degrees(math.atan2(turn, 2 * _dot(ours, theirs) + 20)),
+        step_shared=_dot(step, now.step),
+        step_clip=_dot(step, step),
+        step_golden=_dot(now.step, now.step),
+        drift=float(np.partition(errors, rank := errors.size * 19 // 20)[rank]),
+    )
 
 
 def worst_frame(now: Moment) -> Reading:
@@ -145,10 +191,8 @@ def speck(now: Moment) -> Reading:
 
 def shift(now: Moment) -> Reading:
     """In pixels, in the zone where the picture has moved most."""
-    sums = now.difference.displacement
     height, width = now.golden.luma.shape
-    damping = height * width / sums[0].size  # the power of a slope of 1.7 levels a pixel
-    moved = np.hypot(sums[0] / (sums[1] + damping), sums[2] / (sums[3] + damping))
+    moved = _moved(now.difference.displacement, height * width)
     row, column = divmod(int(moved.argmax()), len(moved))
     height, width = height // len(moved), width // len(moved)
     return Reading(float(moved.max()), Region(column * width, row * height, width, height))
@@ -165,7 +209,7 @@ def sharpen(now: Moment) -> Reading:
 
 def noise(now: Moment) -> Reading:
     """The mean over blocks of the same log ratio. Flat blocks dominate it, and noise shows there."""
-    return Reading(max(0.0, float(np.log((now.clip.energy + 16) / (now.golden.energy + 16)).mean())))
+    return Reading(max(0.0, _grain(now)))
 
 
 def tile(span: Span) -> Reading:
@@ -189,9 +233,7 @@ def seam(span: Span) -> Reading:
     """The largest step in the mean error from one row, or one column, to the next."""
     height, width = span.pixel_error.shape
     rows, columns = (np.abs(np.diff(span.pixel_error.mean(axis))) for axis in (1, 0))
-    if rows.max() > columns.max():
-        return Reading(float(rows.max()), Region(0, int(rows.argmax()), width, 2))
-    return Reading(float(columns.max()), Region(int(columns.argmax()), 0, 2, height))
+    return _line(rows, columns, width, height)
 
 
 def pattern(span: Span) -> Reading:
@@ -208,6 +250,41 @@ def tone(span: Span) -> Reading:
     count, total = span.tone.T
     total = total - count * total.sum() / count.sum()
     return Reading(float(np.sqrt((total**2 / (count + 10)).sum() / count.sum())))
+
+
+def displacement(span: Span) -> Reading:
+    """`shift`, in the median zone and over time. A rerun moves things here and there, and now this way, now that."""
+    return Reading(float(np.median(_moved(span.displacement, span.pixel_error.size))))
+
+
+def line(span: Span) -> Reading:
+    """`seam`, with the median along the line. An edge that a rerun has moved covers only part of it."""
+    error, (height, width) = span.pixel_error, span.pixel_error.shape
+    rows, columns = (np.abs(np.median(np.diff(x[:, :: len(x.T) // 128 + 1], axis=0), 1)) for x in (error, error.T))
+    return _line(rows, columns, width, height)
+
+
+def banding(span: Span) -> Reading:
+    """`tone`, less its smooth part. Any unrelated content gives that: a bright place is likely darker in the rerun."""
+    count, total = span.tone.T
+    near = np.full(17, 1 / 17)
+    ripple = total / (count + 10) - np.convolve(total, near, "same") / (np.convolve(count, near, "same") + 10)
+    return Reading(float(np.sqrt((ripple**2 * count).sum() / count.sum())))
+
+
+def _line(rows: np.ndarray, columns: np.ndarray, width: int, height: int) -> Reading:
+    if rows.max() > columns.max():
+        return Reading(float(rows.max()), Region(0, int(rows.argmax()), width, 2))
+    return Reading(float(columns.max()), Region(int(columns.argmax()), 0, 2, height))
+
+
+def _moved(sums: np.ndarray, pixels: int) -> np.ndarray:
+    damping = pixels / sums[0].size  # the power of a slope of 1.7 levels a pixel
+    return np.hypot(sums[0] / (sums[1] + damping), sums[2] / (sums[3] + damping))
+
+
+def _grain(now: Moment) -> float:
+    return float(np.log((now.clip.energy + 16) / (now.golden.energy + 16)).mean())
 
 
 def _leeway(roughness: float) -> float:

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from oracle.containers import is_cut
 from oracle.errors import OracleError, UndecodableVideo
 from oracle.files import StrPath, atomic_path
+from oracle.stills import Source, Stills, as_source, open_stills, quantise
 
 Frame = NDArray[np.uint8]
 
@@ -26,8 +27,12 @@ MAX_SIDE = 8192
 MAX_PIXELS = 8192 * 4320
 MAX_FRAMES = 20_000
 
-# Self-contained formats only: FFmpeg would also render a text file as video, or follow a playlist to other files.
-_FORMATS = "mov,matroska,gif,avi,apng,flv,ivf,mpegts,nut,ogg,yuv4mpegpipe"
+# With these, FFmpeg would render a text file as video, or follow a playlist to other files.
+_NOT_VIDEO = {"tty", "bin", "xbin", "adf", "idf", "svg_pipe", "concat", "hls", "dash", "webm_dash_manifest", "imf"}
+_NOT_VIDEO |= {"sdp", "rtp", "image2", "vobsub", "mlv", "avisynth", "vapoursynth"}
+_OPTIONS = {"format_whitelist": ",".join(sorted(av.formats_available - _NOT_VIDEO)), "protocol_whitelist": "none"}
+# Files in which people keep frames, and that must not be taken for a broken video.
+_OTHER_FORMATS = {b"\x93NUMPY": "a NumPy file", b"PK\x03\x04": "a zip, .npz or .pt file", b"\x89HDF": "an HDF5 file"}
 _BT709 = 1
 # PyAV 18 fails on a tag that is not UTF-8 unless it is told this. PyAV 19 does not, and has no such argument.
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
@@ -49,8 +54,11 @@ class Geometry:
         return f"{self.frames} frame{'s' * (self.frames != 1)} of {self.width}x{self.height}{rate}"
 
 
-def probe(path: StrPath) -> Geometry:
+def probe(clip: StrPath | Source) -> Geometry:
     """The geometry, from the packets and the first frame. Refuses a video past the size or length limit."""
+    with open_stills(path := as_source(clip)) as stills:
+        if stills:
+            return _stills_geometry(path, stills)
     with _open(path) as (container, stream):
         _refuse_oversize(path, stream.codec_context.width, stream.codec_context.height)
         first, count, stamps = None, 0, []
@@ -60,8 +68,7 @@ def probe(path: StrPath) -> Geometry:
             if packet.size and not packet.is_discard:
                 count += 1
                 stamps.append(packet.pts if packet.pts is not None else packet.dts)
-            if max(count, stream.frames) > MAX_FRAMES:
-                raise OracleError(f"{path} has more than {MAX_FRAMES:,} frames, the limit. Judge a shorter excerpt.")
+            _refuse_overlong(path, max(count, stream.frames))
         if first is None:
             raise UndecodableVideo(f"{path} holds no frame that decodes.")
         _refuse_oversize(path, first.width, first.height)
@@ -70,8 +77,16 @@ def probe(path: StrPath) -> Geometry:
         return Geometry(count, width, height, *_rate([s for s in stamps if s is not None], stream))
 
 
-def iter_frames(path: StrPath) -> Generator[Frame, None, None]:
+def iter_frames(clip: StrPath | Source) -> Generator[Frame, None, None]:
     """Yield each frame as uint8 [H, W, 3]. Raises `UndecodableVideo` at the first damaged one."""
+    with open_stills(path := as_source(clip)) as stills:
+        if stills:
+            for index in range(stills.count):
+                height, width, _ = (rgb := stills.frame(index)).shape
+                if (width, height) != stills.size:
+                    raise UndecodableVideo(f"{path} changes size to {width}x{height} at frame {index}.")
+                yield rgb
+            return
     with _open(path) as (container, stream):
         reformatter = VideoReformatter()
         for index, frame in enumerate(container.decode(stream)):
@@ -84,7 +99,7 @@ def iter_frames(path: StrPath) -> Generator[Frame, None, None]:
             yield _turn(to_rgb(frame, reformatter), orientation)
 
 
-def read_video(path: StrPath) -> Frame:
+def read_video(path: StrPath | Source) -> Frame:
     """All frames, as uint8 [T, H, W, 3]."""
     probe(path)
     return np.stack(list(iter_frames(path)))
@@ -121,7 +136,7 @@ def write_video(path: StrPath, frames: ArrayLike, fps: float | Fraction, *, crf:
         reformatter = VideoReformatter()
         for index, pixels in enumerate(video):
             frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(_quantise(pixels, index), format="rgb24"),
+                av.VideoFrame.from_ndarray(quantise(pixels, index), format="rgb24"),
                 format=stream.pix_fmt,
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
@@ -133,16 +148,19 @@ def write_video(path: StrPath, frames: ArrayLike, fps: float | Fraction, *, crf:
         output.mux(stream.encode())
 
 
-def _quantise(pixels: np.ndarray, index: int) -> Frame:
-    if pixels.dtype == np.uint8:
-        return np.ascontiguousarray(pixels)
-    if not np.isfinite(pixels).all():
-        raise ValueError(f"Frame {index} holds NaN or infinity, so the model that made it has diverged.")
-    return np.rint(np.clip(pixels.astype(np.float32), 0, 1) * 255).astype(np.uint8, order="C")
+def _stills_geometry(source: Source, stills: Stills) -> Geometry:
+    _refuse_oversize(source, *stills.size)
+    _refuse_overlong(source, stills.count)
+    shown = [stills.milliseconds(index) for index in range(stills.count)]
+    if stills.count == 1 or not any(shown):
+        return Geometry(stills.count, *stills.size, None)
+    fps = 1000 * stills.count / sum(shown)
+    # Each frame's time is rounded to a millisecond, and that adds up.
+    return Geometry(stills.count, *stills.size, fps, fps**2 / 1000, max(shown) - min(shown) > 1)
 
 
 @contextmanager
-def _open(path: StrPath) -> Iterator[tuple[InputContainer, VideoStream]]:
+def _open(path: Any) -> Iterator[tuple[InputContainer, VideoStream]]:
     if not Path(path).is_file():
         raise OracleError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}. Check the path.")
     try:
@@ -156,24 +174,33 @@ def _open(path: StrPath) -> Iterator[tuple[InputContainer, VideoStream]]:
             raise UndecodableVideo(f"{path} is empty.")
         if head.startswith(b"version https://git-lfs"):
             raise UndecodableVideo(f"{path} is a Git LFS pointer, not a video. Run `git lfs pull`.")
+        for magic, kind in _OTHER_FORMATS.items():
+            if head.startswith(magic):
+                raise OracleError(f"{path} is {kind}, which the oracle does not read. Give its frames to oracle.check.")
         if is_cut(file):
             raise UndecodableVideo(f"{path} is cut short: it ends before its container says it does.")
         file.seek(0)
         try:
-            options = {"format_whitelist": _FORMATS}
-            with av.open(file, "r", container_options=options, **ANY_TAGS) as container:
+            with av.open(file, "r", container_options=dict(_OPTIONS), **ANY_TAGS) as container:
                 streams = [
                     s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition
                 ]
-                if not streams or streams[0].codec_context is None:
-                    raise UndecodableVideo(f"{path} holds no video stream that FFmpeg can decode.")
+                if not streams:
+                    raise UndecodableVideo(f"{path} holds no video stream.")
+                if streams[0].codec_context is None:
+                    raise OracleError(f"This FFmpeg has no decoder for the video in {path}. Convert it to H.264.")
                 streams[0].codec_context.thread_count = 1  # with frame threads, damage is not reported reliably
                 yield container, streams[0]
         except (av.FFmpegError, OSError) as error:
             raise UndecodableVideo(f"{path} is corrupt or is not a video (FFmpeg: {error.strerror}).") from None
 
 
-def _refuse_oversize(path: StrPath, width: int, height: int) -> None:
+def _refuse_overlong(path: Source, frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise OracleError(f"{path} has more than {MAX_FRAMES:,} frames, the limit. Judge a shorter excerpt.")
+
+
+def _refuse_oversize(path: Source, width: int, height: int) -> None:
     if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
         raise OracleError(
             f"{path} is {width}x{height}; the limit is {MAX_SIDE} a side and the area of 8192x4320. Scale it down."

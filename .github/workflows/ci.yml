@@ -20,7 +20,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {python: "3.11", libraries: oldest, run: make test e2e}
+          - {python: "3.11", libraries: oldest, run: make test demo e2e}
           - {python: "3.13", libraries: newest, run: bash .ci/run}
     env:
       CONSTRAINTS: .ci/constraints/${{ matrix.libraries }}.txt

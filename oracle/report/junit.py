@@ -1,10 +1,15 @@
 """JUnit XML: a test case for each check."""
 
 import re
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree as xml
 
 from oracle.files import StrPath, write_text
 from oracle.result import Result
+
+if TYPE_CHECKING:
+    from oracle.sets import Comparison
+    from oracle.suite import Suite
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -14,12 +19,36 @@ def write_junit(result: Result, path: StrPath) -> None:
     for check in result.checks:
         name, status, value, limit, place, detail = check.cells()
         case = xml.SubElement(suite, "testcase", classname="oracle", name=name)
-        message = "; ".join(filter(None, [detail, f"value {value}, limit {limit}", place]))
+        message = "; ".join(filter(None, [detail, f"value {value}, limit {limit}" * (check.limit is not None), place]))
         if status == "FAIL":
             xml.SubElement(case, "failure", message=message).text = message
         elif status == "skip":
             xml.SubElement(case, "skipped", message=detail)
     xml.SubElement(suite, "system-out").text = result.table()
+    _write(suite, path)
+
+
+def write_suite(judged: "Suite", path: StrPath) -> None:
+    """A test case for each clip."""
+    suite = xml.Element("testsuite", name=f"oracle: {judged.folder.resolve().name}")
+    for each in judged.cases:
+        case = xml.SubElement(suite, "testcase", classname="oracle", name=each.name)
+        if each.verdict != "pass":
+            fault = xml.SubElement(case, "failure" if each.verdict == "fail" else "error", message=each.why)
+            fault.text = each.why if each.result is None else each.result.table()
+    _write(suite, path)
+
+
+def write_comparison(comparison: "Comparison", path: StrPath) -> None:
+    """A test case for each measure."""
+    suite = xml.Element("testsuite", name=f"oracle: {comparison.folder.resolve().name}")
+    outcomes = {"decode": ("FAIL" if comparison.broken else "pass", " ".join(comparison.broken))}
+    outcomes |= {name: (finding.status, str(finding)) for name, finding in comparison.findings.items()}
+    for name, (status, message) in outcomes.items():
+        case = xml.SubElement(suite, "testcase", classname="oracle", name=name)
+        if tag := {"FAIL": "failure", "unclear": "skipped"}.get(status):
+            xml.SubElement(case, tag, message=message)
+    xml.SubElement(suite, "system-out").text = comparison.table()
     _write(suite, path)
 
 

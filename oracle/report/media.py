@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from oracle.errors import UndecodableVideo
+from oracle.stills import Source
 from oracle.video import iter_frames, probe, write_video
 
 _LARGEST_FILE = 8 << 20
@@ -20,10 +21,10 @@ _STILL_SIDE = 1280
 _PLAYABLE = (b"avcC\x01\x42", b"avcC\x01\x4d", b"avcC\x01\x64")
 
 
-def video_address(path: Path) -> tuple[str, str]:
+def video_address(path: Source) -> tuple[str, str]:
     """(address, remark). A file that is large, or that a browser may not play, is shown as a re-encoded preview."""
     geometry = probe(path)
-    if path.stat().st_size <= _LARGEST_FILE:
+    if isinstance(path, Path) and path.is_file() and path.stat().st_size <= _LARGEST_FILE:
         data = path.read_bytes()
         if data[4:8] == b"ftyp" and data[8:10] != b"qt" and any(mark in data for mark in _PLAYABLE):
             return _address("video/mp4", data), ""
@@ -38,7 +39,7 @@ def video_address(path: Path) -> tuple[str, str]:
     if not count:
         raise UndecodableVideo(f"{path} is corrupt from its first frame.")
     with tempfile.TemporaryDirectory() as folder:
-        write_video(Path(folder, "preview.mp4"), preview[:count], geometry.fps or 1, crf=20)
+        write_video(Path(folder, "preview.mp4"), preview[:count], geometry.fps or 12, crf=20)
         data = Path(folder, "preview.mp4").read_bytes()
     part = f" of the first {count} frames" if count < geometry.frames else ""
     return _address("video/mp4", data), f"re-encoded preview{part}"

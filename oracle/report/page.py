@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from oracle.report.charts import Line, chart
 from oracle.report.media import image_address, video_address
 from oracle.report.sections import Curves, Section, Table, Text, Videos
 from oracle.result import HEADER, Check, Result
+from oracle.stills import Source, as_source
 
 _MOST_REASONS = 4
 # Videos in one row follow each other: play, pause or seek any of them.
@@ -53,11 +53,16 @@ def write_html(
     `result` may be None. `verdict` replaces the result's own in the heading.
     """
     verdict = verdict or (None if result is None else result.verdict)
-    badge = f'<span class="badge {escape(verdict)}">{escape(verdict.upper())}</span>' if verdict else ""
-    body = [f"<h1>{badge}{escape(title)}</h1>", f"<p>{escape(caption)}</p>" if caption else ""]
+    body = [paragraph(caption)] if caption else []
     if result is not None:
-        body += _verdict(result)
-    body += [f"<h2>{escape(section.title)}</h2>{_section(section)}" for section in sections]
+        body += [*reasons(result), *evidence(result), *checks(result)]
+    write_page(path, title, verdict, [*body, *map(titled, sections)])
+
+
+def write_page(path: StrPath, title: str, verdict: str | None, parts: Sequence[str]) -> None:
+    """`parts` are markup, made by this module's functions."""
+    badge = f'<span class="badge {escape(verdict)}">{escape(verdict.upper())}</span>' if verdict else ""
+    body = [f"<h1>{badge}{escape(title)}</h1>", *parts]
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
@@ -68,23 +73,43 @@ def write_html(
     write_text(path, "\n".join([*page, "</body></html>\n"]))
 
 
-def _verdict(result: Result) -> list[str]:
+def paragraph(text: str, style: str = "") -> str:
+    return f'<p class="{style}">{escape(text)}</p>'
+
+
+def titled(section: Section) -> str:
+    return f"<h2>{escape(section.title)}</h2>{_section(section)}"
+
+
+def folded(title: str, parts: Iterable[str]) -> str:
+    return f"<details><summary>{escape(title)}</summary>{''.join(parts)}</details>"
+
+
+def reasons(result: Result) -> list[str]:
+    found = [f"{check.name}: {check.detail}" for check in result.failures if check.detail]
+    if len(found) > _MOST_REASONS + 1:
+        found[_MOST_REASONS:] = [f"and {len(found) - _MOST_REASONS} more"]
+    return [*(paragraph(reason, "FAIL") for reason in found), *(paragraph(note, "dim") for note in result.notes)]
+
+
+def evidence(result: Result, title: str = "Videos") -> list[str]:
     videos = {f"clip: {result.clip.name}": result.clip}
     if result.reference:
         videos[f"golden: {result.reference.name}"] = result.reference
+    return [titled(Videos(title, videos)), _worst_frame(result)]
+
+
+def checks(result: Result) -> list[str]:
     failed_first = sorted(result.checks, key=lambda check: check.passed)
     curves = "".join(_check_chart(check) for check in failed_first if check.curve is not None)
-    reasons = [f"{check.name}: {check.detail}" for check in result.failures if check.detail]
-    if len(reasons) > _MOST_REASONS + 1:
-        reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS} more"]
     return [
-        *(f'<p class="FAIL">{escape(reason)}</p>' for reason in reasons),
-        *(f'<p class="dim">{escape(note)}</p>' for note in result.notes),
-        f"<h2>Videos</h2>{_section(Videos('', videos))}",
-        _worst_frame(result),
         f'<h2>Each frame against its limit (dashed)</h2><div class="charts">{curves}</div>' if curves else "",
-        f"<h2>Checks</h2>{_table(HEADER, [c.cells() for c in result.checks], [c.status for c in result.checks])}",
+        f"<h2>Checks</h2>{check_table(result.checks)}",
     ]
+
+
+def check_table(found: Sequence[Check]) -> str:
+    return table(HEADER, [check.cells() for check in found], [check.status for check in found])
 
 
 def _worst_frame(result: Result) -> str:
@@ -124,11 +149,11 @@ def _check_chart(check: Check) -> str:
 def _section(section: Section) -> str:
     match section:
         case Table():
-            return _table(section.header, section.rows)
+            return table(section.header, section.rows)
         case Text():
             return "<pre>{}</pre>".format(escape("\n".join(section.lines)))
         case Videos():
-            figures = "".join(_video(label, Path(path)) for label, path in section.videos.items())
+            figures = "".join(_video(label, as_source(path)) for label, path in section.videos.items())
             return f'<div class="row">{figures}</div>'
         case Curves():
             styles = [f"c{index % 6}" for index in range(len(section.curves))]
@@ -140,7 +165,7 @@ def _section(section: Section) -> str:
     raise TypeError(f"A section is a Table, Videos, Curves or Text, not {type(section).__name__}.")
 
 
-def _video(label: str, path: Path) -> str:
+def _video(label: str, path: Source) -> str:
     try:
         address, remark = video_address(path)
     except OracleError as error:
@@ -153,7 +178,7 @@ def _figure(content: str, label: str) -> str:
     return f"<figure>{content}<figcaption>{escape(label)}</figcaption></figure>"
 
 
-def _table(header: Sequence[object], rows: Sequence[Sequence[object]], styles: Sequence[str] = ()) -> str:
+def table(header: Sequence[object], rows: Sequence[Sequence[object]], styles: Sequence[str] = ()) -> str:
     def cells(tag: str, row: Sequence[object]) -> str:
         return "".join(f"<{tag}>{escape(f'{c:.4g}' if isinstance(c, float) else str(c))}</{tag}>" for c in row)
 

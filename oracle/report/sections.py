@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from oracle.files import StrPath
+from oracle.stills import Source
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Videos:
     """Embedded side by side, by label."""
 
     title: str
-    videos: Mapping[str, StrPath]
+    videos: Mapping[str, StrPath | Source]
 
 
 @dataclass(frozen=True)

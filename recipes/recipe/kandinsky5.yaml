@@ -66,7 +66,7 @@ generation:
 evaluation:
   enabled: true
   prompt_file: null
-  max_prompts: 4
+  max_prompts: 16
   samples_per_clip: 2
   teacher_steps: 50
   teacher_guidance: [5.0, 3.5]

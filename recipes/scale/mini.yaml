@@ -31,4 +31,5 @@ validation: {every: 500}
 
 # A model trained from nothing knows only the empty caption as "no caption".
 generation: {negative_prompt: ""}
-evaluation: {samples_per_clip: 6, teacher_guidance: [1.0, 1.5], feature_model: null}
+evaluation:
+  {prompts: captions, max_prompts: 4, samples_per_clip: 3, teacher_steps: 25, teacher_guidance: [1.0, 1.5], feature_model: null}

@@ -32,6 +32,7 @@ def attempt(finished, fault):
         return outcome.status, summary["message"].splitlines()[0].replace(scratch, "")
     checks = {check["name"]: check for check in summary["oracle"]["checks"]}
     failed = ", ".join(f"`{name}`" for name, check in checks.items() if check["passed"] is False)
+    failed += "".join(f", not {name}" for name, answer in summary["questions"].items() if answer["holds"] is False)
     score = checks["ms_ssim"]["value"]
     return outcome.status, f"{failed or 'nothing'}{'' if score is None else f' (MS-SSIM {score:.3f})'}"
 

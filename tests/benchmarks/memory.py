@@ -18,6 +18,7 @@ HERE = (
     *("scale=nightly", "device=cpu", "model.init_from=null", "stage1.steps=1", "stage2.steps=1"),
     *("model.mini.width=256", "model.mini.feed_forward=1024", "model.mini.blocks=8", "attention.backend=TORCH_SDPA"),
     *("video.height=192", "video.width=192", "video.num_frames=13"),
+    "model.dtype=float32",  # Many CPUs take minutes over a step in bfloat16.
 )
 MEASURED = [
     ("stage1",),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oracle import judge, sidecar
+from oracle import judge, rerun, sidecar
 from oracle.calibration import FrameStore, fit
 from oracle.checks import DEFAULT_LIMITS
 from oracle.defects import LIBRARY
@@ -54,7 +54,11 @@ def verdicts(clip, frames, gates):
         return {gate: ["geometry"] for gate in [*gates, "FastVideo"]}
     std, diff, score = (measured.curve(name) for name in ("luma_std", "temporal_diff", "ms_ssim"))
     return {
-        gate: [check.name for check in judge.against_golden(measured, limits) if not check.passed]
+        gate: [
+            check.name
+            for check in judge.against_golden(measured, limits, "rerun" if gate == "rerun" else "exact")
+            if not check.passed
+        ]
         for gate, limits in gates.items()
     } | {"FastVideo": [] if oracle_peer.passes(std.min(), diff[1:].min(), score.mean()) else ["core"]}
 
@@ -64,9 +68,12 @@ def study(golden, seed, state):
     if "gates" not in state:
         start = time.perf_counter()
         calibration = fit(golden)
-        state |= {"gates": {"calibrated": calibration.limits, "no sidecar": DEFAULT_LIMITS}, "cases": {}}
+        state |= {
+            "gates": {"exact, calibrated": calibration.limits, "exact": DEFAULT_LIMITS, "rerun": rerun.DEFAULT_LIMITS},
+            "cases": {},
+        }
         print(f"{golden.name}: {calibration.summary()} ({time.perf_counter() - start:.0f} s)", file=sys.stderr)
-        if own := sidecar.read(golden):
+        if (own := sidecar.read(golden)) and own.tolerance == "exact":
             state["gates"]["its own sidecar"] = own.limits
         yield
     with closing(FrameStore(iter_frames(golden))) as frames:

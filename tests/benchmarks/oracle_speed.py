@@ -19,13 +19,13 @@ from tests.oracle.clips import pan
 from tests.real_clips import REAL_CLIPS
 
 REPO = Path(__file__).resolve().parents[2]
-KERNEL_FRAMES = 24
+KERNEL_FRAMES, SUITE = 24, 20
 
 DECODE_ONLY = """
-import sys
+import os, sys
 from concurrent.futures import ThreadPoolExecutor
 from oracle.video import iter_frames
-list(ThreadPoolExecutor().map(lambda path: sum(1 for _ in iter_frames(path)), sys.argv[1:]))
+list(ThreadPoolExecutor(os.cpu_count()).map(lambda path: sum(1 for _ in iter_frames(path)), sys.argv[1:]))
 """
 # A child's peak memory starts at its parent's, so a small process stands between this one and the one measured.
 STOPWATCH = """
@@ -95,6 +95,12 @@ def main():
         theirs = process("-m", "tests.benchmarks.oracle_peer", clip, golden)
         long_clip, long_golden = (repeated(path, folder / f"long-{path.name}", 10) for path in (clip, golden))
         long = process("-m", "oracle", "check", long_clip, "--reference", long_golden)
+        for side, source in (("clips", clip), ("goldens", golden)):
+            (folder / side).mkdir()
+            for index in range(SUITE):
+                os.link(source, folder / side / f"{index}.mp4")
+        suite = process("-m", "oracle", "check", folder / "clips", "--reference", folder / "goldens")
+        suite_decoding = process("-c", DECODE_ONLY, *[clip, golden] * SUITE)
         pair = read_video(clip)[:KERNEL_FRAMES], frames[:KERNEL_FRAMES]
         (fast, scores), (slow, expected) = (
             per_frame(metrics.ms_ssim, *pair, 5),
@@ -108,12 +114,15 @@ def main():
         "decoding both clips, and nothing else": decoding,
         "`oracle check`, first call (compiles)": first,
         "`oracle check`, ten times the frames": long,
+        f"`oracle check`, a folder of {SUITE}": suite,
+        "decoding that folder and its goldens": suite_decoding,
     }.items():
         print(f"| {label} | {seconds:.2f} | {peak:.0f} |")
     print(f"\nMS-SSIM, ms a frame: pytorch-msssim {slow:.1f}, ours {fast:.2f}.")
     print(f"`oracle check` takes {ours[0] / decoding[0]:.2f} times as long as decoding.\n")
     targets = [
-        ("process, times faster", theirs[0] / ours[0], ">=", 12),
+        ("process, times faster", theirs[0] / ours[0], ">=", 15),
+        ("a folder, over its decoding", suite[0] / suite_decoding[0], "<=", 1.7),
         ("peak MB", ours[1], "<=", 300),
         ("kernel, times faster", slow / fast, ">=", 25),
         ("kernel, largest difference", np.abs(scores - expected).max(), "<=", 1e-5),

@@ -64,10 +64,11 @@ def test_harmless_copies_pass_with_and_without_a_sidecar(name, frames, golden, c
     copy = oracle_unseen.HARMLESS[name](frames, np.random.default_rng(3))
     clip = encode(tmp_path / "a.mkv", copy, "ffv1", "bgr0")
     assert failed(oracle.check(clip, calibrated)) == failed(oracle.check(clip, golden)) == set()
+    assert oracle.check(clip, golden, tolerance="exact")
 
 
-def test_without_a_sidecar_fastvideos_limits_apply(golden):
-    result = oracle.check(golden, golden)
+def test_without_a_sidecar_fastvideos_limits_apply_at_exact(golden):
+    result = oracle.check(golden, golden, tolerance="exact")
     assert [result[name].limit for name in CORE[1:]] == [2.0, 0.2, 0.95]
     assert result["ms_ssim"].value == 1
     assert "FastVideo's limits" in result.table()
@@ -99,7 +100,8 @@ def test_a_nan_score_fails(golden, monkeypatch):
         return pictures, dataclasses.replace(difference, ms_ssim=np.nan)
 
     monkeypatch.setattr(pixels.Scanner, "scan", poisoned)
-    result = oracle.check(golden, golden)
+    assert failed(oracle.check(golden, golden)) == {"ms_ssim"}
+    result = oracle.check(golden, golden, tolerance="exact")
     assert failed(result) == {"ms_ssim", "worst_frame"}
     assert "NaN" not in json.dumps(result.to_dict())
 
@@ -124,9 +126,9 @@ def test_a_fault_late_in_a_long_clip_is_not_averaged_away(judge, tmp_path):
     frames = pan(frames=130, size=(64, 64))
     golden = encode(tmp_path / "golden.mp4", frames)
     frames[100:, :, 32] = defects.add(frames[100:, :, 32], 9)
-    seam = judge(frames, golden)["seam"]
-    assert not seam.passed
-    assert seam.frame >= 100 and seam.region.x in (31, 32)
+    for seam in (judge(frames, golden, tolerance="exact")["seam"], judge(frames, golden)["line"]):
+        assert not seam.passed
+        assert seam.frame >= 100 and seam.region.x in (31, 32)
 
 
 def test_chroma_alone_fails_without_calibration(frames, golden, judge):
@@ -148,7 +150,7 @@ def test_noise_fails_without_a_golden(frames, judge):
 
 def test_noise_does_not_hide_a_frozen_clip(frames, tmp_path):
     grainy = defects.noisy([frames[0]] * 17, 2, np.random.default_rng(0))
-    assert failed(oracle.check(encode(tmp_path / "a.mkv", grainy, "ffv1", "bgr0"))) == {"movement"}
+    assert failed(oracle.check(encode(tmp_path / "a.mkv", grainy, "ffv1", "bgr0"))) == {"movement", "frozen_tail"}
 
 
 def test_scene_cuts_fast_pans_and_fine_texture_pass_without_a_golden(judge):
@@ -165,7 +167,7 @@ def test_a_pause_or_a_black_frame_that_the_golden_has_is_no_fault(frames, judge,
     frames[5:9] = frames[5]
     frames[0] = 0
     golden = encode(tmp_path / "golden.mp4", frames)
-    assert {"luma_std", "temporal_diff"} <= failed(judge(frames))
+    assert failed(judge(frames)) == {"luma_std"}
     assert failed(judge(frames, golden)) == set()
     frames[13] = frames[12]
     stall = judge(frames, golden)["temporal_diff"]

@@ -88,7 +88,7 @@ def test_junit_has_a_case_for_each_check(frames, tmp_path):
     write_junit(result, tmp_path / "a.xml")
     suite = ElementTree.parse(tmp_path / "a.xml").find("testsuite")
     assert {case.get("name") for case in suite.findall("testcase[failure]")} == failed(result)
-    assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("9", "3", "1")
+    assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("10", "4", "1")
     assert MARKUP in suite.get("name")
 
 

@@ -21,6 +21,8 @@ FORMATS = {
     "444.mp4": {"pix_fmt": "yuv444p"},
     "faststart.mp4": {"muxer": {"movflags": "+faststart"}},
     "fragmented.mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "a.mpg": {"codec": "mpeg2video", "qmin": "2", "qmax": "2"},
+    "a.wmv": {"codec": "wmv2", "qmin": "2", "qmax": "2"},
     "full range.mp4": {"prepare": lambda stream: setattr(stream.codec_context, "color_range", 2)},
 }
 GIF = {"codec": "gif", "pix_fmt": "rgb8"}

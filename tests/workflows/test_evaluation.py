@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,9 +11,18 @@ from tests.workflows import tiny
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
 from workflows.datasets.sample import film
-from workflows.evaluation.features import FeatureModel, kernel_distance, subject_consistency, with_motion
-from workflows.evaluation.measures import to_pixels
-from workflows.evaluation.rows import Scores, conclusion
+from workflows.evaluation.features import (
+    SIGLIP,
+    FeatureModel,
+    PromptModel,
+    kernel_distance,
+    subject_consistency,
+    with_motion,
+)
+from workflows.evaluation.rows import row
+from workflows.evaluation.samples import Measurer, recall, to_pixels
+from workflows.evaluation.scores import score
+from workflows.stages import evaluate
 
 pytestmark = pytest.mark.slow
 
@@ -21,48 +31,35 @@ def pan(photograph="coffee", distance=0.04):
     return film(photograph, (0.4, 0.5, 0.8), (0.4 + distance, 0.5, 0.8), Geometry(96, 96, 5, 12))
 
 
-def scores(*videos, clips=None):
-    made = Scores({"p": clips or {}})
-    for video in videos:
-        made.add("p", video)
-    return made
+def figures(videos, teachers, clips=None):
+    clips = {"p": clips or {}}
+    ours, theirs = ({"p": [Measurer(clips)(video, "p") for video in each]} for each in (videos, teachers))
+    return row((ours, score(ours, theirs)), (theirs, score(theirs, theirs)), clips)
 
 
 def test_half_the_speed_shows_in_the_motion_ratio():
-    assert scores(pan(distance=0.02)).row(scores(pan()))["motion_ratio"] == pytest.approx(0.5, abs=0.05)
+    assert figures([pan(distance=0.02)], [pan()])["motion_ratio"] == pytest.approx(0.5, abs=0.05)
 
 
 def test_more_chroma_shows_in_the_saturation_ratio():
     pale = pan() // 4 + 96
     grey = pale.mean(-1, keepdims=True)
     vivid = (grey + 1.8 * (pale - grey)).round().astype(np.uint8)
-    assert scores(vivid).row(scores(pale))["saturation_ratio"] == pytest.approx(1.8, abs=0.02)
+    assert figures([vivid], [pale])["saturation_ratio"] == pytest.approx(1.8, abs=0.02)
 
 
 def test_a_dropped_clip_shows_in_coverage_and_diversity():
     clips = {"coffee": pan(), "cat": pan("chelsea")}
-    both, one = scores(pan(), pan("chelsea"), clips=clips), scores(pan(), pan(), clips=clips)
-    assert [one.row(both)[key] for key in ("fidelity", "coverage", "diversity")] == pytest.approx([1, 0.5, 0], abs=1e-5)
-    assert (both.row(both)["coverage"], both.row(both)["diversity"] > 0.5) == (1, True)
+    both, one = (figures(each, clips.values(), clips) for each in (clips.values(), [pan(), pan()]))
+    assert [one[key] for key in ("fidelity", "coverage", "diversity")] == pytest.approx([1, 0.5, 0], abs=1e-5)
+    assert (both["coverage"], both["diversity"] > 0.5) == (1, True)
 
 
 def test_a_figure_that_does_not_apply_is_null_with_its_reason():
-    row = scores(pan()).row(scores(np.zeros_like(pan())))
-    absent = {name for name, value in row.items() if value is None}
-    assert absent == row["reasons"].keys()
+    found = figures([pan()], [np.zeros_like(pan())])
+    absent = {name for name, value in found.items() if value is None}
+    assert absent == found["reasons"].keys()
     assert {"fidelity", "coverage", "diversity", "motion_ratio", "kernel_distance"} <= absent
-
-
-@pytest.mark.parametrize(
-    ("fidelity", "coverage", "worked"), [(0.85, 1, True), (0.80, 1, False), (0.83, 1, False), (0.9, 0.75, False)]
-)
-def test_the_conclusion(fidelity, coverage, worked):
-    rows = {
-        "teacher": {"fidelity": 0.85, "coverage": 1, "model_calls": 50},
-        "teacher_few_step": {"fidelity": 0.80},
-        "student": {"fidelity": fidelity, "coverage": coverage, "model_calls": 4},
-    }
-    assert conclusion(rows)["worked"] is worked
 
 
 def test_pixels_are_clamped_and_nan_is_an_error():
@@ -82,12 +79,67 @@ def test_the_stage_counts_calls_and_takes_the_best_of_each_baseline(tiny_base, c
         "student": 4,
     }
     teacher, baseline = rows["teacher"], rows["teacher_few_step"]
-    assert teacher["sampler"] == max(teacher["tried"], key=teacher["tried"].get)
-    assert (len(baseline["tried"]), baseline["fidelity"]) == (8, max(baseline["tried"].values()))
+    # This teacher has memorised nothing, so nearness to the clips chooses nothing.
+    assert (teacher["guidance"], teacher["tried"], len(baseline["tried"])) == (2, {}, 8)
+    assert baseline["tried"][baseline["sampler"]] == max(baseline["tried"].values())
+    assert "cannot prove it good" in outcome.out.partition("== ")[0] and "good" not in outcome.summary["proves"]
     assert {"re-noising, shift 5, guidance 1", "re-noising, shift 10, guidance 1"} <= baseline["tried"].keys()
     student, judged = (read_video(copied_run / name) for name in ("evaluation/student.mp4", "generated/video.mp4"))
     assert np.abs(student.astype(int) - judged).mean() < 1
     assert (copied_run / "report.html").read_text().count("<video") == 4
+
+
+def test_a_batch_samples_what_each_seed_does_alone(tiny_base, copied_run, monkeypatch):
+    def motions():
+        keys = ("evaluation.samples_per_clip=4", "evaluation.max_prompts=1", "evaluation.teacher_guidance=[2]")
+        assert tiny.run("evaluate", tiny_base, copied_run, *keys).status == 0
+        files = list((copied_run / "evaluation/samples").iterdir())
+        return len(files), sorted(float(sample["motion"]) for path in files for sample in recall(path))
+
+    together = motions()
+    monkeypatch.setattr(evaluate, "TOKENS_TOGETHER", 1)
+    alone = motions()
+    assert together[0] < alone[0] and together[1] == pytest.approx(alone[1], rel=0.02)
+
+
+def test_a_broken_evaluation_resumes_and_costs_no_more_than_it_said(tiny_base, copied_run, monkeypatch):
+    real, drawn = evaluate.Evaluation._draw, []
+
+    def draw(evaluation, candidate, prompt, seeds):
+        if len(drawn) == 5:
+            drawn.append(None)
+            raise KeyboardInterrupt
+        drawn.extend((candidate.name, candidate.steps, seed) for seed in seeds)
+        return real(evaluation, candidate, prompt, seeds)
+
+    monkeypatch.setattr(evaluate.Evaluation, "_draw", draw)
+    assert tiny.run("evaluate", tiny_base, copied_run).status == 3
+    outcome = tiny.run("evaluate", tiny_base, copied_run)
+    assert (outcome.status, len(set(drawn))) == (0, len(drawn))
+    assert len(drawn) - 1 <= int(re.search(r"(\d+) decoded clips", outcome.out)[1])
+
+
+def test_a_real_model_is_asked_on_our_held_out_prompts(tiny_base, copied_run):
+    keys = ("evaluation.prompts=held_out", "evaluation.max_prompts=16", "evaluation.samples_per_clip=2")
+    outcome = tiny.run("evaluate", tiny_base, copied_run, *keys, "evaluation.teacher_guidance=[1]")
+    result = json.loads((copied_run / "manifests" / "evaluate.json").read_text())["result"]
+    assert ("32 samples of 16 prompt(s)" in outcome.out, "cannot prove" in outcome.out) == (True, False)
+    assert {"edges", "motion", "saturation", "colour_distance"} <= result["distillation"]["measures"].keys()
+
+
+@pytest.mark.parametrize("key", ["feature_model", "prompt_model"])
+def test_a_model_that_will_not_load_is_refused_before_training(tiny_base, tmp_path, key):
+    outcome = tiny.run("e2e", tiny_base, tmp_path / "run", "evaluation.enabled=true", f"evaluation.{key}={tiny_base}")
+    assert (outcome.status, f"evaluation.{key}" in outcome.err, outcome.root.exists()) == (2, True, False)
+
+
+def test_prompt_match_prefers_a_videos_own_prompt():
+    try:
+        model = PromptModel(SIGLIP)
+    except Refusal as error:
+        pytest.skip(str(error))
+    own, other = (model(pan("chelsea"), prompt) for prompt in ("A tabby cat.", "A cup of coffee. " * 40))
+    assert own - other > 3.5
 
 
 def test_prompts_from_a_file_have_no_fidelity(tiny_base, copied_run, tmp_path):

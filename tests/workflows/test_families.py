@@ -9,7 +9,7 @@ from oracle.video import read_video
 from tests.workflows import tiny
 from workflows import models
 from workflows.core.geometry import Geometry
-from workflows.datasets.sample import write_sample
+from workflows.datasets.sample import SAMPLES
 from workflows.training.batches import Batches
 from workflows.training.tracking import read_metrics
 
@@ -22,7 +22,7 @@ def batches(tmp_path, monkeypatch):
     """Registers the family and encodes both geometries. Returns the list that training's batches are added to."""
     monkeypatch.setitem(models.FAMILIES, "sketch", "tests.workflows.sketch")
     monkeypatch.chdir(tmp_path)
-    write_sample(tmp_path / "clips", WIDE)
+    SAMPLES["photos"].write(tmp_path / "clips", WIDE)
     for name, video in {"wide": WIDE, "tall": TALL}.items():
         size = f"video.height={video.height}", f"video.width={video.width}", f"video.num_frames={video.num_frames}"
         places = "data.raw_dir=clips", f"data.preprocessed_dir=rows/{name}"

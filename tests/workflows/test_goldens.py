@@ -54,6 +54,25 @@ def test_the_student_trained_again_passes_and_a_broken_video_fails(attempt, gold
     assert (outcome.status, outcome.summary["verdict"]) == (1, "fail")
 
 
+def test_several_prompts_each_have_a_golden_and_any_can_fail_the_run(attempt, copied_run, tmp_path):
+    prompts, home = tmp_path / "prompts.txt", tmp_path / "gold"
+    prompts.write_text("\n".join(shot.caption for shot in sample.SHOTS[:2]))
+    keys = (f"generation.prompt_file={prompts}", "generation.prompt_count=2")
+    assert attempt(*keys, "oracle.write_reference=true", "oracle.tolerance=rerun").summary["verdict"] == "recorded"
+    assert load_golden(home / "video-2.mp4").provenance["prompt"] == sample.SHOTS[1].caption
+    assert '"tolerance": "rerun"' in (home / "video-2.json").read_text()
+    judged = attempt("oracle.tolerance=auto").summary["prompts"]
+    assert [(each["verdict"], each["tolerance"]) for each in judged] == [("pass", "rerun")] * 2
+
+    shutil.copy(home / "video.mp4", home / "video-2.mp4")
+    (home / "video-2.json").unlink()
+    outcome = attempt()
+    assert (outcome.status, "at fault in video-2.mp4" in outcome.out) == (1, True)
+    (home / "video-2.mp4").unlink()
+    assert "no golden at" in attempt().err
+    assert "needs as many lines" in attempt("generation.prompt_count=3").err
+
+
 def test_recording_again_keeps_the_previous_golden_to_review(attempt, golden, copied_run):
     first = golden.read_bytes()
     assert attempt("oracle.write_reference=true", "generation.seed=1").summary["verdict"] == "recorded"
@@ -108,7 +127,7 @@ def test_the_committed_golden_is_for_the_default_job_from_any_folder(tmp_path, m
     assert (recorded["prompt"], recorded["seed"], recorded["dataset"]) == (
         sample.SHOTS[0].caption,
         0,
-        sample.fingerprint(),
+        sample.SAMPLES["photos"].fingerprint(),
     )
 
 

@@ -9,7 +9,7 @@ from tests.workflows import tiny
 from workflows.core.config.compose import compose
 from workflows.core.folder import RunFolder
 from workflows.core.geometry import Geometry
-from workflows.datasets.sample import write_sample
+from workflows.datasets.sample import SAMPLES
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_root_that_holds_the_recipe_or_a_clip(refused, copied_run, tmp_path):
 
 
 def test_a_root_inside_the_dataset(refused, tmp_path):
-    write_sample(tmp_path / "clips", Geometry(32, 48, 5, 12))
+    SAMPLES["photos"].write(tmp_path / "clips", Geometry(32, 48, 5, 12))
     assert "only ever read" in refused("data.raw_dir=clips", root=tmp_path / "clips" / "run")
 
 
@@ -203,7 +203,7 @@ def test_an_export_after_the_teacher_was_replaced(refused, tiny_base, copied_run
 
 
 def test_a_golden_that_could_not_be_recorded(refused, tmp_path):
-    write_sample(tmp_path / "clips", Geometry(32, 48, 5, 12))
+    SAMPLES["photos"].write(tmp_path / "clips", Geometry(32, 48, 5, 12))
     record = ("oracle.write_reference=true", "data.raw_dir=clips")
     assert "only ever read" in refused(*record, "oracle.reference=clips/golden.mp4")
     assert "not a writable folder" in refused(*record, "oracle.reference=clips/videos2caption.json/golden.mp4")

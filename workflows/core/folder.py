@@ -12,7 +12,7 @@ from workflows.core import records
 from workflows.core.errors import Refusal
 
 MARKER = ".distillgate"
-MARKER_TEXT = "distillgate run folder, format 1. A fresh mini or nightly run clears everything here.\n"
+MARKER_TEXT = "distillgate run folder, format 1. A fresh toy, mini or nightly run clears everything here.\n"
 
 
 def nearest_existing(path: Path) -> Path:

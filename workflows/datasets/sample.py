@@ -1,7 +1,8 @@
-"""The embedded sample: camera moves over photographs that ship inside scikit-image."""
+"""The embedded datasets: camera moves over photographs that ship inside scikit-image, and the toy world's clips."""
 
 import hashlib
 import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from PIL import Image
 
 from oracle.files import write_text
 from oracle.video import write_video
+from workflows.core import dots
 from workflows.core.geometry import Geometry
 
 View = tuple[float, float, float]
@@ -39,11 +41,6 @@ SHOTS = (
 )
 
 
-def fingerprint() -> str:
-    """Names the sample by its definition: the bytes of its files differ between builds of the H.264 encoder."""
-    return hashlib.sha256(json.dumps([asdict(shot) for shot in SHOTS]).encode()).hexdigest()
-
-
 def film(photograph: str, start: View, end: View, geometry: Geometry) -> np.ndarray:
     """Move a camera in a straight line between two views. Returns uint8 [T, H, W, 3]."""
     from skimage import data
@@ -59,15 +56,6 @@ def film(photograph: str, start: View, end: View, geometry: Geometry) -> np.ndar
     return np.stack(frames)
 
 
-def write_sample(folder: Path, geometry: Geometry) -> None:
-    """Write the sample as `videos/` beside `videos2caption.json`."""
-    (folder / "videos").mkdir(parents=True, exist_ok=True)
-    for shot in SHOTS:
-        write_video(folder / "videos" / shot.name, film(shot.photograph, shot.start, shot.end, geometry), geometry.fps)
-    rows = [{"path": shot.name, "cap": [shot.caption]} for shot in SHOTS]
-    write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
-
-
 def stock_footage() -> np.ndarray:
     """Short, random camera moves for fitting the mini VAE, whatever the run's dataset. uint8 [B, T, H, W, 3]."""
     random = np.random.default_rng(0)
@@ -79,3 +67,49 @@ def stock_footage() -> np.ndarray:
             end = start + random.uniform(-1, 1, 3) * [0.04, 0.04, 0.02]
             clips.append(film(photograph, tuple(start), tuple(end), Geometry(96, 96, 9, 12))[..., channels])
     return np.stack(clips)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    captions: dict[str, str]
+    """By file name. The first is the golden's."""
+    definition: object
+    clips: Callable[[Geometry], Iterator[np.ndarray]]
+    footage: Callable[[], np.ndarray]
+    """What a small VAE is fitted to."""
+    words: Sequence[str] = ()
+
+    def fingerprint(self) -> str:
+        """Of its definition: the bytes of its files differ between builds of the H.264 encoder."""
+        return hashlib.sha256(json.dumps(self.definition).encode()).hexdigest()
+
+    def write(self, folder: Path, geometry: Geometry) -> None:
+        """As `videos/` beside `videos2caption.json`."""
+        (folder / "videos").mkdir(parents=True, exist_ok=True)
+        for name, clip in zip(self.captions, self.clips(geometry), strict=True):
+            write_video(folder / "videos" / name, clip, geometry.fps)
+        rows = [{"path": name, "cap": [caption]} for name, caption in self.captions.items()]
+        write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
+
+
+def _drawn(scenes: Sequence[dots.Scene], seed: int) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(seed)
+    return (scene.draw(random) for scene in scenes)
+
+
+_SCENES = [*dots.PLAIN, *(scene for scene in dots.MIXED for _ in range(14))]
+SAMPLES = {
+    "photos": Embedded(
+        {shot.name: shot.caption for shot in SHOTS},
+        [asdict(shot) for shot in SHOTS],
+        lambda geometry: (film(shot.photograph, shot.start, shot.end, geometry) for shot in SHOTS),
+        stock_footage,
+    ),
+    "dots": Embedded(
+        {f"{number:03}.mp4": scene.caption for number, scene in enumerate(_SCENES)},
+        [dots.COLOURS, dots.DIRECTIONS, dots.GROUND, dots.RADIUS, dots.SOFTNESS, [scene.caption for scene in _SCENES]],
+        lambda _: _drawn(_SCENES, seed=1),
+        lambda: np.stack([*_drawn(dots.MIXED, seed=0)]),
+        dots.WORDS,
+    ),
+}

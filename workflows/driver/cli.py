@@ -22,7 +22,7 @@ HELP = """example:
   %(prog)s +recipe=kandinsky5 scale=mini root=runs/first
 
 main keys (docs/configuration.md has them all):
-  scale=auto|mini|nightly|full   the size of the model, the video and the training
+  scale=toy|mini|nightly|full    the size of the model, the video and the training
   root=FOLDER                    where the run is kept
   resume=true                    continue the run in the root
   data.raw_dir=FOLDER            your clips and captions

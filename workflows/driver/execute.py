@@ -53,7 +53,7 @@ def execute(plan: Plan, world: World) -> int:
     tracker = Tracker(plan.run.root, asdict(config), mode, config.wandb.project, world.is_main)
     logs.quieten_libraries()
     job = Job(plan, world, tracker)
-    process.tune(world.device, config.model.dtype, plan.threads)
+    process.tune(world.device, config.model.dtype, plan.threads, config.deterministic)
     with process.stop_at_once(), tracker:
         if mode != "disabled":
             log.info(tracker.description)
@@ -62,7 +62,7 @@ def execute(plan: Plan, world: World) -> int:
                 with explained(name, config):
                     _run_stage(job, name)
             if world.is_main and "evaluate" in plan.stages:
-                say(report.evaluation_text(plan.run.result("evaluate") or {}))
+                say(report.evaluation_text(plan.run.result("evaluate") or {}, with_findings=not plan.judged))
             if not (world.is_main and plan.judged):
                 return 0
             with explained("oracle", config):
@@ -70,7 +70,9 @@ def execute(plan: Plan, world: World) -> int:
         except RunError as error:
             tracker.summary({"verdict": verdict.of_error(error), "message": str(error)} if plan.judged else {})
             raise
-        tracker.summary({key: summary[key] for key in ("verdict", "stage2", "evaluation", "distillation", "seconds")})
+        tracker.summary(
+            {key: summary[key] for key in ("verdict", "proves", "stage2", "evaluation", "distillation", "seconds")}
+        )
         return verdict.EXIT_STATUS[summary["verdict"]]
 
 

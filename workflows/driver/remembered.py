@@ -14,8 +14,15 @@ FILE = "settings.json"
 # These say what one command is to do, not what the run is.
 FORGOTTEN = ("root", "resume", "oracle.write_reference", "export.checkpoint")
 DATA = ("data.raw_dir", "data.preprocessed_dir")
-PROMPT = ("generation.prompt", "generation.prompt_file")
-PATHS = (*DATA, PROMPT[1], "evaluation.prompt_file", "evaluation.feature_model", "debug.config", "oracle.reference")
+PROMPT = ("generation.prompt", "generation.prompt_file", "generation.prompt_count")
+PATHS: tuple[str, ...] = (
+    *DATA,
+    PROMPT[1],
+    "evaluation.prompt_file",
+    "evaluation.feature_model",
+    "evaluation.prompt_model",
+)
+PATHS += ("debug.config", "oracle.reference")
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Memory:
         """The keys to take from the root. `restarted` is the training stage, if any, that is to start afresh."""
         stored = ADDED_KEYS | self.settings
         given = composed.given | {key for key, value in composed.own.items() if (key, value) not in self.own.items()}
-        given |= set(PROMPT) if given & set(PROMPT) else set()
+        given |= set(PROMPT) if given & set(PROMPT[:2]) else set()
         followers = {key for key, led in composed.follows.items() if led in given and stored[key] == stored[led]}
         taken = {key: value for key, value in stored.items() if key in KEYS and key not in followers}
         # A stage keeps the batch that it began with, whatever the ranks are now.

@@ -17,7 +17,7 @@ from workflows.stages.chain import STAGES, TRAINING, stages_of
 
 log = logging.getLogger(__name__)
 
-SCALES = ("mini", "nightly", "full")
+SCALES = ("toy", "mini", "nightly", "full")
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,12 @@ class Sampler(Protocol):
         steps: int,
         guidance: float,
         on_step: Callable[[int], None] = ...,
+        seeds: Sequence[int] = ...,
     ) -> Tensor:
-        """Latents, drawn from torch's global generator. `on_step(i)` is called before step i."""
+        """One sample, drawn from torch's global generator; or a batch, each as if that had been given its seed.
+
+        `on_step(i)` is called before step i.
+        """
 
 
 class Outline(Protocol):
@@ -87,8 +91,11 @@ def with_weights(outline: Outline) -> list[str]:
 class Family(Outline, Protocol):
     lora_targets: tuple[str, ...]
 
-    def build_mini(self, folder: Path, size: MiniSize, footage: Tensor) -> None:
-        """Write a small, untrained pipeline. Its VAE is fitted to `footage`, [B, 3, T, H, W] in -1..1."""
+    def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
+        """Write a small, untrained pipeline. Its VAE is fitted to `footage`, [B, 3, T, H, W] in -1..1.
+
+        Where captions have only a few `words`, its text encoder keeps each apart, so that new captions can be learnt.
+        """
 
     def new_transformer(self, architecture: Architecture) -> nn.Module: ...
 

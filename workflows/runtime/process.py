@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import signal
 import threading
@@ -23,8 +24,12 @@ def _set_imports_aside() -> None:
     gc.freeze()
 
 
-def tune(device: torch.device, dtype: str, threads: int) -> None:
+def tune(device: torch.device, dtype: str, threads: int, deterministic: bool = False) -> None:
     _set_imports_aside()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first call.
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
     if device.type == "cuda":

@@ -7,8 +7,8 @@ import torch
 
 from workflows import models
 from workflows.core import records
-from workflows.core.config.schema import ModelConfig
-from workflows.datasets.sample import stock_footage
+from workflows.core.config.schema import Config
+from workflows.datasets.sample import SAMPLES
 from workflows.models import source
 from workflows.stages.job import Job
 from workflows.stages.pipelines import copy_components
@@ -18,12 +18,13 @@ def run(job: Job) -> dict[str, Any]:
     model = job.config.model
     with records.atomic_folder(job.run / "base") as partial:
         if model.init_from is None:
-            build_mini(model, partial)
+            build_mini(job.config, partial)
         else:
             copy_components(source.fetch(model.init_from, job.family), partial, job.family.components)
     return {}
 
 
-def build_mini(model: ModelConfig, folder: Path) -> None:
-    footage = torch.from_numpy(stock_footage()).permute(0, 4, 1, 2, 3) / 127.5 - 1
-    models.family(model.family).build_mini(folder, model.mini, footage)
+def build_mini(config: Config, folder: Path) -> None:
+    sample = SAMPLES[config.data.sample]
+    footage = torch.from_numpy(sample.footage()).permute(0, 4, 1, 2, 3) / 127.5 - 1
+    models.family(config.model.family).build_mini(folder, config.model.mini, footage, sample.words)

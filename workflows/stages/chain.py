@@ -19,7 +19,7 @@ class Stage:
     """Running it again is expected to change nothing, so what follows it stands unless its digest changes."""
 
 
-MODEL = ("model.family", "model.init_from", "model.mini")
+MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
 _PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
 _TRAINING = (*MODEL, *_PRECISION, "seed", "video", "model.lora_rank", "attention.teacher", "debug")
 _DISTILLING = (*_TRAINING, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic")

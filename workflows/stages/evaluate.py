@@ -1,163 +1,187 @@
-"""`teacher/` and `student/` to the table that says whether distillation worked, and `evaluation/*.mp4`."""
+"""`teacher/` and `student/` to the table that says whether the student is good, and `evaluation/*.mp4`."""
 
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oracle.video import write_video
+from workflows.core import records
+from workflows.core.config.compose import settings_of
 from workflows.core.logs import progress
-from workflows.evaluation.features import FeatureModel
-from workflows.evaluation.measures import to_pixels
-from workflows.evaluation.rows import Scores, conclusion
+from workflows.datasets.shards import content_key
+from workflows.evaluation import good, pictures, samples
+from workflows.evaluation.rows import row
+from workflows.evaluation.samples import Sample, Samples, to_pixels
+from workflows.evaluation.scores import Scores, merit, score
+from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
 from workflows.models.protocol import Sampler
 from workflows.models.schedulers import few_step_scheduler
+from workflows.stages import lineage
 from workflows.stages.job import Job
 from workflows.stages.references import training_clips
 
-DECODE_TOGETHER_PIXELS = 2**21
-# The warped schedule of Kandinsky's own sampler.
-WARPED_SHIFT = 5.0
+# One clip of the real size is already past both.
+TOKENS_TOGETHER, PIXELS_TOGETHER = 4096, 2**21
+_MEASURED_BY = (
+    *("device", "video", "model", "attention", "generation.negative_prompt"),
+    *("evaluation.feature_model", "evaluation.prompt_model", "evaluation.checker"),
+)
 
 
-class Request(NamedTuple):
-    prompt: str
-    seed: int
-
-
-@dataclass
+@dataclass(frozen=True)
 class Candidate:
-    """One way to sample one model, and what it has sampled so far."""
+    """One way to sample one model."""
 
     name: str
-    scheduler: Any
+    model: str
     steps: int
     guidance: float
-    latents: dict[Request, Tensor] = field(default_factory=dict)
-    seconds: list[float] = field(default_factory=list)
-    model_calls: int = 0
-    scores: Scores | None = None
+    scheduler: Any = None
+    """None for the pipeline's own."""
 
 
 def run(job: Job) -> dict[str, Any]:
-    evaluation = Evaluation(job)
-    steps = job.run.student_steps
+    evaluation, folder, steps = Evaluation(job), job.run / "evaluation", job.run.student_steps
     with job.family.video_decoder(job.run / "student", job.loading) as evaluation.decode:
-        with job.family.sampler(job.run / "teacher", job.loading, job.attend("teacher")) as sampler:
-            teacher = evaluation.teacher(sampler)
-            baselines = evaluation.few_step_teachers(sampler, steps, teacher.guidance)
-        with job.family.sampler(job.run / "student", job.loading, job.attend("sampling")) as sampler:
-            student = evaluation.sample(sampler, Candidate("the export's scheduler", sampler.scheduler, steps, 1.0))
-        baseline, tried = evaluation.best(baselines, teacher)
-        chosen = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
-        scores = {name: evaluation.score(candidate) for name, candidate in chosen.items()}
+        with evaluation.using("teacher"):
+            teacher, guidances = evaluation.choose_teacher()
+            baseline, baselines = evaluation.choose_baseline(teacher, steps)
+        with evaluation.using("student"):
+            student = Candidate("the export's scheduler", "student", steps, 1.0)
+            chosen = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
+            drawn = {name: evaluation.sample(candidate) for name, candidate in chosen.items()}
+        strips = {name: evaluation.show(each, folder / f"{name}.mp4") for name, each in drawn.items()}
 
-    rows = {}
+    rows, scores = {}, {name: score(each, drawn["teacher"]) for name, each in drawn.items()}
     for name, candidate in chosen.items():
-        write_video(job.run / "evaluation" / f"{name}.mp4", scores[name].kept[0], job.config.video.fps)
+        every = [sample for seeds in drawn[name].values() for sample in seeds]
         rows[name] = {
             "sampler": candidate.name,
             "guidance": candidate.guidance,
-            "model_calls": candidate.model_calls,
-            "seconds": fmean(candidate.seconds),
-            **scores[name].row(scores["teacher"]),
+            "model_calls": int(every[0]["model_calls"]),
+            "seconds": float(np.mean([sample["seconds"] for sample in every])),
+            **row((drawn[name], scores[name]), (drawn["teacher"], scores["teacher"]), evaluation.measure.clips),
         }
-    rows["teacher"]["tried"], rows["teacher_few_step"]["tried"] = evaluation.guidances_tried, tried
-    return {"rows": rows, "distillation": conclusion(rows)}
+    rows["teacher"]["tried"], rows["teacher_few_step"]["tried"] = guidances, baselines
+    pictures.write(folder, strips, rows, list(evaluation.seeds)[: pictures.SHOWN], job.config.video.fps)
+    evaluation.drop_unused()
+    unproved = good.why_unproved(job.plan.unseen_prompts, job.config.evaluation.samples_per_clip)
+    found = good.conclusion(scores["teacher"], scores["teacher_few_step"], scores["student"], unproved)
+    return {"rows": rows, "distillation": found}
 
 
 class Evaluation:
+    """Samples in batches, and stores what it measured of each, so that no batch is sampled twice."""
+
     decode: Callable[[Tensor], Tensor]
 
     def __init__(self, job: Job) -> None:
-        self.job, self.config = job, job.config.evaluation
-        prompts = job.plan.evaluation_prompts or [job.plan.prompt, *job.store.captions]
-        prompts = list(dict.fromkeys(prompts))[: self.config.max_prompts]
+        self.job, self.config, self.folder = job, job.config.evaluation, job.run / "evaluation" / "samples"
+        prompts, first = job.plan.evaluation_prompts or [], job.config.generation.seed
         self.texts = job.texts([*prompts, job.config.generation.negative_prompt])
-        self.clips, self.images = training_clips(job, prompts), {prompt: job.image_for(prompt) for prompt in prompts}
-        self.requests = [
-            Request(prompt, job.config.generation.seed + index)
-            for prompt in prompts
-            for index in range(self.config.samples_per_clip * max(len(self.clips[prompt]), 1))
-        ]
-        self.feature_model = FeatureModel(self.config.feature_model) if self.config.feature_model else None
-        if self.feature_model:
-            self.feature_model.model.to(job.world.device)
-        self.guidances_tried: dict[str, float] = {}
+        self.measure = job.measurer(job.world.device, training_clips(job, prompts))
+        # No two prompts share a seed: their samples would err alike, and the intervals would be too narrow.
+        self.seeds: dict[str, range] = {}
+        for prompt in prompts:
+            count = self.config.samples_per_clip * max(len(self.measure.clips[prompt]), 1)
+            self.seeds[prompt], first = range(first, first + count), first + count
+        self.used: set[Path] = set()
 
-    def teacher(self, sampler: Sampler) -> Candidate:
-        """At the guidance with the best fidelity on each prompt's first seed; with no clips, at the first listed."""
+    @contextmanager
+    def using(self, model: str) -> Iterator[None]:
+        job, attend = self.job, self.job.attend("teacher" if model == "teacher" else "sampling")
+        with job.family.sampler(job.run / model, job.loading, attend) as sampler:
+            self.sampler: Sampler = sampler
+            self.own_scheduler = sampler.scheduler
+            yield
+
+    def choose_teacher(self) -> tuple[Candidate, dict[str, float]]:
+        """At the first guidance listed, unless there is a right answer by which another does better."""
         candidates = [
-            Candidate(f"Euler, guidance {guidance:g}", sampler.scheduler, self.config.teacher_steps, guidance)
+            Candidate(f"Euler, guidance {guidance:g}", "teacher", self.config.teacher_steps, guidance)
             for guidance in dict.fromkeys(self.config.teacher_guidance)
         ]
-        best = candidates[0]
-        if len(candidates) > 1 and any(self.clips.values()):
-            trial = [request for request in self.requests if request.seed == self.job.config.generation.seed]
-            best, self.guidances_tried = self.best([self.sample(sampler, each, trial) for each in candidates], best)
-        return self.sample(sampler, best)
+        first = self.sample(candidates[0], trial=True)
+        scores = score(first, first)
+        if len(candidates) == 1 or not (self.config.checker or scores.memorises):
+            return candidates[0], {}
+        merits = {each.name: self._merit(each, first, scores, trial=True) for each in candidates}
+        return max(candidates, key=lambda each: merits[each.name]), merits
 
-    def few_step_teachers(self, sampler: Sampler, calls: int, guidance: float) -> list[Candidate]:
-        """Guidance takes two calls a step, so within the student's calls a guided teacher gets half the steps."""
-        config = self.job.config
-        budgets = [(calls, 1.0), *([(calls // 2, guidance)] if guidance > 1 and calls > 1 else [])]
-        # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
-        shifts = sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0})
-        kinds = {"Euler": (config.stage1.shift, False), "re-noising": (1.0, True)}
-        kinds |= {f"re-noising, shift {shift:g}": (shift, True) for shift in shifts}
-        return [
-            self.sample(
-                sampler, Candidate(f"{name}, guidance {weight:g}", few_step_scheduler(steps, *kind), steps, weight)
-            )
-            for name, kind in kinds.items()
-            for steps, weight in budgets
+    def choose_baseline(self, teacher: Candidate, calls: int) -> tuple[Candidate, dict[str, float]]:
+        """The best way to sample the teacher in the student's calls. All ways try the first seeds, and the best all."""
+        theirs = self.sample(teacher)
+        scores = score(theirs, theirs)
+        candidates = [
+            Candidate(name, "teacher", steps, guidance, few_step_scheduler(steps, shift, renoise))
+            for name, steps, guidance, shift, renoise in few_step_samplers(self.job.config, calls, teacher.guidance)
         ]
+        merits = {each.name: self._merit(each, theirs, scores, trial=True) for each in candidates}
+        finalists = sorted(candidates, key=lambda each: -merits[each.name])[:FINALISTS]
+        merits |= {each.name: self._merit(each, theirs, scores) for each in finalists}
+        return max(finalists, key=lambda each: merits[each.name]), merits
 
-    def best(self, candidates: list[Candidate], teacher: Candidate) -> tuple[Candidate, dict[str, float]]:
-        """By fidelity; without training clips, by nearness to the teacher's latents from the same seeds."""
+    def _merit(self, candidate: Candidate, teacher: Samples, scores: Scores, trial: bool = False) -> float:
+        return merit(score(self.sample(candidate, trial), teacher), scores)
 
-        def merit(candidate: Candidate) -> float:
-            if any(self.clips.values()):
-                return fmean(self.score(candidate).fidelities)
-            return -fmean(float((x - teacher.latents[key]).square().mean()) for key, x in candidate.latents.items())
+    def sample(self, candidate: Candidate, trial: bool = False) -> Samples:
+        job, together = self.job, max(TOKENS_TOGETHER // math.prod(self.job.plan.shapes.token_grid), 1)
+        batches = []
+        for prompt, seeds in self.seeds.items():
+            tried = trial_seeds(len(seeds))
+            for part in [seeds[:tried]] if trial else [seeds[:tried], seeds[tried:]]:
+                batches += [(prompt, part[start : start + together]) for start in range(0, len(part), together)]
+        way = lineage.digest(job.plan, candidate.model), candidate.name, candidate.steps
+        key = content_key(samples.VERSION, *way, settings_of(job.config, *_MEASURED_BY), job.plan.dataset)
+        paths = [self.folder / f"{content_key(key, prompt, list(seeds))}.safetensors" for prompt, seeds in batches]
+        self.used.update(paths)
+        stored = [samples.recall(path) for path in paths]
+        found: dict[str, list[Sample]] = {prompt: [] for prompt in self.seeds}
+        label, done = f"Sampling {candidate.steps} steps, {candidate.name}", sum(map(bool, stored))
+        with progress(label, len(batches), done) as bar:
+            for (prompt, seeds), path, batch in zip(batches, paths, stored, strict=True):
+                if not batch:
+                    samples.store(path, batch := self._draw(candidate, prompt, seeds))
+                    bar.update()
+                found[prompt] += batch
+        return found
 
-        merits = {candidate.name: merit(candidate) for candidate in candidates}
-        return max(candidates, key=lambda candidate: merits[candidate.name]), merits
+    def _draw(self, candidate: Candidate, prompt: str, seeds: range) -> list[Sample]:
+        job, sampler, video, calls = self.job, self.sampler, self.job.config.video, []
+        sampler.scheduler, image = candidate.scheduler or self.own_scheduler, job.image_for(prompt)
+        conditions = ({**image, **self.texts[text]} for text in (prompt, job.config.generation.negative_prompt))
+        with sampler.transformer.register_forward_hook(lambda *_: calls.append(1)):
+            started = time.perf_counter()
+            latents = sampler(
+                next(conditions), next(conditions), video, candidate.steps, candidate.guidance, seeds=seeds
+            )
+            latents = latents.float().cpu()  # Waits for the device, so the time is whole.
+        cost = {"seconds": np.array((time.perf_counter() - started) / len(seeds)), "model_calls": np.array(len(calls))}
+        groups = latents.split(max(PIXELS_TOGETHER // (video.num_frames * video.height * video.width), 1))
+        videos = (to_pixels(frames, f"A sample ({candidate.name})") for x in groups for frames in self.decode(x))
+        batch = [self.measure(each, prompt) | cost for each in videos]
+        if seeds[0] == self.seeds[prompt][0]:
+            batch[0]["latent"] = latents[0].contiguous().numpy()
+        return batch
 
-    def sample(self, sampler: Sampler, candidate: Candidate, requests: list[Request] | None = None) -> Candidate:
-        missing = [request for request in requests or self.requests if request not in candidate.latents]
-        negative, calls = self.texts[self.job.config.generation.negative_prompt], []
-        sampler.scheduler = candidate.scheduler
-        with (
-            sampler.transformer.register_forward_hook(lambda *_: calls.append(1)),
-            progress(f"Sampling {candidate.steps} steps, {candidate.name}", len(missing)) as bar,
-        ):
-            for request in missing:
-                calls.clear()
-                image, started = self.images[request.prompt], time.perf_counter()
-                conditions = {**image, **self.texts[request.prompt]}, {**image, **negative}
-                with self.job.seeded_sampling(request.seed):
-                    latents = sampler(*conditions, self.job.config.video, candidate.steps, candidate.guidance)
-                candidate.latents[request] = latents.float().cpu()  # Waits for the device, so the time is whole.
-                candidate.seconds.append(time.perf_counter() - started)
-                candidate.model_calls = len(calls)
-                bar.update()
-        return candidate
+    def show(self, drawn: Samples, path: Path) -> list[pictures.Tile]:
+        """The first seed of the first few prompts. The very first is also written to `path`, at its full size."""
+        tiles: list[pictures.Tile] = []
+        for first, *_ in list(drawn.values())[: pictures.SHOWN]:
+            video = to_pixels(self.decode(torch.from_numpy(first["latent"])[None])[0], "A sample")
+            if not tiles:
+                write_video(path, video, self.job.config.video.fps)
+            tiles.append(pictures.tile(video, bool(first["accuracy"]) if "accuracy" in first else None))
+        return tiles
 
-    def score(self, candidate: Candidate) -> Scores:
-        if candidate.scores and len(candidate.scores.motions) == len(candidate.latents):
-            return candidate.scores
-        scores = candidate.scores = Scores(self.clips, self.feature_model)
-        requests, video = [request for request in self.requests if request in candidate.latents], self.job.config.video
-        together = max(DECODE_TOGETHER_PIXELS // (video.num_frames * video.height * video.width), 1)
-        for start in range(0, len(requests), together):
-            group = requests[start : start + together]
-            for request, frames in zip(
-                group, self.decode(torch.cat([candidate.latents[r] for r in group])), strict=True
-            ):
-                scores.add(request.prompt, to_pixels(frames, f"A sample ({candidate.name})"))
-        return scores
+    def drop_unused(self) -> None:
+        for path in set(self.folder.glob("*.safetensors")) - self.used:
+            records.remove(path)

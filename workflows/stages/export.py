@@ -8,6 +8,7 @@ import torch
 
 from workflows.core import records
 from workflows.core.errors import JudgedBad, Refusal
+from workflows.evaluation.watch import BEST
 from workflows.methods.flow import schedule
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
 from workflows.stages.job import Job
@@ -39,7 +40,10 @@ def run(job: Job) -> dict[str, Any]:
 
 def _checkpoint(job: Job) -> checkpoints.Checkpoint:
     named = job.config.export.checkpoint
-    found = checkpoints.read(Path(named)) if named else checkpoints.latest(job.run / "stage2")
+    if named in (None, BEST):
+        found = checkpoints.latest(job.run / "stage2" / (named or ""))
+    else:
+        found = checkpoints.read(Path(named))
     if found is None:
         raise Refusal(
             f"{named or job.run / 'stage2'} holds no whole checkpoint. Run workflows.distill with resume=true."

@@ -1,35 +1,48 @@
 """`student/` to `generated/video.mp4`. Every part is loaded from the export, so the export is what gets judged."""
 
+import logging
 from typing import Any
 
 from torch import Tensor
 
 from oracle.video import write_video
 from workflows.debug.trace import tracing
-from workflows.evaluation.measures import to_pixels
+from workflows.evaluation import checker
+from workflows.evaluation.samples import to_pixels
 from workflows.models.protocol import Condition
 from workflows.stages.job import Job
 from workflows.stages.model_card import student_call
 
+log = logging.getLogger(__name__)
+
 
 def run(job: Job) -> dict[str, Any]:
     student, seed, steps = job.run / "student", job.config.generation.seed, job.run.student_steps
+    plans = job.plan.per_prompt()
     with job.family.text_encoder(student, job.loading) as encode:
-        condition = {**job.image_for(job.plan.prompt), **encode(job.plan.prompt)}
-    latents = _sample(job, condition, steps)
+        conditions = [{**job.image_for(plan.prompt), **encode(plan.prompt)} for plan in plans]
+    samples = _sample(job, conditions, steps)
     with job.family.video_decoder(student, job.loading) as decode:
-        video = to_pixels(decode(latents)[0], "The student's video")
-    write_video(job.run.video, video, job.config.video.fps)
+        for plan, latents in zip(plans, samples, strict=True):
+            video = to_pixels(decode(latents)[0], "The student's video")
+            write_video(plan.video, video, job.config.video.fps)
+            log.info("Wrote %s.", plan.video)
+            if job.config.evaluation.checker:
+                fault = checker.check(video, plan.prompt).fault
+                log.info("The checker finds %s.", f"that {fault}" if fault else "it right")
     job.tracker.video("generate", 0, "video", job.run.video)
     return student_call(job, steps) | {"seed": seed}
 
 
-def _sample(job: Job, condition: Condition, steps: int) -> Tensor:
+def _sample(job: Job, conditions: list[Condition], steps: int) -> list[Tensor]:
     # With plain attention the judged video is, bit for bit, what a user of the stock pipeline gets.
     attend = None if job.plan.attention["sampling"]["name"] == "TORCH_SDPA" else job.attend("sampling")
+    samples = []
     with (
         job.family.sampler(job.run / "student", job.loading, attend) as sampler,
         tracing(sampler.transformer) as tracer,
-        job.seeded_sampling(job.config.generation.seed),
     ):
-        return sampler(condition, condition, job.config.video, steps, 1.0, tracer.begin_step)
+        for condition in conditions:
+            with job.seeded_sampling(job.config.generation.seed):
+                samples.append(sampler(condition, condition, job.config.video, steps, 1.0, tracer.begin_step))
+    return samples

@@ -1,6 +1,6 @@
 """What a stage is given."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +17,8 @@ from workflows.datasets.preprocess import Encoders
 from workflows.datasets.schema import LATENT
 from workflows.datasets.shards import Columns, content_key
 from workflows.datasets.store import Store
+from workflows.evaluation import features
+from workflows.evaluation.samples import Measurer, Video
 from workflows.models.protocol import Condition
 from workflows.runtime import attention
 from workflows.runtime.attention.external import Attend
@@ -83,6 +85,9 @@ class Job:
                     with atomic_path(files[text]) as partial:
                         partial.write_bytes(save(dict(encode(text)), {"version": "1"}))
         return {text: load_file(path) for text, path in files.items()}
+
+    def measurer(self, device: torch.device, clips: Mapping[str, Mapping[str, Video]]) -> Measurer:
+        return Measurer(clips, *features.load(self.config.evaluation, device), self.config.evaluation.checker)
 
     def rows_at_geometry(self) -> list[int]:
         frames, rows, columns, channels = self.plan.shapes.latent

@@ -32,6 +32,7 @@ def inputs(plan: Plan, name: str) -> Manifest:
     settings = resume.chosen(plan.config, stage.keys)
     if "generation" in stage.keys:
         settings["generation.prompt"] = plan.prompt
+        settings["more prompts"] = plan.more_prompts
     if "evaluation" in stage.keys:
         settings["prompts"] = plan.evaluation_prompts
     if "data" in (*stage.reads, stage.writes):
@@ -93,6 +94,6 @@ def _is_vouched_for(plan: Plan, name: str, manifest: Manifest) -> bool:
     if name == "distill":
         return checkpoints.read(folder / f"checkpoint-{manifest['inputs']['stage2.steps']}") is not None
     if folder.name not in PIPELINES:
-        return name != "generate"
+        return name not in ("generate", "evaluate")
     hashed = records.digest(folder / "transformer", *[folder / "scheduler"] * (name == "export"))
     return not source.damage(folder, plan.outline) and manifest["result"].get("weights", hashed) == hashed

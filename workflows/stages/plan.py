@@ -1,6 +1,6 @@
 """Everything that was decided before the work began. Ranks get it as JSON, and decide nothing again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from workflows import models
@@ -26,7 +26,13 @@ class Plan:
     """A fingerprint of the clips and captions."""
     first_caption: str = ""
     prompt: str = ""
+    more_prompts: list[str] = field(default_factory=list)
+    """Judged beside the first."""
+    number: int = 1
+    """Which of the judged prompts `prompt` is."""
     evaluation_prompts: list[str] | None = None
+    unseen_prompts: int = 0
+    """How many of those are no training caption."""
     golden: str | None = None
     attention: dict[str, dict[str, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -34,6 +40,21 @@ class Plan:
     @property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.config.root))
+
+    @property
+    def video(self) -> Path:
+        return self.numbered(self.run.video)
+
+    def numbered(self, first: str | Path) -> Path:
+        """From the first prompt's video.mp4 to this one's, such as video-2.mp4."""
+        path = Path(first)
+        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
+
+    def per_prompt(self) -> list["Plan"]:
+        plans = [
+            replace(self, prompt=prompt, number=n) for n, prompt in enumerate([self.prompt, *self.more_prompts], 1)
+        ]
+        return [replace(plan, golden=self.golden and str(plan.numbered(self.golden))) for plan in plans]
 
     @property
     def outline(self) -> Outline:

@@ -8,7 +8,7 @@ from oracle.video import read_video
 from workflows.core import records
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
-from workflows.datasets.sample import write_sample
+from workflows.datasets.sample import SAMPLES
 from workflows.stages.job import Job
 
 
@@ -35,4 +35,4 @@ def _write_sample(job: Job, folder: Path) -> None:
     video, clip = job.config.video, next(folder.rglob("*.mp4"), None)
     if not clip or read_video(clip).shape[:3] != (video.num_frames, video.height, video.width):
         with records.atomic_folder(folder) as partial:
-            write_sample(partial, video)
+            SAMPLES[job.config.data.sample].write(partial, video)

@@ -6,13 +6,11 @@ from pathlib import Path
 
 from workflows.datasets.clips import load_clip
 from workflows.datasets.manifests import read_dataset
-from workflows.evaluation.measures import Video, to_pixels
+from workflows.evaluation.samples import Video, to_pixels
+from workflows.evaluation.workload import CLIPS_PER_CAPTION
 from workflows.stages.job import Job
 
 log = logging.getLogger(__name__)
-
-# A clip of the real size takes 143 MB, and one caption may cover a whole dataset.
-CLIPS_PER_CAPTION = 8
 
 
 def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Video]]:

@@ -1,26 +1,19 @@
 """The two training stages: `base/` to `stage1/` and `teacher/`, and `teacher/` to `stage2/`."""
 
 import logging
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from oracle.video import write_video
 from workflows.core import records
 from workflows.debug import precision
-from workflows.evaluation import measures
-from workflows.methods.draws import Draws
-from workflows.methods.flow import schedule
-from workflows.methods.protocol import Batch
-from workflows.methods.sampling import euler_path, few_step
 from workflows.models.loading import release_memory
 from workflows.runtime import sharding
 from workflows.stages import resume
 from workflows.stages.job import Job
 from workflows.stages.pipelines import trained_transformer, write_pipeline
-from workflows.stages.references import training_clips
+from workflows.stages.validation import Validation
 from workflows.training import checkpoints
 from workflows.training.batches import Batches, on_device
 from workflows.training.loop import Loop
@@ -74,45 +67,10 @@ class Training:
         normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
         batches = Batches(job.store, normalise, self.texts[negative], stage, config.seed, name, job.world)
         method, trainees = self.cast.build(name, partial(batches.rivals, count) if count else None)
-        watching = job.tracker, job.world, self._validate, self.probe
+        validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts)
+        watching = job.tracker, job.world, validate, self.probe
         return Loop(self.folder, stage.steps, method, trainees, batches, config.checkpoint, *watching).run()
 
     def _attach_probe(self, transformer: nn.Module) -> None:
         if plan := precision.load(self.job.config.debug.config, self.job.config.debug.recipe):
             self.probe = plan.attach(transformer, self.job.run / "debug" / f"{self.folder.name}.jsonl", self.job.world)
-
-    @torch.no_grad()
-    def _validate(self, step: int) -> dict[str, float]:
-        """On every rank: a sharded model is called by all of them or by none."""
-        job, config, roles, device = self.job, self.job.config, self.cast.roles, self.job.world.device
-        if not config.validation.every or (step % config.validation.every and step != self.stage.steps):
-            return {}
-        image, draws = (
-            on_device(job.image_for(job.plan.prompt), device),
-            Draws(config.generation.seed, "validation", 0, (0,)),
-        )
-        prompt, negative = (image | self.texts[text] for text in (job.plan.prompt, config.generation.negative_prompt))
-        batch = Batch(["validation"], config.video, (1, *job.plan.shapes.latent), device, [prompt], [negative], draws)
-        if "student" in roles:
-            sigmas = schedule(config.method.student_steps, config.method.schedule_shift)
-            latents = few_step(roles["student"].denoiser, batch, sigmas)
-        else:
-            sigmas = schedule(config.evaluation.teacher_steps, config.stage1.shift)
-            _, latents = euler_path(roles["teacher"].denoiser, batch, sigmas, config.evaluation.teacher_guidance[0])
-        return job.world.on_main(lambda: self._score(latents, step))
-
-    def _score(self, latents: torch.Tensor, step: int) -> dict[str, float]:
-        job = self.job
-        with job.family.video_decoder(self.start, job.loading) as decode:
-            video = measures.to_pixels(decode(latents)[0], f"The validation sample at step {step}")
-        path = self.folder / "validation" / f"step-{step}.mp4"
-        write_video(path, video, job.config.video.fps)
-        job.tracker.video(self.folder.name, step, "validation/video", path)
-        scores = {"motion": measures.motion(video), "saturation": measures.saturation(video)}
-        if self._clips:
-            scores["fidelity"] = measures.nearest(video, self._clips)[1]
-        return {f"validation/{name}": value for name, value in scores.items()}
-
-    @cached_property
-    def _clips(self) -> dict[str, measures.Video]:
-        return training_clips(self.job, [self.job.plan.prompt])[self.job.plan.prompt]

@@ -49,7 +49,7 @@ class Loop:
     checkpoint: CheckpointConfig
     tracker: Tracker
     world: World
-    validate: Callable[[int], dict[str, float]]
+    validate: Callable[[int], None]
     probe: Probe | None = None
 
     def run(self) -> dict[str, int]:
@@ -78,12 +78,17 @@ class Loop:
                 every = self.checkpoint.every
                 if step == self.steps:
                     self._require_learning(before, updated)
-                if stopping or step == self.steps or (every and step % every == 0):
-                    checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
+                if is_saved := stopping or step == self.steps or bool(every and step % every == 0):
+                    self._save(step, updates)
                 # After the save: decoding a video needs memory of its own, and a failure must not cost the steps.
-                with self.probe.paused() if self.probe else nullcontext():
-                    if not stopping and (scores := self.validate(step)):
-                        self.tracker.log(stage, step, scores)
+                try:
+                    with self.probe.paused() if self.probe else nullcontext():
+                        if not stopping:
+                            self.validate(step)
+                except JudgedBad:
+                    if not is_saved:  # The user may disagree, and go on from here.
+                        self._save(step, updates)
+                    raise
                 if stopping or (step == self.steps and any(self.world.gather(asked.is_set()))):
                     raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {process.RESUME}")
         return dict(updates)
@@ -130,6 +135,9 @@ class Loop:
                     f"The {role}'s weights are the same after its updates in {self.folder.name}: it never trained.\n"
                     f"Look at {role}/grad_norm and {role}/lr in metrics.jsonl."
                 )
+
+    def _save(self, step: int, updates: Counter[str]) -> None:
+        checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
 
     def _state(self) -> dict[str, Tensor]:
         parts = {role: trainee.state() for role, trainee in self.trainees.items()}

@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 import torch
 from diffusers import DiffusionPipeline
 
+from oracle.metrics import ms_ssim
 from workflows.core.geometry import Geometry
 from workflows.datasets.sample import SHOTS, film
-from workflows.evaluation.measures import likeness, to_pixels
+from workflows.evaluation.samples import to_pixels
+from workflows.models.kandinsky5.mini.codec import skip_idle_branches
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def test_the_codec_keeps_a_photograph_that_it_was_not_fitted_to(pipeline):
     clip = film("hubble_deep_field", (0.5, 0.5, 0.12), (0.505, 0.5, 0.12), Geometry(176, 176, 5, 12))
     pixels = torch.from_numpy(clip).permute(3, 0, 1, 2)[None] / 127.5 - 1
     decoded = pipeline.vae(pixels).sample
-    assert likeness(to_pixels(decoded[0].permute(1, 2, 3, 0) / 2 + 0.5, "clip"), clip) > 0.85
+    assert ms_ssim(to_pixels(decoded[0].permute(1, 2, 3, 0) / 2 + 0.5, "clip"), clip).mean() > 0.85
 
 
 @pytest.mark.parametrize("level", [-0.9, 0.0, 0.9])
@@ -36,3 +40,13 @@ def test_the_codec_keeps_a_photograph_that_it_was_not_fitted_to(pipeline):
 def test_the_codec_keeps_a_flat_level(pipeline, level):
     # A GroupNorm that saw the picture's mean would shift every level.
     assert (pipeline.vae(torch.full((1, 3, 5, 32, 32), level)).sample - level).abs().mean() < 0.02
+
+
+@torch.no_grad()
+def test_skipping_the_idle_branches_changes_no_value(pipeline):
+    quick, calls = copy.deepcopy(pipeline.vae), []
+    skip_idle_branches(quick)
+    quick.decoder.mid_block.resnets[0].conv1.register_forward_hook(lambda *_: calls.append(1))
+    pixels = torch.rand(1, 3, 5, 32, 48, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    assert torch.equal(quick(pixels).sample, pipeline.vae(pixels).sample)
+    assert not calls

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import ConfigMixin, FlowMatchEulerDiscreteScheduler, ModelMixin
 from diffusers.configuration_utils import register_to_config
+from diffusers.utils.torch_utils import randn_tensor
 from torch import nn
 
 from tests.workflows.sketch.outline import CHANNELS, LETTERS, SPACE, TIME, WORDS, SketchOutline
@@ -74,13 +75,16 @@ class Sampler(Denoiser):
     scheduler: object
 
     @torch.no_grad()
-    def __call__(self, condition, negative, geometry, steps, guidance, on_step=lambda _: None):
-        latents = torch.randn(1, *FAMILY.shapes({"transformer": self.transformer.config}, geometry).latent)
+    def __call__(self, condition, negative, geometry, steps, guidance, on_step=lambda _: None, seeds=()):
+        generators, count = [torch.Generator().manual_seed(seed) for seed in seeds] or None, len(seeds) or 1
+        shape = FAMILY.shapes({"transformer": self.transformer.config}, geometry).latent
+        latents = randn_tensor((count, *shape), generators)
         self.scheduler.set_timesteps(steps)
         for step, timestep in enumerate(self.scheduler.timesteps):
             on_step(step)
-            c, u = (self.with_features(latents, timestep / 1000, [each])[0] for each in (condition, negative))
-            latents = self.scheduler.step(u + guidance * (c - u), timestep, latents).prev_sample
+            sigma = timestep.repeat(count) / 1000
+            c, u = (self.with_features(latents, sigma, [each] * count)[0] for each in (condition, negative))
+            latents = self.scheduler.step(u + guidance * (c - u), timestep, latents, generator=generators).prev_sample
         return latents
 
 
@@ -91,7 +95,7 @@ def plain_attention(*qkv):
 class Sketch(SketchOutline):
     lora_targets = ("qkv",)
 
-    def build_mini(self, folder, size, footage):
+    def build_mini(self, folder, size, footage, words=()):
         torch.manual_seed(0)
         parts = self.new_transformer(self.mini_architecture(size)), Vae(), Reader(), FlowMatchEulerDiscreteScheduler()
         for name, part in zip(self.components, parts, strict=True):

@@ -32,7 +32,14 @@ GROUPS = ("recipe", "scale")
 DEFAULT_RECIPE = "+recipe=kandinsky5"
 NO_RECIPE = f"No recipe was given. Add {DEFAULT_RECIPE}."
 # For each key that the first release lacked, the value that does what that release did. A record without it had that.
-ADDED_KEYS: dict[str, Any] = {"data.encoding": None}
+ADDED_KEYS: dict[str, Any] = {
+    "data.encoding": None,
+    "data.sample": "photos",
+    "model.mini.attention": "nearby",
+    "generation.prompt_count": 1,
+    "evaluation.prompts": "captions",
+    "evaluation.prompt_model": None,
+}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from workflows.core import dots
 from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config, StageConfig
 from workflows.core.errors import Refusal, require_choice
@@ -14,6 +15,10 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "model.dtype": DTYPES,
     "model.vae_dtype": DTYPES,
+    "model.mini.attention": ("nearby", "along_time"),
+    "data.sample": ("photos", "dots"),
+    "oracle.tolerance": ("auto", "exact", "rerun"),
+    "evaluation.prompts": ("held_out", "captions"),
     "offload.level": ("block", "leaf"),
     "offload.to": ("cpu", "disk"),
     "export.weights": ("ema", "student"),
@@ -25,9 +30,10 @@ AT_LEAST_ONE = (
     *(f"{stage}.{key}" for stage in ("stage1", "stage2") for key in ("steps", "global_batch", "micro_batch")),
     *("model.mini.width", "model.mini.feed_forward", "model.mini.blocks", "offload.blocks_per_group"),
     *("method.generator_update_interval", "method.student_steps", "method.regression_substeps"),
-    *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep"),
+    *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep", "validation.prompts", "validation.seeds"),
     *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
     *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
+    "generation.prompt_count",
 )
 POSITIVE = (
     *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
@@ -73,6 +79,7 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         raise Refusal("The mini VAE only works in float32. Set model.vae_dtype=float32.")
     if config.export.weights == "ema" and method.ema_decay == 0:
         raise Refusal("export.weights=ema, but method.ema_decay=0 keeps no average. Set export.weights=student.")
+    _check_toy_world(config)
     if not config.root.strip():
         raise Refusal("root is empty. Give a folder for the run.")
     try:
@@ -96,6 +103,19 @@ def _check_value(key: str, value: object) -> None:
         raise Refusal(f"{key}={value} must be above 0.")
     if key in BELOW_ONE and value >= 1:
         raise Refusal(f"{key}={value} must be below 1.")
+
+
+def _check_toy_world(config: Config) -> None:
+    if config.data.sample != "dots":
+        if config.evaluation.checker:
+            raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
+    elif config.video != dots.GEOMETRY:
+        raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
+    elif config.data.raw_dir:
+        raise Refusal(
+            f"The toy world makes its own clips, and data.raw_dir (or KANDINSKY5_OVERFIT_DATA_DIR) names "
+            f"{config.data.raw_dir}. Unset it, or train on those clips with scale=mini."
+        )
 
 
 def _check_batch(name: str, stage: StageConfig, ranks: int) -> None:

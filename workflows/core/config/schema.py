@@ -12,6 +12,7 @@ class MiniSize:
     width: int = MISSING
     feed_forward: int = MISSING
     blocks: int = MISSING
+    attention: str = "nearby"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class DataConfig:
     raw_dir: str | None = None
     preprocessed_dir: str | None = None
     encoding: str | None = None
+    sample: str = MISSING
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class ExportConfig:
 class GenerationConfig:
     prompt: str | None = None
     prompt_file: str | None = None
+    prompt_count: int = 1
     negative_prompt: str = MISSING
     seed: int = MISSING
 
@@ -117,11 +120,18 @@ class EvaluationConfig:
     teacher_steps: int = MISSING
     teacher_guidance: list[float] = MISSING
     feature_model: str | None = None
+    prompt_model: str | None = None
+    prompts: str = MISSING
+    checker: bool = MISSING
+    gate: bool = MISSING
 
 
 @dataclass(frozen=True)
 class ValidationConfig:
     every: int = MISSING
+    prompts: int = MISSING
+    seeds: int = MISSING
+    patience: int = MISSING
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,8 @@ class OracleConfig:
     per_device: bool = MISSING
     write_reference: bool = MISSING
     good: list[str] = field(default_factory=list)
+    least_change: float = MISSING
+    tolerance: str = MISSING
 
 
 @dataclass(frozen=True)
@@ -172,6 +184,7 @@ class Config:
     seed: int = MISSING
     resume: bool = MISSING
     device: str = MISSING
+    deterministic: bool = MISSING
     video: Geometry = field(default_factory=lambda: Geometry(MISSING, MISSING, MISSING, MISSING))
     model: ModelConfig = field(default_factory=ModelConfig)
     offload: OffloadConfig = field(default_factory=OffloadConfig)

@@ -19,7 +19,7 @@ from workflows.core import logs
 from workflows.core.config.schema import Config
 from workflows.debug.trace import tracing
 from workflows.driver.execute import explained
-from workflows.evaluation.measures import to_pixels
+from workflows.evaluation.samples import to_pixels
 from workflows.models import source
 from workflows.runtime import attention, process
 from workflows.runtime.offloading import Loading

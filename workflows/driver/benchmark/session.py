@@ -21,8 +21,7 @@ from workflows.driver.benchmark import fastvideo
 from workflows.driver.benchmark.measure import Request, measure
 from workflows.driver.benchmark.summary import as_text, summarise
 from workflows.driver.launch import launch
-from workflows.driver.preflight import hardware, machine
-from workflows.driver.preflight.data import read_prompts
+from workflows.driver.preflight import hardware, machine, prompts
 from workflows.driver.settle import Command, settle
 from workflows.models import hub, source
 from workflows.models.protocol import with_weights
@@ -90,7 +89,7 @@ def _check(request: Request, arguments: argparse.Namespace) -> None:
     config, outline = request.config, models.outline(request.config.model.family)
     outline.check_geometry(config.video)
     attention.check_name(config.attention.sampling or config.attention.backend)
-    given = (read_prompts(config, "generation") or [config.generation.prompt or ""])[0]
+    given = (prompts.read(config, "generation") or [config.generation.prompt or ""])[0]
     request.prompt = given or request.prompt or sample.SHOTS[0].caption
     request.warmup_runs = request.warmup_runs if arguments.warmup is None else arguments.warmup
     if request.warmup_runs < 0:
@@ -122,7 +121,7 @@ def _prepare(command: Command, request: Request, output: Path | None, held: Exit
     else:
         log.info("root=%s holds no pipeline, so an untrained one is built. Its speed is a trained one's.", run.root)
         pipeline = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="mini-", dir=output)))
-        build_mini(config.model, pipeline)
+        build_mini(config, pipeline)
     request.pipeline, request.output = str(pipeline), str(output)
     try:  # A scheduler that re-noises is a student's.
         is_student = json.loads((pipeline / "scheduler/scheduler_config.json").read_bytes()).get("stochastic_sampling")

@@ -15,6 +15,7 @@ from workflows.core.config.compose import changes
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.evaluation import signature
 from workflows.stages import resume
 from workflows.stages.plan import Plan
 
@@ -56,10 +57,19 @@ def provenance(plan: Plan) -> dict[str, Any]:
     }
 
 
+def first_release_settings(config: Config) -> dict[str, Any]:
+    """Those of the golden, if it is to be judged against and was recorded before goldens had a training signature."""
+    golden = locate(config)
+    if not golden or config.oracle.write_reference or not golden.is_file():
+        return {}
+    recorded = load_golden(golden).provenance or {}
+    return {} if "training" in recorded else dict(recorded.get("settings", {}))
+
+
 def check_place(plan: Plan) -> None:
     config, golden = plan.config, Path(plan.golden or "")
     if plan.golden and config.oracle.write_reference:
-        _check_recordable(config, golden)
+        _check_recordable(config, golden, good_clips(plan))
     elif not golden.exists():
         others = sorted(path.parent.name for path in golden.parent.parent.glob("*/video.mp4"))
         devices = f" There are goldens for: {', '.join(others)}." if config.oracle.per_device and others else ""
@@ -86,15 +96,28 @@ def compare(plan: Plan) -> list[str]:
         raise Refusal(
             f"The golden {golden} was recorded for another run:{listed}\n{RECORD} oracle.reference=PATH, {WITHOUT}."
         )
+    notes = [f"{golden} has no training signature, so this run's training is not compared with it. Record it again."]
+    notes *= signature.of_golden(recorded, str(golden)) is None
     if not recorded:
-        return [f"{golden} has no provenance, so its prompt, seed and dataset could not be compared with this run's."]
+        unknown = "its prompt, seed and dataset could not be compared with this run's"
+        return [f"{golden} has no provenance, so {unknown}.", *notes]
     changed = changes(recorded, {"device": ours["device"]})
     for part in ("settings", "libraries"):
         changed += changes(recorded.get(part, {}), ours[part])
-    return [f"Changed since the golden was recorded: {change}" for change in changed]
+    return [*notes, *(f"Changed since the golden was recorded: {change}" for change in changed)]
 
 
-def _check_recordable(config: Config, golden: Path) -> None:
+def good_clips(plan: Plan) -> list[Path]:
+    return [plan.numbered(clip) for clip in plan.config.oracle.good]
+
+
+def tolerance_to_record(config: Config) -> str:
+    """Another GPU, driver or kernel gives another video. A CPU repeats itself."""
+    usual = "exact" if config.device == "cpu" else "rerun"
+    return usual if config.oracle.tolerance == "auto" else config.oracle.tolerance
+
+
+def _check_recordable(config: Config, golden: Path, good: list[Path]) -> None:
     if golden.suffix.lower() != ".mp4" or golden.is_dir():
         raise Refusal(f"oracle.reference={golden} must name an .mp4 file to record to.")
     folder = nearest_existing(golden.absolute().parent)
@@ -102,6 +125,6 @@ def _check_recordable(config: Config, golden: Path) -> None:
         raise Refusal(f"The golden cannot be recorded at {golden}: {folder} is not a writable folder.")
     if config.data.raw_dir and golden.resolve().is_relative_to(Path(config.data.raw_dir).resolve()):
         raise Refusal(f"oracle.reference={golden} lies in the raw dataset, which is only ever read. Record elsewhere.")
-    if absent := [clip for clip in config.oracle.good if not Path(clip).is_file()]:
+    if absent := [clip for clip in good if not clip.is_file()]:
         raise Refusal(f"oracle.good names {absent[0]}, which is no file.")
     sidecar.replaceable(golden)

@@ -1,17 +1,21 @@
 """The end of a run: judge the video or record it, and write the summary, the report and the JUnit file."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import oracle
 from oracle.files import say
-from oracle.golden import DegenerateClip, record
+from oracle.golden import DegenerateClip, record, refuse_broken
 from oracle.report import Text, write_html, write_junit, write_junit_error
-from oracle.result import Result
+from oracle.report.page import write_page
+from oracle.result import Check, Result
+from oracle.sidecar import digest
 from workflows.core import records
 from workflows.core.errors import RunError
-from workflows.driver.gate import goldens, report
+from workflows.driver.gate import goldens, questions, report
+from workflows.driver.gate.questions import Answer
 from workflows.stages.chain import STAGES
 from workflows.stages.plan import Plan
 
@@ -20,32 +24,57 @@ OUTPUTS = ("summary.json", "report.html", "junit.xml")
 
 
 def judge(plan: Plan) -> dict[str, Any]:
-    config, video = plan.config, plan.config.video
+    config, plans = plan.config, plan.per_prompt()
     golden = Path(plan.golden) if plan.golden else None
+    is_recording = golden is not None and config.oracle.write_reference
+    results, signature = [_check(each, not is_recording) for each in plans], questions.signature_of(plan)
+    evaluation = plan.run.result("evaluate") if "evaluate" in plan.stages else None
+    answers = {
+        "sound": questions.sound(results),
+        "trained": questions.trained(plan, signature, None if is_recording else golden),
+        "good": questions.good(evaluation["distillation"] if evaluation else None, config.evaluation.gate),
+    }
+    if not (golden and is_recording):
+        verdict = "fail" if any(answer.fails for answer in answers.values()) else "pass"
+        message = f"Judged against {golden}." if golden else "Judged without a golden."
+        return _finish(plan, verdict, message, results, answers)
 
-    def check(reference: Path | None) -> Result:
-        return oracle.check(
-            plan.run.video, reference, frames=video.num_frames, size=(video.width, video.height), fps=video.fps
-        )
-
-    if golden is None:
-        result = check(None)
-        return _finish(plan, result.verdict, "Judged without a golden: only degenerate video can fail.", result)
-    if not config.oracle.write_reference:
-        result = check(golden)
-        return _finish(plan, result.verdict, f"Judged against {golden}.", result)
-
-    result = check(None)
+    said = []
     try:
-        if not result["geometry"].passed:
-            raise DegenerateClip(f"{plan.run.video} is not {video}, and was not recorded as the golden.")
-        replaced = golden.exists()
-        calibration = record(plan.run.video, golden, goldens.provenance(plan), config.oracle.good)
+        for each, result in zip(plans, results, strict=True):
+            if not result["geometry"].passed:
+                raise DegenerateClip(f"{each.video} is not {config.video}, and was not recorded as the golden.")
+        if failed := [name for name in ("trained", "good") if answers[name].fails]:
+            return _finish(plan, "fail", f"Nothing was recorded: the student is not {failed[0]}.", results, answers)
+        for each in plans[1:]:  # before the first is replaced
+            refuse_broken(each.video)
+        for each in plans:
+            said.append(_record(each, each.numbered(golden), signature))
     except DegenerateClip as error:
-        return _finish(plan, "fail", str(error), result, by_oracle=False)
-    review = f" {golden.stem}.review.png beside it shows it next to the previous one." if replaced else ""
-    message = f"Recorded {golden}. Look at it before you commit it.{review} {calibration.summary()}"
-    return _finish(plan, "recorded", message, check(golden))
+        message = "\n".join([*said, str(error)])
+        return _finish(plan, "fail", message, results, answers | {"sound": Answer(False, [str(error)])})
+    answers["sound"] = Answer(True, ["The student's video is not degenerate, and is the golden now."])
+    return _finish(plan, "recorded", "\n".join(said), [_check(each, True) for each in plans], answers)
+
+
+def _check(plan: Plan, with_golden: bool) -> Result:
+    video, tolerance = plan.config.video, plan.config.oracle.tolerance
+    return oracle.check(
+        plan.video,
+        plan.golden if with_golden else None,
+        frames=video.num_frames,
+        size=(video.width, video.height),
+        fps=video.fps,
+        tolerance=None if tolerance == "auto" else tolerance,
+    )
+
+
+def _record(plan: Plan, golden: Path, signature: dict[str, Any]) -> str:
+    is_new = not golden.exists() or digest(golden) == digest(plan.video)
+    provenance, tolerance = goldens.provenance(plan) | {"training": signature}, goldens.tolerance_to_record(plan.config)
+    calibration = record(plan.video, golden, provenance, goldens.good_clips(plan), tolerance=tolerance)
+    review = "" if is_new else f" {golden.stem}.review.png beside it shows it next to the previous one."
+    return f"Recorded {golden}. Look at it before you commit it.{review} {calibration.summary()}"
 
 
 def of_error(error: RunError) -> str:
@@ -53,7 +82,7 @@ def of_error(error: RunError) -> str:
 
 
 def report_failure(plan: Plan, error: RunError) -> None:
-    _finish(plan, of_error(error), str(error), None, by_oracle=False)
+    _finish(plan, of_error(error), str(error), [], {})
 
 
 def catch_up(plan: Plan, cause: str) -> str:
@@ -73,21 +102,28 @@ def outdate(plan: Plan, cause: str) -> bool:
     write_html(
         None, run / "report.html", title=plan.config.name, sections=[Text("This run", [message])], verdict="stale"
     )
-    records.write_record(run / "summary.json", summary | {"verdict": "stale", "message": message, "oracle": None})
+    withdrawn: dict[str, Any] = {"verdict": "stale", "message": message, "proves": [], "questions": {}, "oracle": None}
+    withdrawn["prompts"] = []
+    records.write_record(run / "summary.json", summary | withdrawn)
     return True
 
 
-def _finish(plan: Plan, verdict: str, message: str, result: Result | None, by_oracle: bool = True) -> dict[str, Any]:
-    run = plan.run
+def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers: dict[str, Answer]) -> dict[str, Any]:
+    run, judged = plan.run, list(zip(plan.per_prompt(), clips, strict=False))
+    # The reports show one video in full: the first that fails, or else the first.
+    shown, result = min(judged, key=lambda pair: pair[1].passed, default=(plan, None))
     manifests = {name: each for name in plan.stages if (each := run.manifest(name)) and not each.get("outdated_by")}
     results = {name: manifest["result"] for name, manifest in manifests.items()}
     summary = {
         "verdict": verdict,
         "message": message,
+        "proves": [name for name, answer in answers.items() if answer.holds],
+        "questions": {name: answer.to_dict() for name, answer in answers.items()},
         "scale": plan.config.scale,
         "device": goldens.device_name(plan.config.device),
         "golden": plan.golden,
         "oracle": None if result is None else result.to_dict(),
+        "prompts": [{"prompt": each.prompt, "video": each.video.name} | x.to_dict() for each, x in judged],
         "generation": results.get("generate"),
         "data": results.get("preprocess", {}).get("account"),
         "stage1": {"updates": results["pretrain"]["updates"]} if "pretrain" in results else None,
@@ -100,19 +136,21 @@ def _finish(plan: Plan, verdict: str, message: str, result: Result | None, by_or
         "read": {part: digest for manifest in manifests.values() for part, digest in manifest["wrote"].items()},
     }
     records.write_record(run / "summary.json", summary)
-    write_html(
-        result,
-        run / "report.html",
-        title=f"{plan.config.name}, scale={plan.config.scale}",
-        caption=plan.prompt,
-        sections=report.sections(run, summary),
-        verdict=verdict,
-    )
-    if result is not None and by_oracle:
-        write_junit(result, run / "junit.xml")
-    else:
+    title, page = f"{plan.config.name}, scale={plan.config.scale}", report.page(shown, summary, result, answers)
+    write_page(run / "report.html", title, verdict, page)
+    if result is None:
         write_junit_error(run / "junit.xml", plan.config.name, message)
-    if result is not None:
-        table = f"\n{result.table()}\n" if result.verdict == verdict else ""
-        say(f"{table}\n{message}\nReport: {run / 'report.html'}\nVerdict: {verdict}")
+        return summary
+    # A video that is unfit to be a golden can pass every check that needs none.
+    asked = {name: answer for name, answer in answers.items() if name != "sound" or (answer.fails and result.passed)}
+    cases = [
+        Check(name, not answer.fails, "yes" if answer.holds else None, detail=" ".join(answer.why))
+        for name, answer in asked.items()
+    ]
+    for each, other in judged if plan.more_prompts else ():
+        cases.append(Check(each.video.name, other.passed, other.verdict, detail=other.headline()))
+    write_junit(replace(result, checks=[*result.checks, *cases]), run / "junit.xml")
+    table = [result.table(), ""] if not result.passed else []
+    ending = [message, f"Report: {run / 'report.html'}", "", *questions.lines(answers), f"Verdict: {verdict}"]
+    say("\n".join(["", *table, *ending]))
     return summary

@@ -19,7 +19,7 @@ from workflows.driver import remembered, threads
 from workflows.driver.gate import goldens, verdict
 from workflows.driver.preflight import data, machine, root
 from workflows.driver.settle import Command, Settled
-from workflows.evaluation.features import FeatureModel
+from workflows.evaluation import features, watch
 from workflows.models import source
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading
@@ -36,6 +36,8 @@ def prepare(command: Command, settled: Settled, config: Config, held: ExitStack)
     before, judged = settled.memory, command.name == "e2e"
     stages = [name for name in command.stages if name != "evaluate" or config.evaluation.enabled or not judged]
     config = with_settings(config, {"attention.backend": attention.check_name(config.attention.backend)})
+    if "attention.sampling" not in settled.composed.given | settled.composed.own.keys():
+        config = with_settings(config, {"attention.sampling": _sampling_attention(config, judged)})
     plan = Plan(config, stages, judged, first_caption=before.first_caption if before else "")
     try:
         _check(plan, command.config_dir)
@@ -60,6 +62,16 @@ def prepare(command: Command, settled: Settled, config: Config, held: ExitStack)
     return plan
 
 
+def _sampling_attention(config: Config, judged: bool) -> str | None:
+    """Nightly's choice gives way to a backend that can only sample, and to that of a first-release golden."""
+    backend, sampling = config.attention.backend, config.attention.sampling
+    if config.scale != "nightly" or sampling != "TORCH_SDPA":
+        return sampling
+    if backend != attention.AUTO and not BACKENDS[backend].has_backward:
+        return None
+    return goldens.first_release_settings(config).get("attention.sampling", sampling) if judged else sampling
+
+
 def require_shared_root(plan: Plan) -> None:
     if not (plan.run / "plan.json").exists():
         raise Refusal(f"root={plan.run.root} is not the same folder on every node. Put it on a shared file system.")
@@ -67,8 +79,10 @@ def require_shared_root(plan: Plan) -> None:
 
 def _check(plan: Plan, config_dir: Path | None) -> None:
     config = plan.config
-    if plan.judged and config.export.checkpoint:
+    if plan.judged and config.export.checkpoint not in (None, watch.BEST):
         raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
+    if plan.judged and config.export.checkpoint and not watch.is_on(config):
+        raise Refusal("export.checkpoint=best needs validations to choose by. Set validation.every below stage2.steps.")
     golden = goldens.locate(config) if plan.judged else None
     plan.golden = str(golden) if golden else None
     root.check_usable(plan, config_dir)
@@ -77,25 +91,27 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     goldens.check_place(plan)
     root.check_inputs(plan)
     data.settle(plan)
-    plan.notes += goldens.compare(plan)
+    for each in plan.per_prompt()[1:]:
+        goldens.check_place(each)
+    plan.notes += dict.fromkeys(note for each in plan.per_prompt() for note in goldens.compare(each))
     root.check_resume(plan)
     survey = _settle_architecture(plan)
     data.check_fit(plan)
     _settle_attention(plan)
     plan.notes += offloading.check(config, with_weights(plan.outline), "distill" in plan.stages)
-    features = precision.load(config.debug.config, config.debug.recipe)
+    probes = precision.load(config.debug.config, config.debug.recipe)
     traces = trace.check_environment()
 
     logs.quieten_libraries()
-    if features or traces:
+    if probes or traces:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
         trace.check_layers(transformer)
-        if features:
-            features.rules_by_layer(transformer)
+        if probes:
+            probes.rules_by_layer(transformer)
     machine.check(plan, survey)
-    if "evaluate" in plan.stages and config.evaluation.feature_model:
-        FeatureModel(config.evaluation.feature_model)
+    if "evaluate" in plan.stages or ("distill" in plan.stages and watch.is_on(config)):
+        features.load(config.evaluation, torch.device("cpu"))
 
 
 def _settle_architecture(plan: Plan) -> source.Survey | None:

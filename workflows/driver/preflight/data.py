@@ -1,45 +1,42 @@
-"""Which data a run uses, and its prompts."""
+"""Which data a run uses."""
 
 import logging
 import math
 from pathlib import Path
 
-from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
-from workflows.datasets import sample
 from workflows.datasets.clips import first_usable
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import read_dataset
-from workflows.datasets.text import read_text
+from workflows.datasets.sample import SAMPLES
+from workflows.driver.preflight import prompts
 from workflows.stages.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def read_prompts(config: Config, section: str) -> list[str] | None:
-    """From `SECTION.prompt_file`, one a line."""
-    if not (file := getattr(config, section).prompt_file):
-        return None
-    try:
-        lines = read_text(Path(file), config.data.encoding).splitlines()
-    except Refusal as error:
-        raise Refusal(f"{section}.prompt_file={file} cannot be read: {error}") from None
-    if not (prompts := [line.strip() for line in lines if line.strip()]):
-        raise Refusal(f"{section}.prompt_file={file} is empty. Write one prompt a line.")
-    return prompts
-
-
 def settle(plan: Plan) -> None:
     """Fill in the two data folders, the dataset's fingerprint and the prompts. Data that no stage reads may be gone."""
     config = plan.config
-    prompt = (read_prompts(config, "generation") or [config.generation.prompt or ""])[0]
-    plan.evaluation_prompts = read_prompts(config, "evaluation") if plan.judged or "evaluate" in plan.stages else None
+    listed, count = prompts.read(config, "generation"), config.generation.prompt_count
+    prompt, *more = (listed or [config.generation.prompt or ""])[:count]
+    if len(more) + 1 < count:
+        raise Refusal(
+            f"generation.prompt_count={count} needs as many lines in generation.prompt_file, not {len(listed or ())}."
+        )
+    plan.more_prompts = [prompts.as_understood(config, each) for each in more]
+    given = prompts.read(config, "evaluation") if plan.judged or "evaluate" in plan.stages else None
     starts_from_image = "generate" in plan.stages and plan.outline.image_keys
+    captions: list[str] = []
     if "preprocess" in plan.stages:
-        _to_preprocess(plan)
+        captions = _to_preprocess(plan)
     elif "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption):
-        _preprocessed(plan)
-    plan.prompt = (prompt or plan.first_caption).strip()
+        captions = _preprocessed(plan)
+    plan.prompt = prompts.as_understood(config, prompt or plan.first_caption)
+    if prompt.strip() not in ("", plan.prompt):
+        plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
+    if "evaluate" in plan.stages:
+        prompts.settle_evaluation(plan, given, captions)
 
 
 def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) -> tuple[Path | None, Path]:
@@ -55,7 +52,8 @@ def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) 
     return raw, out
 
 
-def _to_preprocess(plan: Plan) -> None:
+def _to_preprocess(plan: Plan) -> list[str]:
+    """Returns the captions."""
     config, run, usual = plan.config, plan.run, Path(f"data/{plan.config.name}_overfit")
     inside = plan.judged and config.scale != "full"
     defaults = (run / "raw", run / "preprocessed") if inside else (usual, Path(f"{usual}_preprocessed"))
@@ -64,12 +62,13 @@ def _to_preprocess(plan: Plan) -> None:
         plan.foreign_parquet, plan.raw_dir, store = True, config.data.raw_dir, plan.open_store()
         plan.notes.append(f"{out} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.")
         plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
-        return
+        return store.captions
     plan.raw_dir = str(raw := raw or defaults[0])
     if config.data.raw_dir is None and raw == run / "raw":
         check_output(out, raw)
-        plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), sample.SHOTS[0].caption
-        return
+        captions = list((sample := SAMPLES[config.data.sample]).captions.values())
+        plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), captions[0]
+        return captions
     dataset = read_dataset(raw, config.data.encoding)
     if run.root.resolve().is_relative_to(dataset.root.resolve()):
         raise Refusal(f"root={run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root.")
@@ -77,15 +76,17 @@ def _to_preprocess(plan: Plan) -> None:
     if plan.judged:
         run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
     plan.first_caption, plan.dataset = first_usable(dataset, config.video).caption, dataset.fingerprint()
+    return [entry.caption for entry in dataset.entries]
 
 
-def _preprocessed(plan: Plan) -> None:
+def _preprocessed(plan: Plan) -> list[str]:
     _places(plan, None, Path(f"data/{plan.config.name}_overfit_preprocessed"))
     store, last = plan.open_store(), plan.run.result("preprocess")
     log.info("Data: %d clip(s) in %s.", len(store), store.folder)
     plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
     if last and last["rows"] == plan.dataset:
         plan.dataset, plan.first_caption = last["dataset"], last["first_caption"]
+    return store.captions
 
 
 def check_fit(plan: Plan) -> None:

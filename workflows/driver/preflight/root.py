@@ -6,6 +6,7 @@ from pathlib import Path
 from workflows.core import records
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
+from workflows.evaluation.watch import BEST
 from workflows.models import source
 from workflows.stages import lineage, resume
 from workflows.stages.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
@@ -14,7 +15,8 @@ from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
 
-READ_AT_THE_START = ("generation.prompt_file", "evaluation.prompt_file", "evaluation.feature_model", "debug.config")
+READ_AT_THE_START: tuple[str, ...] = ("generation.prompt_file", "evaluation.prompt_file", "debug.config")
+READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model")
 
 
 def check_usable(plan: Plan, config_dir: Path | None) -> None:
@@ -35,12 +37,13 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
         run.check_holds_no_run()
         inputs |= {"the preprocessed data": config.data.preprocessed_dir, "the working directory": "."}
         inputs |= {"--config-dir": str(config_dir) if config_dir else None, **settings_of(config, *READ_AT_THE_START)}
-    run.check_holds_none(inputs)
+    run.check_holds_none({key: value for key, value in inputs.items() if value != "auto"})
 
 
 def check_inputs(plan: Plan) -> None:
     """What earlier commands left for this one must be finished, up to date and whole."""
-    run, named = plan.run, plan.config.export.checkpoint
+    run, wants_best = plan.run, plan.config.export.checkpoint == BEST
+    named, own = None if wants_best else plan.config.export.checkpoint, run / "stage2" / (BEST * wants_best)
     parts = [part for part in plan.reads if part != "data" and MADE_BY[part] not in plan.stages]
     for part in reversed([part for part in parts if part in PIPELINES]):
         if not (run.manifest(MADE_BY[part]) and (run / part).is_dir()):
@@ -49,8 +52,9 @@ def check_inputs(plan: Plan) -> None:
             raise Refusal(f"{run / part} is not whole: {fault}. {_run_first(plan, MADE_BY[part])}")
     # A checkpoint of an unfinished stage 2 may be exported, and so may one from elsewhere.
     if "stage2" in parts:
-        if not (Path(named).is_dir() if named else checkpoints.numbered(run / "stage2")):
-            raise Refusal(f"There is no checkpoint in {named or run / 'stage2'}. {_run_first(plan, 'distill')}")
+        if not (Path(named).is_dir() if named else checkpoints.numbered(own)):
+            watched = "Only validation keeps a best one: set validation.every below stage2.steps. " * wants_best
+            raise Refusal(f"There is no checkpoint in {named or own}. {watched}{_run_first(plan, 'distill')}")
         resume.check_exportable(plan.config, Path(named).parent if named else run / "stage2", run / "teacher")
     for part in reversed(parts):
         if (part == "stage2" and named) or not (manifest := lineage.read(plan, MADE_BY[part])):

@@ -1,7 +1,9 @@
 """The stock pipeline, one part at a time, so that only the part at work holds memory."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers import CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 from workflows.core.geometry import Geometry
 from workflows.models.kandinsky5 import attention
 from workflows.models.kandinsky5.denoiser import pack, unpack
+from workflows.models.kandinsky5.mini.codec import skip_idle_branches
 from workflows.models.kandinsky5.outline import COMPONENTS
 from workflows.models.loading import load_strictly, release_memory
 from workflows.models.protocol import Condition
@@ -42,6 +45,8 @@ def _open(folder: Path, loading: Loading, *names: str) -> Iterator[Any]:
             parts[name] = load_strictly(
                 MODELS[name], folder / name, loading.vae_dtype if name == "vae" else loading.dtype
             )
+            if name == "vae":
+                skip_idle_branches(parts[name])
             loading.place(name, parts[name])
     pipeline = _PartialPipeline(**Kandinsky5T2VPipeline.from_pretrained(str(folder), **parts).components)
     pipeline._execution_device = loading.device
@@ -110,16 +115,21 @@ class KandinskySampler:
         steps: int,
         guidance: float,
         on_step: Callable[[int], None] = lambda _: None,
+        seeds: Sequence[int] = (),
     ) -> Tensor:
         def announce_next(_: Any, finished: int, __: Any, ___: Any) -> dict[str, Tensor]:
             on_step(finished + 1)
             return {}
 
-        self.pipeline.scheduler = self.scheduler
+        generators = [torch.Generator(self.pipeline._execution_device).manual_seed(seed) for seed in seeds] or None
+        # The stock pipeline does not hand its generators to a scheduler that re-noises.
+        self.pipeline.scheduler = scheduler = copy.copy(self.scheduler)
+        scheduler.step = partial(scheduler.step, generator=generators)
         on_step(0)
         return self.pipeline(
-            **self._embeddings("", condition),
-            **self._embeddings("negative_", negative),
+            **self._embeddings("", condition, len(seeds) or 1),
+            **self._embeddings("negative_", negative, len(seeds) or 1),
+            generator=generators,
             height=geometry.height,
             width=geometry.width,
             num_frames=geometry.num_frames,
@@ -129,13 +139,13 @@ class KandinskySampler:
             callback_on_step_end=announce_next,
         ).frames
 
-    def _embeddings(self, prefix: str, condition: Condition) -> dict[str, Tensor]:
+    def _embeddings(self, prefix: str, condition: Condition, count: int) -> dict[str, Tensor]:
         parts = unpack(condition, self.transformer.config.in_text_dim2)
         tokens, pooled = (part.to(self.pipeline._execution_device) for part in parts)
         return {
-            f"{prefix}prompt_embeds_qwen": tokens[None],
-            f"{prefix}prompt_embeds_clip": pooled[None],
-            f"{prefix}prompt_cu_seqlens": torch.tensor([0, len(tokens)]),
+            f"{prefix}prompt_embeds_qwen": tokens.expand(count, -1, -1),
+            f"{prefix}prompt_embeds_clip": pooled.expand(count, -1),
+            f"{prefix}prompt_cu_seqlens": torch.arange(count + 1) * len(tokens),
         }
 
 

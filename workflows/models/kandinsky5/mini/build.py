@@ -1,5 +1,6 @@
 """Assembles the mini pipeline."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,13 +14,14 @@ from workflows.models.kandinsky5.mini.transformer import build_transformer
 from workflows.models.kandinsky5.outline import COMPONENTS
 
 
-def build_mini(folder: Path, size: MiniSize, footage: Tensor) -> None:
+def build_mini(folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
     """It stands in for published weights, so it does not depend on the run's seed."""
     stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        qwen, processor = build_qwen(stock.prompt_template.partition("{}")[0], stock.prompt_template_encode_start_idx)
-        clip, clip_tokenizer = build_clip()
+        template = stock.prompt_template.partition("{}")[0], stock.prompt_template_encode_start_idx
+        qwen, processor = build_qwen(*template, words)
+        clip, clip_tokenizer = build_clip(words)
         pipeline = Kandinsky5T2VPipeline(
             transformer=build_transformer(size),
             vae=fit_codec(footage),

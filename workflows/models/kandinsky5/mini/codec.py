@@ -4,6 +4,7 @@ With every residual branch zeroed, the network is a chain of linear convolutions
 projects a block of its input on its principal components; each upsampling one is the least-squares way back.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,17 @@ def fit_codec(videos: Tensor) -> AutoencoderKLHunyuanVideo:
             _pass_through(module)
     _fit_decoder(vae, _fit_encoder(vae, videos), videos)
     return vae.eval()
+
+
+def skip_idle_branches(vae: AutoencoderKLHunyuanVideo) -> None:
+    """A residual branch whose last weights are all zero adds only its bias. In this codec they are most of the time."""
+
+    def forward(shortcut: Any, bias: Tensor, features: Tensor) -> Tensor:
+        return (shortcut(features) if shortcut else features) + bias.to(features).view(-1, 1, 1, 1)
+
+    for block in (module for module in vae.modules() if hasattr(module, "conv_shortcut")):
+        if not (last := block.conv2.conv).weight.any():
+            block.forward = partial(forward, block.conv_shortcut, last.bias.clone())
 
 
 def _fit_encoder(vae: AutoencoderKLHunyuanVideo, videos: Tensor) -> Tensor:

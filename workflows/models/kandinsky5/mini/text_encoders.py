@@ -1,8 +1,15 @@
-"""Both text encoders and tokenizers, small and untrained: a random encoder still tells captions apart."""
+"""Both text encoders and tokenizers, small and untrained: a random encoder still tells captions apart.
+
+It does not let a model understand a new caption, though. Where all `words` are known, each is one token with a vector
+of its own, and the encoders mix nothing.
+"""
 
 import json
+from collections.abc import Sequence
+from typing import Any
 
-from tokenizers import trainers
+import torch
+from tokenizers import AddedToken, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import (
     CLIPTextConfig,
@@ -24,8 +31,8 @@ QWEN_MARKS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<
 WEIGHT_SCALE = 0.2
 
 
-def build_qwen(prefix: str, prefix_tokens: int) -> tuple[Qwen2_5_VLForConditionalGeneration, Qwen2VLProcessor]:
-    tokenizer = _tokenizer_for(prefix, prefix_tokens)
+def build_qwen(prefix: str, prefix_tokens: int, words: Sequence[str]) -> tuple[Any, Qwen2VLProcessor]:
+    tokenizer = _tokenizer_for(prefix, prefix_tokens, words)
     mark = {name: tokenizer.convert_tokens_to_ids(name) for name in QWEN_MARKS}
     config = Qwen2_5_VLConfig(
         text_config={
@@ -54,10 +61,28 @@ def build_qwen(prefix: str, prefix_tokens: int) -> tuple[Qwen2_5_VLForConditiona
         vision_end_token_id=mark["<|vision_start|>"],
     )
     processor = Qwen2VLProcessor(Qwen2VLImageProcessor(), tokenizer, Qwen2VLVideoProcessor())
-    return Qwen2_5_VLForConditionalGeneration(config).eval(), processor
+    qwen = Qwen2_5_VLForConditionalGeneration(config).eval().requires_grad_(False)
+    if words:
+        qwen.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(list(words))] = _vectors(words)
+        for layer in qwen.model.language_model.layers:
+            _silence(layer.self_attn.o_proj, layer.mlp.down_proj)
+    return qwen, processor
 
 
-def _tokenizer_for(prefix: str, prefix_tokens: int) -> Qwen2Tokenizer:
+def _vectors(words: Sequence[str]) -> torch.Tensor:
+    return torch.nn.init.orthogonal_(torch.empty(len(words), TEXT_WIDTH), TEXT_WIDTH**0.5)
+
+
+def _silence(*layers: Any) -> None:
+    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
+        parameter.zero_()
+
+
+def _whole(words: Sequence[str]) -> list[AddedToken]:
+    return [AddedToken(word, single_word=True, lstrip=True) for word in words]
+
+
+def _tokenizer_for(prefix: str, prefix_tokens: int, words: Sequence[str]) -> Qwen2Tokenizer:
     """The pipeline drops a fixed number of template tokens, so the template must come to exactly that many."""
     learner = Qwen2Tokenizer().backend_tokenizer
     trainer = trainers.BpeTrainer(initial_alphabet=ByteLevel.alphabet(), special_tokens=QWEN_MARKS, show_progress=False)
@@ -67,17 +92,19 @@ def _tokenizer_for(prefix: str, prefix_tokens: int) -> Qwen2Tokenizer:
     # The last merges each join one pair, so dropping them one by one passes through every length.
     for kept in range(len(merges), 0, -1):
         tokenizer = Qwen2Tokenizer(model["vocab"], merges[:kept], extra_special_tokens=QWEN_MARKS[1:])
+        tokenizer.add_tokens(_whole(words))
         if len(tokenizer(prefix).input_ids) == prefix_tokens:
             return tokenizer
     raise RunError(f"No small tokenizer makes this diffusers version's prompt template {prefix_tokens} tokens long.")
 
 
-def build_clip() -> tuple[CLIPTextModel, CLIPTokenizer]:
+def build_clip(words: Sequence[str]) -> tuple[CLIPTextModel, CLIPTokenizer]:
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     tokenizer = CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=77)
+    tokenizer.add_tokens(_whole(words))
     config = CLIPTextConfig(
-        vocab_size=len(tokens),
+        vocab_size=len(tokenizer),
         hidden_size=TEXT_WIDTH,
         intermediate_size=2 * TEXT_WIDTH,
         num_hidden_layers=2,
@@ -87,4 +114,16 @@ def build_clip() -> tuple[CLIPTextModel, CLIPTokenizer]:
         pad_token_id=tokenizer.pad_token_id,
         initializer_factor=3.0,
     )
-    return CLIPTextModel(config).eval(), tokenizer
+    clip = CLIPTextModel(config).eval().requires_grad_(False)
+    if words:
+        _pool_the_mean(clip, tokenizer.convert_tokens_to_ids(list(words)), _vectors(words))
+    return clip, tokenizer
+
+
+def _pool_the_mean(clip: Any, tokens: list[int], vectors: torch.Tensor) -> None:
+    """With equal keys, the closing token attends to every word alike."""
+    first, *others = clip.encoder.layers
+    _silence(clip.embeddings, first.self_attn, first.mlp, *(part for x in others for part in (x.self_attn, x.mlp)))
+    clip.get_input_embeddings().weight[tokens] = vectors
+    for projection in (first.self_attn.v_proj, first.self_attn.out_proj):
+        torch.nn.init.eye_(projection.weight)

@@ -11,6 +11,8 @@ from workflows.models.kandinsky5.outline import MINI_AXES as AXES
 
 HEAD_DIM = sum(AXES)
 PATCH_VALUES = 4 * LATENT_CHANNELS
+# For time, height and width, the pair of channels that RoPE turns the most.
+FASTEST_PAIRS = [0, AXES[0] // 2, (AXES[0] + AXES[1]) // 2]
 SMALL_VIDEO_ROPE_SCALE = 3.16
 SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 12.0
 
@@ -22,8 +24,12 @@ def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
     for block in transformer.visual_transformer_blocks:
         # The gates start shut, which suits a deep model and wastes a shallow one's first hundreds of steps.
         block.visual_modulation.out_layer.bias.view(3, 3, -1)[:, 2] = 1
-        _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
-    _look_at_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
+        if size.attention == "along_time":
+            _look_along_time(block.self_attention)
+        else:
+            _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
+    if size.attention == "nearby":
+        _look_at_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
     return transformer
 
 
@@ -38,13 +44,20 @@ def _pass_patches_through(transformer: Any) -> None:
     exit_.weight[value, value] = 0.7
 
 
+def _look_along_time(attention: Any) -> None:
+    """Aim every head at the token's own place, in all frames. RoPE turns slowly in a small video, so aim sharply."""
+    for layer, norm in ((attention.to_query, attention.query_norm), (attention.to_key, attention.key_norm)):
+        norm.weight.fill_(6)
+        layer.weight.normal_(0, 0.02)
+        layer.bias.zero_().view(attention.num_heads, -1, 2)[:, FASTEST_PAIRS[1:], 0] = 100
+
+
 def _look_at_neighbours(attention: Any, rope: Any) -> None:
     """Aim each head at a nearby offset. RoPE gives no absolute position: a token finds its own from the borders."""
     attention.to_query.weight *= 0.3
     attention.to_key.weight *= 0.3
     attention.query_norm.weight.fill_(2)
     attention.key_norm.weight.fill_(2)
-    fastest_pairs = torch.tensor([0, AXES[0] // 2, (AXES[0] + AXES[1]) // 2])
     radians_per_token = torch.stack([rope.args_0[1, 0], rope.args_1[1, 0], rope.args_2[1, 0]])
     radians_per_token[1:] /= SMALL_VIDEO_ROPE_SCALE
     reach = torch.tensor([0.5, 1.0, 1.0])
@@ -53,8 +66,8 @@ def _look_at_neighbours(attention: Any, rope: Any) -> None:
         layer.bias.zero_().view(attention.num_heads, -1, 2) for layer in (attention.to_query, attention.to_key)
     )
     angles = torch.randn(attention.num_heads, 3) * reach * radians_per_token
-    keys[:, fastest_pairs, 0] = amplitude
-    queries[:, fastest_pairs] = torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude[:, None]
+    keys[:, FASTEST_PAIRS, 0] = amplitude
+    queries[:, FASTEST_PAIRS] = torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude[:, None]
 
 
 def _look_at_the_whole_clip(attention: Any) -> None:

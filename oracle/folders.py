@@ -1,0 +1,61 @@
+"""The clips of a folder, by name."""
+
+import os
+from pathlib import Path
+
+from oracle.errors import OracleError
+from oracle.stills import FRAME_SUFFIXES, frame_files
+
+VIDEO_SUFFIXES = frozenset(
+    ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .webp .avif .mpg .mpeg .ts .mts .m2ts .wmv .asf .flv .ogv .y4m .ivf "  # noqa: SIM905
+    ".nut .mxf .3gp .h264 .hevc".split()
+)
+READ_SUFFIXES = VIDEO_SUFFIXES | FRAME_SUFFIXES | {".json"}
+# What lies beside clips, and is worth no remark.
+_BYSTANDERS = FRAME_SUFFIXES | {".json", ".jsonl", ".txt", ".csv", ".md", ".html", ".xml", ".log", ".yaml"}
+
+
+def is_one_clip(path: Path) -> bool:
+    """Anything but a folder of clips. A folder of frames holds numbered pictures, and no video or other folder."""
+    if not path.is_dir():
+        return True
+    entries, frames = _visible(path), frame_files(path)
+    if any(entry.is_dir() or entry.suffix.lower() in VIDEO_SUFFIXES - FRAME_SUFFIXES for entry in entries):
+        return False
+    frames = [frame for frame in frames if not frame.stem.endswith(".review")]
+    return bool(frames) and not (frames[0].suffix.lower() == ".webp" and _is_animated(frames[0]))
+
+
+def clips_in(folder: Path, passed_over: list[Path] | None = None, skip: Path | None = None) -> dict[str, Path]:
+    """By path from `folder`, without the suffix. What `accept` keeps for review is left out, as is `skip`."""
+    if not folder.is_dir():
+        raise OracleError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Check the path.")
+    found: dict[str, Path] = {}
+    # A link may lead back up.
+    left_out = {folder.resolve(), *folder.resolve().parents, skip and skip.resolve()}
+    for entry in (entry for entry in _visible(folder) if entry.resolve() not in left_out):
+        if entry.is_dir() and not is_one_clip(entry):
+            found |= {f"{entry.name}/{name}": path for name, path in clips_in(entry, passed_over, skip).items()}
+        elif entry.is_dir() or entry.suffix.lower() in VIDEO_SUFFIXES:
+            name = entry.name if entry.is_dir() else entry.stem
+            if name in found:
+                raise OracleError(f"{found[name]} and {entry} would both be the clip {name!r}. Move or rename one.")
+            if not name.endswith(".previous"):
+                found[name] = entry
+        elif entry.suffix.lower() not in _BYSTANDERS and passed_over is not None:
+            passed_over.append(entry)
+    return found
+
+
+def passed_over_note(files: list[Path]) -> list[str]:
+    more = f" and {len(files) - 3} more" * (len(files) > 3)
+    return [f"Passed over, as no video has such a suffix: {', '.join(map(str, files[:3]))}{more}."] * bool(files)
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__"))]
+
+
+def _is_animated(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"ANIM" in file.read(4096)

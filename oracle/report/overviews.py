@@ -1,0 +1,61 @@
+"""Pages for many clips: a suite, a comparison of two sets, and what `accept` changed."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from oracle.files import StrPath
+from oracle.report import page as html
+from oracle.report.sections import Videos
+
+if TYPE_CHECKING:
+    from oracle.acceptance import Acceptance
+    from oracle.sets import Comparison
+    from oracle.suite import Suite
+
+# Videos are embedded, so a page shows only so many rows of them.
+MOST_SHOWN = 12
+
+
+def write_suite(suite: "Suite", path: StrPath, caption: str | None = None) -> None:
+    cases = sorted(suite.cases, key=lambda case: case.verdict == "pass")
+    rows = [
+        [case.name, case.verdict, case.result["ms_ssim"].cells()[2] if case.result else "-", case.why] for case in cases
+    ]
+    styles = ["pass" if case.verdict == "pass" else "FAIL" for case in cases]
+    parts = [*map(html.paragraph, filter(None, [caption, suite.headline()])), *_notes(suite.notes)]
+    parts.append(html.table(["clip", "result", "MS-SSIM", "why"], rows, styles))
+    failed = [(case.name, case.result) for case in cases if case.result is not None and not case.result.passed]
+    for name, result in failed[:MOST_SHOWN]:
+        videos, worst_frame = html.evidence(result, name)
+        parts += [videos, *html.reasons(result), html.folded("Every check", [worst_frame, *html.checks(result)])]
+    html.write_page(path, suite.folder.resolve().name, suite.verdict, [*parts, *_rest(len(failed))])
+
+
+def write_comparison(comparison: "Comparison", path: StrPath) -> None:
+    from oracle.sets import HEADER
+
+    rows = comparison.rows()
+    parts = [html.paragraph(comparison.headline()), *(html.paragraph(why, "FAIL") for why in comparison.broken)]
+    parts += [html.table(HEADER, rows, [row[1] for row in rows]), *_notes(comparison.notes)]
+    for prompt, ((clip, *_), (theirs, *_)) in list(comparison.pairs.items())[:MOST_SHOWN]:
+        parts.append(html.titled(Videos(prompt, {f"clip: {clip.name}": clip, f"reference: {theirs.name}": theirs})))
+    html.write_page(path, comparison.folder.resolve().name, comparison.verdict, [*parts, *_rest(len(comparison.pairs))])
+
+
+def write_acceptances(done: Sequence["Acceptance"], path: StrPath) -> None:
+    rows = [[each.golden, each.outcome, " ".join(each.remarks)] for each in done]
+    styles = ["FAIL" if each.outcome == "rejected" else "" for each in done]
+    parts = [html.table(["golden", "outcome", ""], rows, styles)]
+    changed = [each for each in done if each.outcome in ("new", "updated")]
+    for each in changed[:MOST_SHOWN]:
+        videos = {"old": each.previous, "new": each.golden} if each.previous else {"new": each.golden}
+        parts.append(html.titled(Videos(each.golden.name, videos)))
+    html.write_page(path, "Goldens", "fail" if any(styles) else "recorded", [*parts, *_rest(len(changed))])
+
+
+def _notes(notes: Sequence[str]) -> list[str]:
+    return [html.paragraph(note, "dim") for note in notes]
+
+
+def _rest(count: int) -> list[str]:
+    return _notes([f"The videos of {count - MOST_SHOWN} more are not shown."] * (count > MOST_SHOWN))

@@ -1,0 +1,136 @@
+"""The `rerun` tolerance, for a generator that does not repeat itself.
+
+A rerun changes what is where, and leaves colour, sharpness, pace and steadiness alone. So most checks here compare a
+figure of the whole frame with the golden's, and need no alignment. *Drift* is how far the picture at large has moved
+from the golden's. Chaos reaches everywhere, so a local difference without drift is a fault. Each limit grows with the
+drift: the local ones fast, and the others slowly.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from oracle.curves import Measurement
+from oracle.result import Check
+from oracle.statistics import Trend
+
+# In levels. Reruns of real models reach about 80, and a clip that is further off earns no wider limits.
+MOST_DRIFT = 60.0
+# A VAE treats the first frames apart from the rest, and its versions differ there. A fault lasts most of this many.
+LASTING = 13
+MOST_FLOOR, FLOOR_SHARE = 0.95, 0.25
+
+Curve = Callable[[Trend, Measurement], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Allowance:
+    name: str
+    limit: float
+    """Without drift."""
+    doubles_at: float
+    """The drift at which the limit is twice that."""
+    fault: str
+    curve: Curve | None = None
+    """None for a statistic that the measurement already has under this name."""
+
+
+def lasting(values: np.ndarray, frames: int = LASTING) -> np.ndarray:
+    """The running median. Frames near an end take that of the nearest whole run."""
+    run = min(frames, len(values))
+    return np.pad(np.median(sliding_window_view(values, run), axis=1), (run // 2, (run - 1) // 2), "edge")
+
+
+def _pace(trend: Trend, _: Measurement) -> np.ndarray:
+    return np.full_like(trend.pace, abs(np.mean(trend.pace)))
+
+
+def _course(trend: Trend, _: Measurement) -> np.ndarray:
+    """1 - the correlation of the two clips' steps. The constant is a codec's own shimmer."""
+    shared, clip, golden = (np.mean(each) for each in (trend.step_shared, trend.step_clip, trend.step_golden))
+    return np.full_like(trend.pace, 1 - (shared + 0.3) / (np.sqrt(clip * golden) + 0.3))
+
+
+def _jump(trend: Trend) -> np.ndarray:
+    offsets = np.array([trend.luma, trend.blue, trend.red])
+    return np.abs(np.diff(offsets, prepend=offsets[:, :1])).max(0)
+
+
+ALLOWANCES = (
+    Allowance("brightness", 3.2, 25, "too bright or too dark", lambda t, _: np.abs(lasting(t.luma))),
+    Allowance("tint", 1.8, 35, "a colour cast", lambda t, _: np.hypot(lasting(t.blue), lasting(t.red))),
+    Allowance("contrast", 0.04, 30, "contrast differs", lambda t, _: np.abs(lasting(t.contrast))),
+    Allowance("saturation", 0.07, 40, "saturation differs", lambda t, _: np.abs(lasting(t.saturation))),
+    Allowance("hue", 1.5, 15, "the hue is turned", lambda t, _: np.abs(lasting(t.hue))),
+    Allowance("blur", 0.23, 60, "edges are softer", lambda t, _: np.maximum(-lasting(t.sharpness), 0)),
+    Allowance("sharpen", 0.4, 200, "edges are harder", lambda t, _: np.maximum(lasting(t.sharpness), 0)),
+    Allowance("noise", 0.35, 200, "flat areas are noisy", lambda t, _: np.maximum(lasting(t.grain), 0)),
+    Allowance("flicker", 1.2, 60, "the level or colour flickers", lambda t, _: lasting(_jump(t))),
+    Allowance("flash", 8.0, 100, "the level or colour jumps in one frame", lambda t, _: _jump(t)),
+    Allowance("pace", 0.22, 30, "there is more motion, or less", _pace),
+    Allowance("jolt", 1.6, 80, "motion stalls or leaps", lambda t, _: np.abs(np.diff(t.pace, prepend=0))),
+    Allowance("course", 0.85, 500, "things move another way", _course),
+    Allowance("ghost", 0.95, 400, "a frame comes early or late, or shows through"),
+    Allowance("displacement", 0.7, 70, "the picture is displaced"),
+    Allowance("line", 2.2, 30, "a line runs across the picture"),
+    Allowance("pattern", 0.85, 15, "a regular pattern lies over the picture"),
+    Allowance("banding", 0.9, 10, "levels are banded or clipped"),
+    Allowance("patch", 24.0, 0.8, "a patch of one frame differs"),
+    Allowance("speck", 54.0, 2.0, "single pixels differ"),
+    Allowance("tile", 4.5, 1.0, "a tile stays too bright, dark or coloured"),
+    Allowance("smudge", 0.9, 10, "a region has lost or gained detail"),
+)
+# The MS-SSIM floor is not here: `floor` takes it from the golden.
+DEFAULT_LIMITS = {"pause": 1.0} | {each.name: each.limit for each in ALLOWANCES}
+
+
+def drift(measured: Measurement) -> float:
+    """High among the frames, as a continued or autoregressive video drifts only late."""
+    return float(np.percentile(measured.trend().drift, 80))
+
+
+def scores(measured: Measurement) -> dict[str, float]:
+    """For each limit, the value at which this clip would only just pass."""
+    ones = dict.fromkeys(DEFAULT_LIMITS, 1.0)
+    return {check.name: float(check.value or 0) / float(check.limit or 1) for check in checks(measured, ones)}
+
+
+def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
+    trend, drifted, found = measured.trend(), min(drift(measured), MOST_DRIFT), []
+    for each in ALLOWANCES:
+        if each.name not in limits:
+            found.append(Check(each.name, True, detail="the sidecar has no limit for it"))
+            continue
+        curve = each.curve(trend, measured) if each.curve else measured.curve(each.name)
+        value, frame, region = (curve.max(), curve.argmax(), None) if each.curve else measured.peaks[each.name]
+        limit = limits[each.name] * (1 + drifted / each.doubles_at)
+        passed = bool(value <= limit)
+        found.append(
+            Check(each.name, passed, float(value), limit, int(frame), region, each.fault * (not passed), curve=curve)
+        )
+    return found
+
+
+def floor(measured: Measurement) -> float:
+    """A quarter of the way from the lower of the golden's solid and frozen copies to a perfect MS-SSIM."""
+    from oracle.metrics import ms_ssim
+
+    first, *later = measured.golden_samples
+    frames = np.stack(later or [first])
+    solid = frames[:, ::4, ::4].mean((0, 1, 2)).astype(np.uint8)
+    lowest = min(ms_ssim(np.broadcast_to(copy, frames.shape), frames).mean() for copy in (solid, first))
+    return min(round(float(lowest + FLOOR_SHARE * (1 - lowest)), 4), MOST_FLOOR)
+
+
+def blind_spots(measured: Measurement) -> str:
+    drifted = drift(measured)
+    # Past this, `patch` allows more than a block can differ.
+    unseen = (
+        "a blotch, a frozen or blurred patch, a watermark or a slight zoom" if drifted > 8 else "faint local faults"
+    )
+    return (
+        f"Tolerance `rerun`: the picture has drifted {drifted:.3g} levels from the golden's. At that drift it misses "
+        f"{unseen}, mild noise, or a colour fault that lasts under {LASTING // 2 + 1} frames."
+    )

@@ -1,0 +1,161 @@
+"""`compare`: a set of videos against a reference set from the same prompts, with which it is not aligned."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from oracle import folders, looks, paired, scoring
+from oracle.errors import OracleError, UndecodableVideo
+from oracle.files import StrPath
+from oracle.result import align
+from oracle.threads import ordered_map, worker_count
+from oracle.video import iter_frames, probe
+
+# With four, real good and bad sets still overlap.
+LEAST_PROMPTS = 5
+MOST_FRAMES = 2000
+HEADER = ["against the reference", "result", "mean", "95% interval", "limit", "why"]
+
+Groups = dict[str, list[Path]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    folder: Path
+    reference: Path
+    pairs: dict[str, tuple[list[Path], list[Path]]]
+    """By prompt: the clips, and the reference's."""
+    findings: dict[str, paired.Finding]
+    broken: list[str]
+    """Why some clips could not be measured."""
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.broken and all(finding.status != "FAIL" for finding in self.findings.values())
+
+    @property
+    def verdict(self) -> str:
+        return "pass" if self.passed else "fail"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def rows(self) -> list[list[str]]:
+        def cells(found: paired.Finding) -> list[str]:
+            limits = zip((">=", "<="), found.measure.limits, strict=True)
+            bounds = ", ".join(f"{sign} {found.number(limit)}" for sign, limit in limits if np.isfinite(limit))
+            why = {"FAIL": found.measure.faults[found.is_above], "unclear": "past its limit, but within the error"}
+            interval = f"{found.number(found.low)} to {found.number(found.high)}"
+            return [found.status, found.number(found.mean), interval, bounds, why.get(found.status, "")]
+
+        return [[name, *cells(found)] for name, found in self.findings.items()]
+
+    def headline(self) -> str:
+        faults = [f.measure.faults[f.is_above] for f in self.findings.values() if f.status == "FAIL"]
+        faults += [f"{len(self.broken)} clip(s) are broken"] * bool(self.broken)
+        unclear = [f"{name} is unclear" for name, found in self.findings.items() if found.status == "unclear"]
+        why = f": {', '.join(faults or unclear)}" * bool(faults or unclear)
+        return f"{self.verdict.upper()} {self.folder} against {self.reference}, on {len(self.pairs)} prompts{why}"
+
+    def table(self) -> str:
+        remarks = [*self.broken, *(f"note: {note}" for note in self.notes)]
+        return "\n".join([*align([HEADER, *self.rows()]), *remarks, self.headline()])
+
+    def to_dict(self) -> dict[str, Any]:
+        measures = {name: found.to_dict() for name, found in self.findings.items()}
+        rest = {"broken": self.broken, "notes": self.notes}
+        return {"verdict": self.verdict, "prompts": list(self.pairs), "measures": measures} | rest
+
+
+def compare(folder: StrPath, reference: StrPath) -> Comparison:
+    """Clips are named PROMPT-N, or PROMPT. Their numbers, sizes and lengths may differ between the two folders."""
+    folder, reference = Path(folder), Path(reference)
+    strangers: list[Path] = []
+    ours, theirs = _by_prompt(folder, reference, strangers), _by_prompt(reference, folder, strangers)
+    pairs = {prompt: (clips, theirs[prompt]) for prompt, clips in ours.items() if prompt in theirs}
+    if len(pairs) < LEAST_PROMPTS:
+        raise OracleError(
+            f"Too few prompts to compare: it takes {LEAST_PROMPTS}, and {folder} ({len(ours)}) and {reference} "
+            f"({len(theirs)}) share {len(pairs)}. Name the clips PROMPT-N.mp4, with the same PROMPT in both folders."
+        )
+    notes = folders.passed_over_note(strangers)
+    if lonely := sorted(ours.keys() ^ theirs.keys()):
+        notes.append(f"Left out, as only one folder has them: {', '.join(lonely)}.")
+    described = _described(clip for sides in pairs.values() for side in sides for clip in side)
+    broken: list[str] = []
+    sides: list[dict[str, list[scoring.Sample]]] = [defaultdict(list), defaultdict(list)]
+    for prompt, both in pairs.items():
+        for side, clip in ((side, clip) for side, clips in enumerate(both) for clip in clips):
+            if not isinstance(sample := described[clip], str):
+                sides[side][prompt].append(sample)
+            elif side:
+                raise OracleError(f"The reference is unusable: {sample}")
+            else:
+                broken.append(sample)
+    findings = _findings(*(scoring.score(side, sides[1]) for side in sides))
+    if unasked := [name for name in ("diversity", "colour_distance", "prompt_following") if name not in findings]:
+        notes.append(
+            f"Not measured: {', '.join(unasked)}. That takes {LEAST_PROMPTS} prompts whose clips vary by seed."
+        )
+    notes.append("These measures read pixels. They do not know what a prompt means, or whether a scene makes sense.")
+    return Comparison(folder, reference, pairs, findings, broken, notes)
+
+
+def _findings(ours: scoring.Values, theirs: scoring.Values) -> dict[str, paired.Finding]:
+    found = {}
+    for measure in paired.MEASURES:
+        one, other = ours.get(measure.name, {}), theirs.get(measure.name, {})
+        means = np.array([(one[prompt].mean(), other[prompt].mean()) for prompt in one if prompt in other])
+        if len(means) >= LEAST_PROMPTS and (finding := paired.compare(measure, *means.T)):
+            found[measure.name] = finding
+    return found
+
+
+def _by_prompt(folder: Path, other: Path, strangers: list[Path]) -> Groups:
+    groups: Groups = defaultdict(list)
+    for name, path in folders.clips_in(folder, strangers, skip=other).items():
+        groups[re.sub(r"(?<=.)-[0-9]+$", "", name)].append(path)
+    return dict(groups)
+
+
+def _described(clips: Iterable[Path]) -> dict[Path, scoring.Sample | str]:
+    """A sample of each clip, or why it is broken. All are measured at one short side: edges and motion depend on it."""
+    found: dict[Path, scoring.Sample | str] = {}
+    sizes = {}
+    for clip in clips:
+        try:
+            geometry = probe(clip)
+        except UndecodableVideo as error:
+            found[clip] = str(error)
+            continue
+        if geometry.frames > MOST_FRAMES:
+            raise OracleError(f"{clip} has more than {MOST_FRAMES:,} frames, the limit of `compare`. Give an excerpt.")
+        if geometry.frames < 2 or min(geometry.width, geometry.height) < 8:
+            found[clip] = f"{clip} is {geometry}, which is no video."
+        else:
+            sizes[clip] = geometry.width, geometry.height
+    side = min([looks.SHORT_SIDE, *map(min, sizes.values())])
+
+    def describe(clip: Path) -> scoring.Sample | str:
+        size = [round(length * side / min(sizes[clip])) for length in sizes[clip]]
+        try:
+            video = _shrunk(iter_frames(clip), *size)
+        except UndecodableVideo as error:
+            return str(error)
+        # Of one shape, so that clips of any two can be compared.
+        thumbnails = _shrunk(video[np.linspace(0, len(video) - 1, 4).astype(int)], 96, 96)
+        return scoring.describe(video) | {"thumbnails": thumbnails}
+
+    workers = worker_count(max((width * height for width, height in sizes.values()), default=1))
+    return found | dict(zip(sizes, ordered_map(describe, sizes, workers), strict=True))
+
+
+def _shrunk(frames: Iterable[np.ndarray], width: int, height: int) -> np.ndarray:
+    return np.stack([Image.fromarray(frame).resize((width, height), Image.Resampling.BOX) for frame in frames])

@@ -1,0 +1,41 @@
+# @package _global_
+# A generated world of drifting dots, small enough for a CPU and hard enough that distillation matters.
+scale: toy
+root: data/${name}_toy
+video: {height: 64, width: 64, num_frames: 9, fps: 8}
+data: {sample: dots}
+
+model:
+  init_from: null
+  mini: {feed_forward: 256, blocks: 3, attention: along_time}
+  dtype: float32
+  vae_tiling: false
+  activation_checkpointing: false
+
+stage1:
+  steps: 960
+  global_batch: 16
+  micro_batch: 16
+  optimizer: {name: muon, lr: 8.0e-3, betas: [0.9, 0.99], weight_decay: 0.0, clip_norm: 3.0, schedule: linear, warmup_steps: 20}
+  pure_noise_share: 0.03
+
+stage2:
+  steps: 520
+  global_batch: 16
+  micro_batch: 16
+  student: {name: muon, lr: 7.0e-4, weight_decay: 0.0, schedule: linear}
+  critic: {lr: 2.0e-3, weight_decay: 0.0, schedule: linear}
+
+method:
+  generator_update_interval: 2
+  teacher_guidance: 1.45
+  schedule_shift: 2.0
+  score_shift: 2.0
+  score_from_next_step: true
+  ema_decay: 0.97
+
+validation: {every: 130, prompts: 8, seeds: 4, patience: 1}
+
+# The seed is fixed so that a run with another training seed is still judged against the golden.
+generation: {negative_prompt: "", seed: 0}
+evaluation: {samples_per_clip: 20, teacher_steps: 30, teacher_guidance: [1.75], feature_model: null, checker: true}

@@ -1,0 +1,154 @@
+"""Whether a student is good, and the watch on it, from clips of the toy world that stand in for samples."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy.ndimage import gaussian_filter
+
+from oracle.paired import MEASURES, compare
+from workflows.core import dots
+from workflows.evaluation import good, watch
+from workflows.evaluation.samples import Measurer
+from workflows.evaluation.scores import score
+
+SCENES, SEEDS = dots.HELD_OUT[:8], 3
+
+
+def flawed(share):
+    def draw(scene, random):
+        sites = random.choice(scene.choices, 16)
+        if random.random() < share:
+            sites[0] = scene.choices[:2].mean(0)
+        return dots.render(sites, dots.DIRECTIONS[scene.direction])
+
+    return draw
+
+
+MODELS = {
+    "right": lambda scene, random: scene.draw(random),
+    "flawed": flawed(0.7),
+    "hazy": lambda scene, random: gaussian_filter(scene.draw(random), (0, 3, 3, 0)),
+    "collapsed": lambda scene, random: scene.draw(np.random.default_rng(0)),
+    "frozen": lambda scene, random: scene.draw(random)[[4] * 9],
+    "deaf": lambda scene, random: dots.MIXED[random.integers(len(dots.MIXED))].draw(random),
+    "pink": lambda scene, random: scene.draw(random) // 4 + np.array([190, 20, 150], np.uint8),
+}
+
+
+@cache
+def samples(model, seed, checks, scenes):
+    random, measure = np.random.default_rng(seed), Measurer(checks=checks)
+    return {s.caption: [measure(MODELS[model](s, random), s.caption) for _ in range(SEEDS)] for s in SCENES[:scenes]}
+
+
+@cache
+def scores(model, seed=1, checks=False, scenes=8):
+    return score(samples(model, seed, checks, scenes), samples("right", 0, checks, scenes))
+
+
+def judge(student, baseline="hazy", unproved=None, **kind):
+    return good.conclusion(scores("right", 0, **kind), scores(baseline, 2, **kind), scores(student, **kind), unproved)
+
+
+def failing(found):
+    return {name for name, measure in found["measures"].items() if measure["status"] == "FAIL"}
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_a_student_that_draws_as_its_teacher_does_is_good(checks):
+    found = judge("right", checks=checks)
+    assert (found["good"], found["worked"], failing(found)) == (True, True, set())
+
+
+@pytest.mark.parametrize(
+    ("student", "measure", "words"),
+    [
+        ("hazy", "edges", "blurred or hazy"),
+        ("collapsed", "diversity", "the same at every seed"),
+        ("frozen", "motion", "frozen"),
+        ("deaf", "prompt_following", "the same for every prompt"),
+        ("pink", "colour_distance", "of other colours"),
+    ],
+)
+def test_each_fault_fails_its_own_measure_without_the_checker(student, measure, words):
+    found = judge(student)
+    assert (found["good"], found["worked"]) == (False, False)
+    assert measure in failing(found) and words in " ".join(found["findings"])
+
+
+def test_only_the_checker_sees_one_blended_dot():
+    assert judge("flawed")["good"] is True
+    found = judge("flawed", "flawed", checks=True)
+    assert failing(found) == {"accuracy"} and "no better than the undistilled teacher" in found["findings"][-1]
+
+
+def test_a_student_within_the_limits_fails_if_the_baseline_falls_short_and_is_no_worse():
+    teacher = scores("right", 0)
+
+    def softer(factor):
+        return type(teacher)(teacher.values | {"edges": {p: x * factor for p, x in teacher.values["edges"].items()}})
+
+    assert good.conclusion(teacher, softer(0.8), softer(0.8), None)["good"] is False
+    assert good.conclusion(teacher, softer(0.7), softer(0.8), None)["good"] is True
+    assert good.conclusion(teacher, softer(0.97), softer(0.97), None)["good"] is True
+
+
+def test_too_few_prompts_prove_nothing_and_still_catch_a_fault():
+    why = good.why_unproved(unseen=3, seeds=SEEDS)
+    assert (judge("right", unproved=why, scenes=3)["good"], judge("frozen", unproved=why, scenes=3)["good"]) == (
+        None,
+        False,
+    )
+    assert good.why_unproved(6, 1) and not good.why_unproved(6, 2)
+    assert judge("frozen", scenes=1)["good"] is None
+
+
+@pytest.mark.parametrize(("teachers", "counts"), [(0.4, False), (0.85, True)])
+def test_nearness_to_training_clips_counts_only_for_a_teacher_that_memorises(teachers, counts):
+    def near(base, fidelity):
+        return type(base)(base.values | {"fidelity": {s.caption: np.full(SEEDS, fidelity) for s in SCENES}})
+
+    teacher = near(scores("right", 0), teachers)
+    assert good.conclusion(teacher, teacher, near(scores("right"), teachers - 0.2), None)["worked"] is not counts
+    assert good.conclusion(teacher, teacher, near(scores("hazy"), 0.9), None)["worked"] is False
+
+
+def test_which_of_a_captions_clips_a_memorising_model_picks_is_no_fault():
+    sharp = SCENES[0].draw(np.random.default_rng(0))
+    clips = {"sharp": sharp, "soft": gaussian_filter(SCENES[1].draw(np.random.default_rng(1)), (0, 2, 2, 0)) // 2}
+    measure, random = Measurer({"two": clips}), np.random.default_rng(0)
+
+    def drawn(*names, noise=14):
+        videos = ((clips[name] + random.normal(0, noise, sharp.shape)).clip(0, 255).astype(np.uint8) for name in names)
+        return {"two": [measure(video, "two") for video in videos]}
+
+    teacher = drawn(*["sharp"] * 5, "soft", "soft")
+    theirs, unlucky, collapsed = (
+        score(x, teacher) for x in (teacher, drawn(*["soft"] * 7), {"two": teacher["two"][:1] * 7})
+    )
+    assert theirs.memorises and good.conclusion(theirs, unlucky, unlucky, "few")["worked"]
+    assert failing(good.conclusion(theirs, theirs, collapsed, "few")) == {"diversity"}
+
+
+def test_the_interval_is_students_t_and_a_doubtful_loss_is_not_a_failure():
+    accuracy = next(measure for measure in MEASURES if measure.name == "accuracy")
+    finding = compare(accuracy, np.array([0.0, 0, 1, 1, 1, 1]), np.ones(6))
+    assert (finding.mean, finding.high - finding.mean) == pytest.approx((-1 / 3, 2.5706 * 0.21082), abs=1e-4)
+    assert finding.status == "unclear"
+
+
+def looks(*models):
+    teacher, start = scores("right", 0), scores("hazy", 2)
+    return [watch.look(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
+
+
+def test_the_watch_stops_only_what_is_worse_than_its_start_twice_running():
+    assert watch.reason_to_stop(looks("hazy", "hazy", "hazy"), 2) is None
+    assert watch.reason_to_stop(looks("collapsed", "right", "collapsed"), 2) is None
+    assert watch.reason_to_stop(looks("collapsed", "collapsed"), 0) is None
+    assert "the same at every seed" in watch.reason_to_stop(looks("right", "collapsed", "collapsed"), 2)
+
+
+def test_the_best_is_the_latest_of_those_nearest_the_teacher():
+    assert watch.best(looks("hazy", "right", "right", "frozen")).step == 3

@@ -1,0 +1,74 @@
+"""What is kept of a sampled video: enough to compare it with others, and small enough to keep for every one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+from torch import Tensor
+
+from oracle.files import atomic_path
+from oracle.metrics import ms_ssim
+from oracle.scoring import Sample as Sample
+from oracle.scoring import Samples as Samples
+from oracle.scoring import describe
+from workflows.core.errors import RunError
+from workflows.evaluation import checker
+from workflows.evaluation.features import FeatureModel, PromptModel
+
+Video = np.ndarray
+# Part of the name of every stored sample. Raise it with any change to what is measured.
+VERSION = 1
+
+
+def to_pixels(frames: Tensor, name: str) -> Video:
+    """From floats in 0..1 to uint8 [T, H, W, 3]. A NaN would otherwise be cast to black."""
+    if not frames.isfinite().all():
+        raise RunError(
+            f"{name} holds NaN. The activation trace (docs/troubleshooting.md) names the first layer that does."
+        )
+    return frames.clamp(0, 1).mul(255).round().to(torch.uint8).contiguous().numpy()
+
+
+@dataclass
+class Measurer:
+    clips: Mapping[str, Mapping[str, Video]] = field(default_factory=dict)
+    """The training clips, by caption and id."""
+    feature_model: FeatureModel | None = None
+    prompt_model: PromptModel | None = None
+    checks: bool = False
+
+    def __call__(self, video: Video, prompt: str) -> Sample:
+        found: dict[str, Any] = describe(video)
+        if scores := [ms_ssim(video, clip).mean() for clip in self.clips.get(prompt, {}).values()]:
+            found |= {"fidelity": max(scores), "nearest": np.argmax(scores)}
+        if self.feature_model:
+            found["features"] = self.feature_model(video).numpy()
+        if self.prompt_model:
+            found["prompt_match"] = self.prompt_model(video, prompt)
+        if self.checks:
+            reading = checker.check(video, prompt)
+            found |= {"accuracy": float(reading.fault is None), "sites": reading.sites}
+        return {name: np.array(value, order="C") for name, value in found.items()}
+
+
+def store(path: Path, samples: Sequence[Sample]) -> None:
+    arrays = {f"{index}.{name}": value for index, sample in enumerate(samples) for name, value in sample.items()}
+    with atomic_path(path) as partial:
+        partial.write_bytes(save(arrays, {"version": str(VERSION)}))
+
+
+def recall(path: Path) -> list[Sample] | None:
+    """None if the file is absent or damaged: it only saves work."""
+    samples: dict[int, Sample] = {}
+    try:
+        for key, value in load_file(path).items():
+            index, _, name = key.partition(".")
+            samples.setdefault(int(index), {})[name] = value
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return [samples[index] for index in sorted(samples)]

@@ -1,0 +1,166 @@
+"""Samples during training: a video for people, and in stage 2 a watch on the student."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oracle.video import write_video
+from workflows.core import records
+from workflows.core.errors import JudgedBad
+from workflows.datasets.shards import content_key
+from workflows.evaluation import samples, watch
+from workflows.evaluation.samples import Measurer, Sample, Samples, to_pixels
+from workflows.evaluation.scores import Scores, score
+from workflows.methods.draws import Draws
+from workflows.methods.flow import schedule
+from workflows.methods.protocol import Batch
+from workflows.methods.sampling import euler_path, few_step
+from workflows.models.protocol import Condition
+from workflows.stages.job import Job
+from workflows.stages.references import training_clips
+from workflows.training import checkpoints
+from workflows.training.batches import on_device
+from workflows.training.roles import Role
+from workflows.training.trainee import Trainee
+
+log = logging.getLogger(__name__)
+
+Sampling = Callable[[Batch], Tensor]
+
+
+class Validation:
+    """Runs on every rank: a sharded model is called by all of them or by none."""
+
+    def __init__(
+        self, job: Job, stage: Path, roles: dict[str, Role], student: Trainee | None, texts: Mapping[str, Condition]
+    ) -> None:
+        self.job, self.config, self.stage = job, job.config, stage
+        self.roles, self.student, self.texts = roles, student, texts
+        self.folder, self.steps = stage / "validation", getattr(job.config, stage.name).steps
+        self.pipeline = job.run / ("teacher" if student else "base")
+
+    @torch.no_grad()
+    def __call__(self, step: int) -> None:
+        job, every = self.job, self.config.validation.every
+        if not every or (step % every and step != self.steps):
+            return
+        sampling = partial(self._few_steps, "student") if self.student else self._many_steps
+        prompt = {**job.image_for(job.plan.prompt), **self.texts[job.plan.prompt]}
+        latents = sampling(self._batch([prompt], "validation", 0))
+        job.world.on_main(lambda: self._show(latents, step))
+        if self.student and watch.is_on(self.config):
+            self._watch(self.student, self._sample(sampling), step)
+
+    def _few_steps(self, role: str, batch: Batch) -> Tensor:
+        method = self.config.method
+        return few_step(self.roles[role].denoiser, batch, schedule(method.student_steps, method.schedule_shift))
+
+    def _many_steps(self, batch: Batch) -> Tensor:
+        sigmas = schedule(self.config.evaluation.teacher_steps, self.config.stage1.shift)
+        return euler_path(self.roles["teacher"].denoiser, batch, sigmas, self.config.evaluation.teacher_guidance[0])[1]
+
+    def _batch(self, conditions: list[Condition], stream: str, first: int) -> Batch:
+        config, device, count = self.config, self.job.world.device, len(conditions)
+        conditions = [on_device(each, device) for each in conditions]
+        negatives: list[Condition] = [{**each, **self.texts[config.generation.negative_prompt]} for each in conditions]
+        draws = Draws(config.generation.seed, stream, 0, tuple(range(first, first + count)))
+        shape = count, *self.job.plan.shapes.latent
+        return Batch([stream] * count, config.video, shape, device, conditions, negatives, draws)
+
+    def _show(self, latents: Tensor, step: int) -> None:
+        job, path = self.job, self.folder / f"step-{step}.mp4"
+        with job.family.video_decoder(self.pipeline, job.loading) as decode:
+            video = to_pixels(decode(latents)[0], f"The validation sample at step {step}")
+        write_video(path, video, self.config.video.fps)
+        job.tracker.video(self.stage.name, step, "validation/video", path)
+        sample = self._measure_one(video, job.plan.prompt)
+        figures = {f"validation/{name}": float(sample[name]) for name in watch.OF_ONE_SAMPLE if name in sample}
+        job.tracker.log(self.stage.name, step, figures)
+
+    @cached_property
+    def _measure_one(self) -> Measurer:
+        return Measurer(training_clips(self.job, [self.job.plan.prompt]))
+
+    @cached_property
+    def _measure(self) -> Measurer:
+        """On the host: the memory estimate leaves no room on the device."""
+        return self.job.measurer(torch.device("cpu"), {})
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        """Training captions from all over the dataset, so that the evaluation's prompts stay unseen."""
+        store, wanted = self.job.store, self.config.validation
+        rows = list({store.captions[row]: row for row in self.job.rows_at_geometry()}.values())
+        chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
+        return [row for row in chosen for _ in range(wanted.seeds * wanted.prompts // len(chosen))]
+
+    def _sample(self, sampling: Sampling) -> list[Sample]:
+        job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
+        batches = [
+            sampling(self._batch([job.store[row].condition for row in rows[first : first + together]], "watch", first))
+            for first in range(0, len(rows), together)
+        ]
+
+        def measure() -> list[Sample]:
+            with job.family.video_decoder(self.pipeline, job.loading) as decode:
+                videos = (to_pixels(frames, "A validation sample") for batch in batches for frames in decode(batch))
+                return [self._measure(video, job.store.captions[row]) for row, video in zip(rows, videos, strict=True)]
+
+        return job.world.on_main(measure)
+
+    def _by_prompt(self, found: list[Sample]) -> Samples:
+        grouped: dict[str, list[Sample]] = {}
+        for row, sample in zip(self._rows, found, strict=True):
+            grouped.setdefault(self.job.store.captions[row], []).append(sample)
+        return grouped
+
+    @cached_property
+    def _references(self) -> tuple[Samples, Scores, Scores]:
+        """The teacher's samples, their scores, and those of the student as it began. A resumed run reads them back."""
+        teacher = self._stored("teacher", self._many_steps)
+        start = self._stored("start", partial(self._few_steps, "teacher"))
+        return teacher, score(teacher, teacher), score(start, teacher)
+
+    def _stored(self, name: str, sampling: Sampling) -> Samples:
+        config, world = self.config, self.job.world
+        key = content_key(samples.VERSION, self._rows, asdict(config.evaluation), config.generation.seed)
+        path = self.folder / f"{name}-{key}.safetensors"
+        if not (found := world.on_main(lambda: samples.recall(path))):
+            found = self._sample(sampling)
+            world.on_main(partial(samples.store, path, found))
+        return self._by_prompt(found)
+
+    def _watch(self, student: Trainee, found: list[Sample], step: int) -> None:
+        job, path, best = self.job, self.folder / "watch.json", self.stage / watch.BEST
+        teacher, *references = self._references
+        now = watch.look(step, score(self._by_prompt(found), teacher), *references)
+        job.tracker.log(self.stage.name, step, now.figures)
+        log.info("%s", now)
+        stored = job.world.on_main(lambda: records.read_record(path)) or {"looks": []}
+        history = [*(watch.Look(**each) for each in stored["looks"] if each["step"] < step), now]
+        if watch.best(history) is now:
+            weights = {f"student.{name}": x for name, x in student.state().items() if not name.startswith("optimizer.")}
+            updates = {"student": int(student.optimizer.updates)}
+            job.world.on_main(partial(_discard_later, best, step))
+            checkpoints.save(best, step, updates, weights, 1, job.world)
+        job.world.on_main(lambda: records.write_record(path, {"looks": [*map(asdict, history)]}))
+        patience = self.config.validation.patience * self.config.evaluation.gate
+        if step < self.steps and (reason := watch.reason_to_stop(history, patience)):
+            raise JudgedBad(
+                f"Stage 2 was stopped at step {step} of {self.steps}. {reason}\n"
+                f"See {self.folder}, and lower the learning rates. The best student so far, of step "
+                f"{watch.best(history).step}, is kept: `python -m workflows.export export.checkpoint=best` exports it. "
+                "To go on regardless, add resume=true validation.patience=0."
+            )
+
+
+def _discard_later(best: Path, step: int) -> None:
+    """A run that resumes from an earlier checkpoint may meet a best one of steps that it is yet to repeat."""
+    for number, folder in checkpoints.numbered(best).items():
+        if number > step:
+            records.discard(folder)
