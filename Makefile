@@ -51,11 +51,13 @@ bench: install
 	$(BIN)/python -m tests.benchmarks.debug_logging
 
 # What the gate catches. Slower than the benchmarks, and needs a finished `make demo` and `make e2e`.
+# REAL names a folder of real reruns, laid out as in docs/goldens.md.
 studies: install
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.oracle_power
+	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
 
 install: .venv/installed
 

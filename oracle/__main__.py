@@ -36,7 +36,10 @@ def _check(arguments: argparse.Namespace) -> int:
     with _reporting(arguments, "check"):
         if not oracle.folders.is_one_clip(arguments.clip):
             return _check_suite(arguments, expected)
-        result = oracle.check(arguments.clip, arguments.reference, **expected)
+        golden = arguments.reference
+        if golden and not oracle.folders.is_one_clip(golden):
+            golden = oracle.folders.golden_in(golden, arguments.clip)
+        result = oracle.check(arguments.clip, golden, **expected)
         say(_json(result) if arguments.json else result.table())
         if arguments.report:
             oracle.report.write_html(result, arguments.report, title=result.clip.name, caption=arguments.caption)

@@ -69,10 +69,10 @@ def accept(clip: Any, reference: StrPath, *, tolerance: str | None = None) -> Ac
 def accept_all(clips: Path, reference: Path, tolerance: str | None) -> Iterator[Acceptance]:
     """One clip, or each of a folder. A golden whose clip is gone stays, and fails `check` until it is deleted."""
     if folders.is_one_clip(clips):
-        name = clips.name if clips.is_dir() else clips.stem
-        targets = _targets({name: clips}, reference) if reference.is_dir() else {reference: clips}
+        targets = {folders.golden_in(reference, clips) if reference.is_dir() else reference: clips}
     elif found := folders.clips_in(clips, skip=reference):
-        targets = _targets(found, reference)
+        old = folders.clips_in(reference, skip=clips) if reference.exists() else {}
+        targets = {old.get(name, reference / f"{name}{folders.golden_suffix(x)}"): x for name, x in found.items()}
     else:
         raise OracleError(f"{clips} holds no clips.")
     for golden in targets:
@@ -82,11 +82,3 @@ def accept_all(clips: Path, reference: Path, tolerance: str | None) -> Iterator[
             yield accept(clip, golden, tolerance=tolerance)
         except DegenerateClip as error:
             yield Acceptance(golden, "rejected", [str(error)])
-
-
-def _targets(clips: dict[str, Path], home: Path) -> dict[Path, Path]:
-    def suffix(clip: Path) -> str:
-        return clip.suffix if clip.is_file() and clip.suffix.lower() in folders.VIDEO_SUFFIXES else ".mp4"
-
-    goldens = folders.clips_in(home) if home.exists() else {}
-    return {goldens.get(name, home / f"{name}{suffix(clip)}"): clip for name, clip in clips.items()}

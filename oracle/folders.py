@@ -47,6 +47,16 @@ def clips_in(folder: Path, passed_over: list[Path] | None = None, skip: Path | N
     return found
 
 
+def golden_in(home: Path, clip: Path) -> Path:
+    """Where one clip's golden is in a folder of them, or would be."""
+    name = clip.resolve().name if clip.is_dir() else clip.stem
+    return clips_in(home).get(name, home / f"{name}{golden_suffix(clip)}")
+
+
+def golden_suffix(clip: Path) -> str:
+    return clip.suffix if clip.is_file() and clip.suffix.lower() in VIDEO_SUFFIXES else ".mp4"
+
+
 def passed_over_note(files: list[Path]) -> list[str]:
     more = f" and {len(files) - 3} more" * (len(files) > 3)
     return [f"Passed over, as no video has such a suffix: {', '.join(map(str, files[:3]))}{more}."] * bool(files)

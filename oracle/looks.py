@@ -28,7 +28,7 @@ def edges(video: np.ndarray) -> float:
 def motion(video: np.ndarray) -> float:
     """Mean absolute change between neighbouring frames, on 4x4 block means so that grain does not pass for motion."""
     whole = video[:, : video.shape[1] // 4 * 4, : video.shape[2] // 4 * 4]
-    rows: np.ndarray = np.sum([whole[:, start::4] for start in range(4)], axis=0, dtype=np.int16)
+    rows = np.asarray(np.sum([whole[:, start::4] for start in range(4)], axis=0, dtype=np.int16))
     blocks = np.sum([rows[:, :, start::4] for start in range(4)], axis=0, dtype=np.int16)
     return float(np.abs(np.diff(blocks, axis=0)).mean() / 16)
 

@@ -158,4 +158,4 @@ def _described(clips: Iterable[Path]) -> dict[Path, scoring.Sample | str]:
 
 
 def _shrunk(frames: Iterable[np.ndarray], width: int, height: int) -> np.ndarray:
-    return np.stack([Image.fromarray(frame).resize((width, height), Image.Resampling.BOX) for frame in frames])
+    return np.array([Image.fromarray(frame).resize((width, height), Image.Resampling.BOX) for frame in frames])

@@ -100,7 +100,9 @@ def trend(now: Moment) -> Trend:
     turn = _dot(ours[1], theirs[0]) - _dot(ours[0], theirs[1])
     errors = np.abs(now.error[0]).ravel()
     return Trend(
-        *now.offset.tolist(),
+        luma=now.offset[0],
+        blue=now.offset[1],
+        red=now.offset[2],
         contrast=log_ratio(_dot(luma, luma), _dot(now.content[0], now.content[0]), 25) / 2,
         saturation=log_ratio(_dot(ours, ours), _dot(theirs, theirs), 10) / 2,
         sharpness=_energy_gain(now),

@@ -70,7 +70,9 @@ def test_goldens_may_lie_inside_the_clips_folder_and_a_clip_may_be_frames(home):
     assert [case.line().split() for case in oracle.check_suite("out", "out/gold").cases] == [
         ["PASS", name] for name in ("<b>", "a", "more/c")
     ]
-    assert run("check", "out/a", "--reference", "out/gold/a.mp4") == 0
+    assert (
+        run("check", "out/a", "--reference", "out/gold/a.mp4") == run("check", "out/a", "--reference", "out/gold") == 0
+    )
 
 
 @pytest.mark.slow

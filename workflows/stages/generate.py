@@ -20,7 +20,7 @@ def run(job: Job) -> dict[str, Any]:
     student, seed, steps = job.run / "student", job.config.generation.seed, job.run.student_steps
     plans = job.plan.per_prompt()
     with job.family.text_encoder(student, job.loading) as encode:
-        conditions = [{**job.image_for(plan.prompt), **encode(plan.prompt)} for plan in plans]
+        conditions: list[Condition] = [{**job.image_for(plan.prompt), **encode(plan.prompt)} for plan in plans]
     samples = _sample(job, conditions, steps)
     with job.family.video_decoder(student, job.loading) as decode:
         for plan, latents in zip(plans, samples, strict=True):

@@ -147,8 +147,8 @@ def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers
         Check(name, not answer.fails, "yes" if answer.holds else None, detail=" ".join(answer.why))
         for name, answer in asked.items()
     ]
-    for each, other in judged if plan.more_prompts else ():
-        cases.append(Check(each.video.name, other.passed, other.verdict, detail=other.headline()))
+    for one, other in judged if plan.more_prompts else ():
+        cases.append(Check(one.video.name, other.passed, other.verdict, detail=other.headline()))
     write_junit(replace(result, checks=[*result.checks, *cases]), run / "junit.xml")
     table = [result.table(), ""] if not result.passed else []
     ending = [message, f"Report: {run / 'report.html'}", "", *questions.lines(answers), f"Verdict: {verdict}"]
