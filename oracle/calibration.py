@@ -23,7 +23,7 @@ from oracle.stills import Array, Source, as_source
 from oracle.video import Frame, Geometry, iter_frames, probe
 
 # Good real generations have edges of 35 or more, and a `static` of 0.13 or less unless they are dithered.
-HAZY_EDGES, NOISY_STATIC = 25.0, 0.2
+HAZY_EDGES, NOISY_STATIC = 20.0, 0.2
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Measure:
     usual: tuple[float, float] = (-math.inf, math.inf)
     floor: float = 0.0
     """Values this small are noise."""
+    mean_decides: bool = False
+    """Past its limit it fails, however wide the interval. A bad model's prompts scatter, and that is no excuse."""
 
     @property
     def parity(self) -> float:
@@ -33,7 +35,7 @@ MEASURES = (
     Measure("accuracy", "difference", (-0.1, _INF), ("wrong more often", "")),
     Measure("entropy", "share", (0.8, _INF), ("less varied", ""), floor=0.1),
     Measure("fidelity", "difference", (-0.05, _INF), ("further from the training clips", "")),
-    Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0),
+    Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True),
     Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), floor=0.05),
     Measure("saturation", "ratio", (0.4, 2.5), ("washed out", "oversaturated"), (0.6, 1.7), floor=1.0),
     Measure("diversity", "share", (1 / 3, _INF), ("the same at every seed", ""), (0.6, _INF), floor=0.05),
@@ -70,7 +72,7 @@ class Finding:
     @property
     def status(self) -> str:
         if self.shortfall > 1:
-            return "FAIL" if self.is_clear else "unclear"
+            return "FAIL" if self.is_clear or self.measure.mean_decides else "unclear"
         return "warn" if self.is_clear and not self.measure.usual[0] <= self.mean <= self.measure.usual[1] else "pass"
 
     def number(self, value: float) -> str:

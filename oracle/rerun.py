@@ -106,6 +106,9 @@ def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
         curve = each.curve(trend, measured) if each.curve else measured.curve(each.name)
         value, frame, region = (curve.max(), curve.argmax(), None) if each.curve else measured.peaks[each.name]
         limit = limits[each.name] * (1 + drifted / each.doubles_at)
+        if limit > 255:
+            found.append(Check(each.name, True, detail="at this drift, any local difference is allowed"))
+            continue
         passed = bool(value <= limit)
         found.append(
             Check(each.name, passed, float(value), limit, int(frame), region, each.fault * (not passed), curve=curve)

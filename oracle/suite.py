@@ -27,11 +27,8 @@ class Case:
         return f"{self.verdict.upper():7} {self.name}{f': {self.why}' * bool(self.why)}"
 
     def to_dict(self) -> dict[str, Any]:
-        return (self.result.to_dict() if self.result else {}) | {
-            "name": self.name,
-            "verdict": self.verdict,
-            "why": self.why,
-        }
+        judged = {} if self.result is None else self.result.to_dict()
+        return judged | {"name": self.name, "verdict": self.verdict, "why": self.why}
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ def check_suite(
         if each:
             each(case)
     notes = folders.passed_over_note(strangers)
-    if any(case.result and case.result.tolerance == "rerun" for case in cases):
+    if any(case.result is not None and case.result.tolerance == "rerun" for case in cases):
         notes.append("At `rerun`, a clip that has drifted from its golden can hide a local fault, such as a blotch.")
     return Suite(folder, home, cases, notes)
 

@@ -19,7 +19,8 @@ MOST_SHOWN = 12
 def write_suite(suite: "Suite", path: StrPath, caption: str | None = None) -> None:
     cases = sorted(suite.cases, key=lambda case: case.verdict == "pass")
     rows = [
-        [case.name, case.verdict, case.result["ms_ssim"].cells()[2] if case.result else "-", case.why] for case in cases
+        [case.name, case.verdict, case.result["ms_ssim"].cells()[2] if case.result is not None else "-", case.why]
+        for case in cases
     ]
     styles = ["pass" if case.verdict == "pass" else "FAIL" for case in cases]
     parts = [*map(html.paragraph, filter(None, [caption, suite.headline()])), *_notes(suite.notes)]

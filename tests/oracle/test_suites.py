@@ -47,6 +47,7 @@ def test_clips_and_goldens_pair_by_name_and_none_may_be_missing(home, capsys):
     assert (status, found) == (1, {"<b>": "fail", "a": "fail", "more/c": "pass", "new": "refused"})
     suite = ElementTree.parse("a.xml").find("testsuite")
     assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["4", "2", "1"]
+    assert oracle.check_suite("out", "gold").to_dict()["clips"][0]["checks"][4]["passed"] is False
     page = Path("a.html").read_text()
     assert (page.count("<video"), "<b>" in page, "&lt;b&gt;" in page) == (2, False, True)
 
