@@ -88,8 +88,8 @@ class Finding:
 
 
 def compare(measure: Measure, ours: np.ndarray, theirs: np.ndarray) -> Finding | None:
-    """From one value a prompt on each side. None if there are under five, or the reference has nothing to share."""
-    if len(ours) < 5 or (measure.kind == "share" and theirs.mean() < measure.floor):
+    """From one value a prompt on each side. None if there are under four, or the reference has nothing to share."""
+    if len(ours) < 4 or (measure.kind == "share" and theirs.mean() < measure.floor):
         return None
     if measure.kind == "ratio":
         return Finding(measure, *map(math.exp, _interval(np.log((ours + measure.floor) / (theirs + measure.floor)))))

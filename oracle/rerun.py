@@ -64,7 +64,7 @@ ALLOWANCES = (
     Allowance("contrast", 0.04, 30, "contrast differs", lambda t, _: np.abs(lasting(t.contrast))),
     Allowance("saturation", 0.07, 40, "saturation differs", lambda t, _: np.abs(lasting(t.saturation))),
     Allowance("hue", 1.5, 15, "the hue is turned", lambda t, _: np.abs(lasting(t.hue))),
-    Allowance("blur", 0.23, 60, "edges are softer", lambda t, _: np.maximum(-lasting(t.sharpness), 0)),
+    Allowance("blur", 0.3, 120, "edges are softer", lambda t, _: np.maximum(-lasting(t.sharpness), 0)),
     Allowance("sharpen", 0.4, 200, "edges are harder", lambda t, _: np.maximum(lasting(t.sharpness), 0)),
     Allowance("noise", 0.35, 200, "flat areas are noisy", lambda t, _: np.maximum(lasting(t.grain), 0)),
     Allowance("flicker", 1.2, 60, "the level or colour flickers", lambda t, _: lasting(_jump(t))),

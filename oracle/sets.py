@@ -17,8 +17,8 @@ from oracle.result import align
 from oracle.threads import ordered_map, worker_count
 from oracle.video import iter_frames, probe
 
-# With four, real good and bad sets still overlap.
-LEAST_PROMPTS = 5
+# Enough for a clear fault. It takes `paired.LEAST_PROMPTS` to tell every real good set from the bad ones.
+LEAST_PROMPTS = 4
 MOST_FRAMES = 2000
 HEADER = ["against the reference", "result", "mean", "95% interval", "limit", "why"]
 
@@ -86,6 +86,10 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
             f"({len(theirs)}) share {len(pairs)}. Name the clips PROMPT-N.mp4, with the same PROMPT in both folders."
         )
     notes = folders.passed_over_note(strangers)
+    if len(pairs) < paired.LEAST_PROMPTS:
+        notes.append(
+            f"{len(pairs)} prompts are few: under {paired.LEAST_PROMPTS}, a verdict near a limit can be wrong."
+        )
     if lonely := sorted(ours.keys() ^ theirs.keys()):
         notes.append(f"Left out, as only one folder has them: {', '.join(lonely)}.")
     described = _described(clip for sides in pairs.values() for side in sides for clip in side)

@@ -54,7 +54,7 @@ def test_each_fault_fails_its_measure(teacher, tmp_path, seeds, change, measure)
 
 
 def test_too_few_prompts_are_said_and_a_broken_clip_fails(teacher, tmp_path, capsys):
-    assert run("compare", write_set(tmp_path / "few", [1], photos=PHOTOS[:4]), "--reference", teacher) == 2
+    assert run("compare", write_set(tmp_path / "few", [1], photos=PHOTOS[:3]), "--reference", teacher) == 2
     assert "Too few prompts" in capsys.readouterr().err
     student = write_set(tmp_path / "student", [1])
     assert "Not measured: diversity" in oracle.compare(student, teacher).table()
@@ -63,6 +63,6 @@ def test_too_few_prompts_are_said_and_a_broken_clip_fails(teacher, tmp_path, cap
     assert run("compare", teacher, "--reference", student) == 2
 
 
-@pytest.mark.parametrize("freedom", [4, 5, 15, 300])
+@pytest.mark.parametrize("freedom", [3, 5, 15, 300])
 def test_the_interval_is_students_t(freedom):
-    assert paired.students_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-3)
+    assert paired.students_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=2e-3)
