@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numpy import float32 as F
 from numpy import ndarray as Array
+from numpy import uint16 as H
 from numpy import uint64 as U
 
 from oracle.layout import BLOCK, PITCH, STRIP, TAPS, ZONES
@@ -56,9 +57,10 @@ def halve(plane: Array, half: Array) -> None:
         lower = 2 * i + 1 - top
         upper, keep = max(lower - 1, 0), 0xFFFF if lower else 0
         half[i, 0] = plane[lower, 0] + (plane[upper, 0] & keep)
-        for j in range(plane.shape[1] // 2):
-            a, b = U(2 * j + left), U(2 * j + left + 1)
-            half[i, U(j + left)] = plane[lower, a] + plane[lower, b] + ((plane[upper, a] + plane[upper, b]) & keep)
+        below, above, out = plane[lower, left:], plane[upper, left:], half[i, left:]
+        for j in range(len(out)):
+            a, b = U(2 * j), U(2 * j + 1)
+            out[j] = H(H(below[a] + below[b]) + H(H(above[a] + above[b]) & H(keep)))  # numba would add in 64 bits
 
 
 @_kernel

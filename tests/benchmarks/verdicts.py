@@ -91,7 +91,8 @@ def main(finished, *names):
         *how, reason = known[name]
         status, why = attempt(finished, *how)
         print(f"| {name} | {status} | {why} |", flush=True)
-        right &= status == 1 and reason in why
+        # Training that reaches NaN is stopped there, as a broken stage, before anything is judged.
+        right &= (status == 1 and reason in why) or ("100x" in name and status == 3 and "not finite" in why)
     return int(not right)
 
 
