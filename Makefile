@@ -44,11 +44,11 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python -m tests.benchmarks.oracle_speed
 	$(BIN)/python -m tests.benchmarks.dmd_step
 	$(BIN)/python -m tests.benchmarks.data
 	$(BIN)/python -m tests.benchmarks.attention
 	$(BIN)/python -m tests.benchmarks.debug_logging
+	$(BIN)/python -m tests.benchmarks.oracle_speed
 
 # What the gate catches. Slower than the benchmarks, and needs a finished `make demo` and `make e2e`.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md.
