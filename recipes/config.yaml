@@ -19,3 +19,4 @@ debug: {config: null, recipe: null}
 wandb: {mode: auto, project: distillgate}
 oracle: {reference: auto, per_device: false, write_reference: false, good: [], least_change: 1.0e-4, tolerance: auto}
 evaluation: {prompts: held_out, prompt_model: auto, checker: false, gate: true}
+generation: {prompt_count: 1}

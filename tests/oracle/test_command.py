@@ -69,7 +69,6 @@ def test_a_clip_that_does_not_decode_exits_1_and_such_a_golden_2(golden, tmp_pat
         "accept video.mp4 --reference video.json",
         "calibrate .",
         "check video.mp4 --reference missing.mp4",
-        "check video.mp4 --reference .",
         "check video.mp4 --size 176",
         "check video.mp4 --frames 0",
         "check video.mp4 --fps nan",

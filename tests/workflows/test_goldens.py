@@ -58,7 +58,8 @@ def test_several_prompts_each_have_a_golden_and_any_can_fail_the_run(attempt, co
     prompts, home = tmp_path / "prompts.txt", tmp_path / "gold"
     prompts.write_text("\n".join(shot.caption for shot in sample.SHOTS[:2]))
     keys = (f"generation.prompt_file={prompts}", "generation.prompt_count=2")
-    assert attempt(*keys, "oracle.write_reference=true", "oracle.tolerance=rerun").summary["verdict"] == "recorded"
+    outcome = attempt(*keys, "oracle.write_reference=true", "oracle.tolerance=rerun")
+    assert (outcome.status, outcome.summary["verdict"]) == (0, "recorded"), outcome.out + outcome.err
     assert load_golden(home / "video-2.mp4").provenance["prompt"] == sample.SHOTS[1].caption
     assert '"tolerance": "rerun"' in (home / "video-2.json").read_text()
     judged = attempt("oracle.tolerance=auto").summary["prompts"]

@@ -106,7 +106,7 @@ class ExportConfig:
 class GenerationConfig:
     prompt: str | None = None
     prompt_file: str | None = None
-    prompt_count: int = 1
+    prompt_count: int = MISSING
     negative_prompt: str = MISSING
     seed: int = MISSING
 

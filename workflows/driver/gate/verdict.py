@@ -150,7 +150,7 @@ def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers
     for one, other in judged if plan.more_prompts else ():
         cases.append(Check(one.video.name, other.passed, other.verdict, detail=other.headline()))
     write_junit(replace(result, checks=[*result.checks, *cases]), run / "junit.xml")
-    table = [result.table(), ""] if not result.passed else []
+    table = [result.table(), ""] if not result.passed else [x for x in result.notes if x.startswith("Skipped")]
     ending = [message, f"Report: {run / 'report.html'}", "", *questions.lines(answers), f"Verdict: {verdict}"]
     say("\n".join(["", *table, *ending]))
     return summary
