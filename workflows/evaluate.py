@@ -1,4 +1,4 @@
-"""Compare the teacher, the few-step teacher and the student."""
+"""Compare a run's student with its teacher, or any students with any teacher."""
 
 from workflows.driver.cli import main
 

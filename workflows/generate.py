@@ -1,4 +1,4 @@
-"""Sample the exported student."""
+"""Sample a run's exported student, or any model at many prompts and seeds."""
 
 from workflows.driver.cli import main
 

@@ -22,7 +22,9 @@ def _print(command: Command, as_json: bool) -> int:
     from workflows.training.memory.estimate import describe, estimate, size
 
     architecture = source.architecture(config)
-    footprints = {stage: estimate(config, architecture, stage) for stage in ("stage1", "stage2")}
+    footprints = {
+        stage: estimate(config, architecture, stage) for stage in ("stage1", "stage2") if getattr(config, stage).steps
+    }
     if as_json:
         figures = {stage: asdict(footprint) for stage, footprint in footprints.items()}
         say(json.dumps({"version": 1, "scale": config.scale, **figures}, indent=2))

@@ -59,13 +59,14 @@ def write_html(
     write_page(path, title, verdict, [*body, *map(titled, sections)])
 
 
-def write_page(path: StrPath, title: str, verdict: str | None, parts: Sequence[str]) -> None:
-    """`parts` are markup, made by this module's functions."""
+def write_page(path: StrPath, title: str, verdict: str | None, parts: Sequence[str], links: bool = False) -> None:
+    """`parts` are markup, made by this module's functions. With `links`, it may play videos that lie beside it."""
+    policy = _POLICY.replace("media-src", "media-src 'self' file:") if links else _POLICY
     badge = f'<span class="badge {escape(verdict)}">{escape(verdict.upper())}</span>' if verdict else ""
     body = [f"<h1>{badge}{escape(title)}</h1>", *parts]
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         f"<title>{escape(title)}</title>",
         f"<style>{files(__package__).joinpath('page.css').read_text()}</style>",
     ]

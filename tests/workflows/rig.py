@@ -73,7 +73,7 @@ class Rig:
         return self.cast.roles[role]
 
     def attend(self, role):
-        name = getattr(self.config.attention, "backend" if role == "student" else role)
+        name = getattr(self.config.attention, "backend" if role == "student" else role) or self.config.attention.teacher
         return attention.resolve(name, True, self.world.device, self.cast.loading.dtype, self.shapes.head_dim).attend
 
     def stage1(self, folder):

@@ -22,6 +22,10 @@ class Refusal(RunError):
     exit_status = 2
 
 
+class OtherFamily(Refusal):
+    """A pipeline of another class than the recipe's."""
+
+
 class JudgedBad(RunError):
     """The work finished, and its result is not good."""
 

@@ -12,6 +12,7 @@ from workflows.core import records
 from workflows.core.errors import Refusal
 
 MARKER = ".distillgate"
+ADAPTER = "pytorch_lora_weights.safetensors"
 MARKER_TEXT = "distillgate run folder, format 1. A fresh toy, mini or nightly run clears everything here.\n"
 
 
@@ -34,6 +35,10 @@ class RunFolder:
     @property
     def video(self) -> Path:
         return self.root / "generated" / "video.mp4"
+
+    @property
+    def adapter(self) -> Path:
+        return self.root / "lora" / ADAPTER
 
     @property
     def scale(self) -> str | None:

@@ -24,8 +24,15 @@ def write_record(path: Path, content: dict[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any] | None:
     """None if it is absent or damaged: either way it proves nothing."""
     try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return parse_record(path.read_bytes(), path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def parse_record(text: str | bytes, path: Path) -> dict[str, Any] | None:
+    try:
+        content = json.loads(text)
+    except ValueError:
         return None
     if not isinstance(content, dict) or not isinstance(version := content.pop("version", None), int):
         return None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from workflows.core.errors import Refusal
 from workflows.datasets.paths import names_video, unquote
-from workflows.datasets.text import tidy
+from workflows.datasets.text import MOST_BYTES, tidy
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ CAPTION_COLUMNS = (
     ("description", "videocaption", "textprompt"),
 )
 TITLE_LINES = 50
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A record is its place in the file, and its cells as (column, value) in order, so that a column given twice is seen.
 Records = list[tuple[str, Sequence[tuple[str, Any]]]]
 
@@ -46,16 +47,16 @@ class Listed(NamedTuple):
 
 
 def read_table(file: Path, text: str) -> list[Listed]:
-    is_json = file.suffix.casefold() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text)
+    is_json = file.suffix.casefold() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
     records: Records = list(_json_records(file, text) if is_json else _csv_records(file, text))
     if not records:
         raise NotAManifest(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
     cells = [cell for _, record in records for cell in record]
     names = list(dict.fromkeys(name for name, _ in cells))
     where, fields = records[0][0], f"none of the fields ({', '.join(names)})"
-    if not (paths := _columns(names, PATH_COLUMNS)):
+    if not (paths := columns_among(names, PATH_COLUMNS)):
         raise NotAManifest(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
-    if not (captions := _columns(names, CAPTION_COLUMNS)):
+    if not (captions := columns_among(names, CAPTION_COLUMNS)):
         # A caption column may have any name, provided that it is the only one that holds sentences.
         sentences = Counter(name for name, value in cells if name not in paths and _is_sentence(value))
         captions = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
@@ -63,7 +64,7 @@ def read_table(file: Path, text: str) -> list[Listed]:
             raise NotAManifest(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
         log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, captions[0])
     paths = list({name for name, value in cells if name in paths and names_video(str(value))}) or paths
-    rows = (Listed(at, _value(at, row, paths, "clip"), _value(at, row, captions, "caption")) for at, row in records)
+    rows = (Listed(at, value_of(at, row, paths, "clip"), value_of(at, row, captions, "caption")) for at, row in records)
     return [row for row in rows if row.path or row.caption]
 
 
@@ -71,7 +72,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _columns(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
+def columns_among(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
     return next(filter(None, ([name for name in names if _key(name) in group] for group in groups)), [])
 
 
@@ -81,7 +82,7 @@ def _is_sentence(value: Any) -> bool:
     return isinstance(value, str) and bool(re.search(words, value)) and not re.search(r"\.\w{2,4}$", value)
 
 
-def _value(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str], what: str) -> str:
+def value_of(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str], what: str) -> str:
     given: dict[str, str] = {}
     for name, value in (cell for cell in cells if cell[0] in columns):
         if isinstance(value, list):
@@ -99,14 +100,12 @@ def _value(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str],
     return longest
 
 
-def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    # An object becomes a tuple of its pairs. Numbers stay as typed. NaN is what pandas writes for an empty cell.
+def json_documents(file: Path, text: str, broken: type[Refusal] = Refusal) -> Iterator[tuple[int, Any]]:
+    """Each with its line. An object becomes a tuple of its pairs, and numbers stay as typed."""
+    # NaN is what pandas writes for an empty cell.
     decoder = json.JSONDecoder(
         object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
     )
-    # A damaged manifest stops the run. A damaged file of some other kind is none of our business.
-    keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
-    broken = Refusal if _columns(keys, PATH_COLUMNS) and _columns(keys, CAPTION_COLUMNS) else NotAManifest
     line, start, end = 1, 0, 0
     while following := re.compile(r"\S").search(text, end):
         line, start = line + text.count("\n", start, following.start()), following.start()
@@ -116,6 +115,14 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
             raise broken(f"{file}, line {error.lineno}: not valid JSON: {error.msg} (column {error.colno}).") from error
         except RecursionError as error:
             raise broken(f"{file}, line {line}: the JSON is nested too deeply.") from error
+        yield line, value
+
+
+def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
+    # A damaged manifest stops the run. A damaged file of some other kind is none of our business.
+    keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
+    broken = Refusal if columns_among(keys, PATH_COLUMNS) and columns_among(keys, CAPTION_COLUMNS) else NotAManifest
+    for line, value in json_documents(file, text, broken):
         for number, item in enumerate(items := _json_items(value), 1):
             where = f"{file}, line {line}" if items == [value] else f"{file}, entry {number}"
             if isinstance(item, tuple):
@@ -126,18 +133,22 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 def _json_items(value: Any) -> list[Any]:
     """The records of one document: itself, a list, a list under a key, or {path: caption}."""
-    if not isinstance(value, tuple) or _columns([name for name, _ in value], PATH_COLUMNS[:1]):
+    if not isinstance(value, tuple) or columns_among([name for name, _ in value], PATH_COLUMNS[:1]):
         return value if isinstance(value, list) else [value]
     if value and all(names_video(name) for name, _ in value):
         return [(("path", name), *(item if isinstance(item, tuple) else [("caption", item)])) for name, item in value]
     lists = [item for _, item in value if isinstance(item, list) and item and isinstance(item[0], tuple)]
-    lists = [item for item in lists if _columns([name for name, _ in item[0]], PATH_COLUMNS)]
+    lists = [item for item in lists if columns_among([name for name, _ in item[0]], PATH_COLUMNS)]
     return lists[0] if len(lists) == 1 else [value]
 
 
 def _csv_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
     lines = text.split("\n")
-    start, delimiter, header = _find_header(file, lines)
+    return csv_rows(file, lines, *_find_header(file, lines))
+
+
+def csv_rows(file: Path, lines: list[str], start: int, delimiter: str, header: list[str]) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MOST_BYTES - 1)  # A long caption is refused later, by its clip's name.
     # Spaces after a closing quote are the one breach of the format that has a single reading.
     separator, body = re.escape(delimiter), "\n".join(lines[start:])
     cell = rf'( *+"(?:[^"]|"")*+")[ \xa0]*+(?={separator}|\n|\Z)|([^{separator}\n]+)'
@@ -175,7 +186,7 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     partial: list[tuple[int, str, list[str]]] = []
     for (index, line), delimiter in product(enumerate(lines[:TITLE_LINES]), ",;\t|"):
         cells = list(map(unquote, next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])))
-        known = [bool(_columns(cells, names)) for names in (PATH_COLUMNS, CAPTION_COLUMNS)]
+        known = [bool(columns_among(cells, names)) for names in (PATH_COLUMNS, CAPTION_COLUMNS)]
         if len(cells) > 1 and names_video(cells[0]):
             if len(cells) == 2 and index == first and not partial and file.suffix.casefold() != ".txt":
                 return index, delimiter, ["path", "caption"]

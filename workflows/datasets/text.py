@@ -9,6 +9,9 @@ from workflows.core.errors import Refusal
 
 _PADDING = "\0\ufeff\u200b" + "".join(filter(str.isspace, map(chr, range(0x3001))))
 
+# The largest public manifests have about a million rows in 1 GB, and the longest captions about 5,000 characters.
+MOST_BYTES, MOST_CHARACTERS = 2**31, 2**15
+
 
 class NotText(Refusal):
     pass
@@ -18,6 +21,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with every line end as \\n. Without `encoding`, it must be UTF-8, UTF-16 or UTF-32."""
     way_out = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
     try:
+        if (size := path.stat().st_size) > MOST_BYTES:
+            raise Refusal(f"{path} has {size:,} bytes, and the limit for a list is {MOST_BYTES:,}. Split it.")
         data = path.read_bytes()
         text = data.decode(encoding or json.detect_encoding(data))
     except OSError as error:
@@ -30,6 +35,12 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise NotText(f"{path}, line {line}: this is binary data, not text. {way_out}")
     # A mark at the start of a later line is what joining two files leaves. Ctrl-Z is `copy a+b` on Windows.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text)).rstrip("\x1a")
+
+
+def require_short(text: str, subject: str) -> str:
+    if len(text) > MOST_CHARACTERS:
+        raise Refusal(f"{subject} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten it.")
+    return text
 
 
 def tidy(text: str) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 
 import yaml
@@ -14,7 +15,7 @@ from oracle.errors import OracleError
 from oracle.files import say
 from workflows.core import logs
 from workflows.core.errors import Refusal, RunError
-from workflows.driver.settle import Command, settle
+from workflows.driver.settle import Command, settle, works_elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +28,16 @@ main keys (docs/configuration.md has them all):
   resume=true                    continue the run in the root
   data.raw_dir=FOLDER            your clips and captions
   model.init_from=FOLDER|NAME    the diffusers pipeline to start from
+  data.prompts=FILE              distil on prompts; with stage1.steps=0 no clips are needed
+  export.lora_rank=N             also write the student as an adapter; model.lora_rank=N trains one
   stage1.steps=N stage2.steps=N  how long to fine-tune, and to distil
   generation.prompt=TEXT         the prompt of the video that is judged
   oracle.reference=FILE|null     the golden; KANDINSKY5_E2E_WRITE_REFERENCE=1 records it
   distributed.nproc=N            how many GPUs to train on
+
+on any models, with no run (docs/handover.md):
+  generate  generation.pipeline=MODEL generation.prompt_file=FILE generation.seeds=N generation.output_dir=FOLDER
+  evaluate  evaluation.teacher=MODEL 'evaluation.student=[MODEL,...]'
 
 A resumed run, and a stage run alone, take each key that you do not give from the root.
 Exit status: 0 passed, 1 judged bad, 2 refused, 3 broke."""
@@ -75,6 +82,8 @@ def _print_keys(command: Command) -> int:
 
 
 def _run(command: Command) -> int:
+    if command.name in ("generate", "evaluate") and works_elsewhere(command.name, (composed := command.at()).config):
+        return int(import_module(f"workflows.driver.elsewhere.{command.name}").run(command, composed))
     settled = settle(command)
     # Only now, as torch takes seconds to import.
     from workflows.driver import execute

@@ -99,13 +99,14 @@ def _run_stage(job: Job, name: str) -> None:
 def _begin(job: Job, name: str) -> lineage.Manifest | None:
     """What the stage is about to read, or None if its result stands. One that was asked for by name always runs."""
     plan, stage, now = job.plan, STAGES[name], lineage.inputs(job.plan, name)
-    may_skip = name == "base" or (job.config.resume and plan.judged and not stage.is_cache)
+    is_copy = name == "base" or (name == "pretrain" and not job.config.stage1.steps)
+    may_skip = is_copy or (job.config.resume and plan.judged and not stage.is_cache)
     if may_skip and lineage.stands(plan, name, now):
         lineage.mark(job.run, [name], None)
         log.log(logging.DEBUG if stage.is_cache else logging.INFO, "== %s: already finished", name)
         return None
     log.info("== %s", name)
-    if stage.trains:
+    if stage.trains and job.config.has_clips:
         job.check_data()
     if not stage.is_cache:
         _outdate(plan, downstream(name), name)

@@ -18,6 +18,7 @@ PROMPT = ("generation.prompt", "generation.prompt_file", "generation.prompt_coun
 PATHS: tuple[str, ...] = (
     *DATA,
     PROMPT[1],
+    "data.prompts",
     "evaluation.prompt_file",
     "evaluation.feature_model",
     "evaluation.prompt_model",

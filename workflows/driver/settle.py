@@ -13,11 +13,19 @@ from workflows.core.folder import RunFolder
 from workflows.driver import remembered
 from workflows.driver.remembered import Memory
 from workflows.driver.threads import Load
-from workflows.stages.chain import STAGES, TRAINING, stages_of
+from workflows.stages.chain import STAGES, TRAINING, stages_of, trained_by
 
 log = logging.getLogger(__name__)
 
 SCALES = ("toy", "mini", "nightly", "full")
+# With any of these, `generate` or `evaluate` works on the models that it is given, and not as a stage of a run.
+ELSEWHERE = (
+    "generation.pipeline",
+    "generation.seeds",
+    "generation.output_dir",
+    "evaluation.teacher",
+    "evaluation.student",
+)
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,11 @@ class Command:
     config_dir: Path | None = None
     load: Load = field(default_factory=Load)
 
-    @property
-    def stages(self) -> list[str]:
-        return stages_of({"benchmark": "generate", "memory": "e2e"}.get(self.name, self.name))
+    def stages(self, config: Config) -> list[str]:
+        return stages_of({"benchmark": "generate", "memory": "e2e"}.get(self.name, self.name), config)
 
     def ranks(self, config: Config) -> int:
-        shared = self.name == "benchmark" or any(STAGES[name].on_all_ranks for name in self.stages)
+        shared = self.name == "benchmark" or any(STAGES[name].on_all_ranks for name in self.stages(config))
         return config.distributed.nproc if shared else 1
 
     def at(self, scale: str | None = None) -> Composed:
@@ -53,6 +60,11 @@ class Settled:
             log.info("Taken from the root: %s", ", ".join(taken))
 
 
+def works_elsewhere(name: str, config: Config) -> bool:
+    section = "generation" if name == "generate" else "evaluation"
+    return any(value is not None for key, value in settings_of(config, section).items() if key in ELSEWHERE)
+
+
 def settle(command: Command) -> Settled:
     composed = command.at()
     settled = _continued(command, composed)
@@ -62,7 +74,7 @@ def settle(command: Command) -> Settled:
         settled = (
             _chosen(command) if composed.config.scale == "auto" else Settled(composed.config, composed, "as asked")
         )
-    rules.check(settled.config, [TRAINING[name] for name in command.stages if name in TRAINING])
+    rules.check(settled.config, trained_by(command.stages(settled.config), settled.config))
     return settled
 
 

@@ -32,13 +32,13 @@ def tile(video: Video, is_right: bool | None) -> Tile:
 
 def title(name: str, row: Mapping[str, Any]) -> list[str]:
     right = [] if row.get("accuracy") is None else [f"{row['accuracy']:.0%} right"]
-    return [TITLES[name], f"{row['model_calls']} model calls", *right]
+    return [row.get("title") or TITLES[name], f"{row['model_calls']} model calls", *right]
 
 
 def write(
     folder: Path, tiles: Mapping[str, Sequence[Tile]], rows: Mapping[str, Any], prompts: Sequence[str], fps: float
 ) -> None:
-    frames, height, width, _ = tiles["student"][0].video.shape
+    frames, height, width, _ = tiles["teacher"][0].video.shape
     size = MARGIN + len(prompts) * (width + GAP) + GAP, 2 * GAP + len(tiles) * (height + GAP) + CAPTION
     sheet = Image.new("RGB", size, PAPER)
     draw, large, small = ImageDraw.Draw(sheet), ImageFont.load_default(18), ImageFont.load_default(14)
@@ -47,6 +47,8 @@ def write(
         draw.text((MARGIN + column * (width + GAP), size[1] - CAPTION), lines, DIM, small)
     for index, (name, row) in enumerate(tiles.items()):
         top, (heading, *facts) = 2 * GAP + index * (height + GAP), title(name, rows[name])
+        while draw.textlength(heading, large) > MARGIN - 3 * GAP:  # A path is told apart by its end.
+            heading = f"...{heading[4:]}"
         draw.text((2 * GAP, top + height // 2 - 32), heading, INK, large)
         draw.text((2 * GAP, top + height // 2 - 6), "\n".join(facts), DIM, small)
         for column, (video, is_right) in enumerate(row):

@@ -1,10 +1,11 @@
 """Rectified flow. `sigma` is [B]; latents, noise and velocities are [B, ...]."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from workflows.core.config.schema import MethodConfig
 from workflows.methods.protocol import Batch
 from workflows.models.protocol import Denoiser
 
@@ -34,6 +35,22 @@ def shifted(sigma: Sigma, shift: float) -> Sigma:
 def schedule(steps: int, shift: float) -> list[float]:
     """The sigmas at which a sampler calls the model, from 1 down."""
     return [shifted(1 - index / steps, shift) for index in range(steps)]
+
+
+class Schedule(NamedTuple):
+    """How a few-step model is sampled. It re-noises between its calls, or else takes Euler steps."""
+
+    steps: int
+    shift: float
+    renoise: bool = True
+
+    @classmethod
+    def of(cls, method: MethodConfig) -> "Schedule":
+        return cls(method.student_steps, method.schedule_shift)
+
+    @property
+    def sigmas(self) -> list[float]:
+        return schedule(self.steps, self.shift)
 
 
 def guided(model: Denoiser, noisy: Tensor, sigma: Tensor, batch: Batch, guidance: float) -> Tensor:

@@ -72,6 +72,8 @@ class Outline(Protocol):
     """The parts of a condition that come from the caption. A negative condition has another caption's."""
     image_keys: tuple[str, ...]
     """The parts that come from a clip's first frame."""
+    text_limit: int
+    """The tokens of a prompt that the model sees."""
     published: Mapping[str, Architecture]
     """By hub name, so that their memory can be estimated with no network."""
 
@@ -118,6 +120,15 @@ class Family(Outline, Protocol):
         """The transformer's latents to [B, T, H, W, 3] in 0..1."""
 
     def text_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[str], Condition]]: ...
+
+    def count_tokens(self, pipeline: Path, texts: Sequence[str]) -> list[int]:
+        """As `text_limit` counts them. It needs only the pipeline's tokenizers."""
+
+    def adapter_key(self, layer: str) -> str:
+        """What an adapter's file calls a linear layer of the transformer, before `.lora_A.weight`."""
+
+    def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
+        """As the stock pipeline's `load_lora_weights` does."""
 
     def image_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor, Geometry], Condition]]:
         """From [3, H, W] in -1..1, the first frame of a video of that geometry."""

@@ -24,11 +24,11 @@ class Survey:
     to_download: int = 0
 
 
-def survey(source: str, outline: Outline) -> Survey:
+def survey(source: str, outline: Outline, key: str = "model.init_from") -> Survey:
     """Refuses what is not a whole pipeline within reach. Downloads no weights."""
-    name, wanted = f"model.init_from={source}", _wanted(outline)
+    name, wanted = f"{key}={source}", _wanted(outline)
     if hub.is_folder(source):
-        _refuse_other_folders(folder := Path(source))
+        _refuse_other_folders(folder := Path(source), name)
     else:
         try:
             folder, silence = hub.reach(source, ["model_index.json", "*/config.json"])
@@ -100,27 +100,34 @@ def damage(folder: Path, outline: Outline) -> str | None:
     return None
 
 
-def fetch(source: str, outline: Outline) -> Path:
+def fetch(source: str, outline: Outline, *more: str) -> Path:
     if hub.is_folder(source):
         return Path(source)
     try:
         folder, silence = hub.reach(source, ["model_index.json"])
-        return folder if silence else Path(huggingface_hub.snapshot_download(source, allow_patterns=_wanted(outline)))
+        wanted = [*_wanted(outline), *more]
+        return folder if silence else Path(huggingface_hub.snapshot_download(source, allow_patterns=wanted))
     except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
+
+
+def tokenizers(source: str, outline: Outline) -> Path:
+    """A folder that has at least those of the pipeline."""
+    names = [f"{name}/*" for name, kind in outline.components.items() if kind == "tokenizer"]
+    return Path(source) if hub.is_folder(source) else hub.reach(source, ["model_index.json", *names])[0]
 
 
 def _wanted(outline: Outline) -> list[str]:
     return ["model_index.json", *(f"{name}/{pattern}" for name in outline.components for pattern in PATTERNS)]
 
 
-def _refuse_other_folders(folder: Path) -> None:
+def _refuse_other_folders(folder: Path, name: str) -> None:
     if (folder / "checkpoint.json").exists():
         raise Refusal(
-            f"model.init_from={folder} is a training checkpoint, not a pipeline. A finished stage 1 is in teacher/. "
+            f"{name} is a training checkpoint, not a pipeline. A finished stage 1 is in teacher/. "
             f"Turn a stage-2 checkpoint into student/ with\n"
             f"python -m workflows.export root={folder.parent.parent} export.checkpoint={folder}"
         )
     if not (folder / "model_index.json").is_file():
         problem = "has no model_index.json" if folder.exists() else "does not exist"
-        raise Refusal(f"model.init_from={folder} {problem}. Give a diffusers pipeline's folder, or its hub name.")
+        raise Refusal(f"{name} {problem}. Give a diffusers pipeline's folder, or its hub name.")

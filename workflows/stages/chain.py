@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from workflows.core.config.schema import Config
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -22,15 +24,16 @@ class Stage:
 MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
 _PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
 _TRAINING = (*MODEL, *_PRECISION, "seed", "video", "model.lora_rank", "attention.teacher", "debug")
+_PRETRAINING = (*_TRAINING, "stage1", "attention.stage1")
 _DISTILLING = (*_TRAINING, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic")
 _SAMPLING = (*_PRECISION, "video", "generation", "attention")
 
 STAGES = {
     "base": Stage("base:run", (), "base", MODEL, is_cache=True),
     "preprocess": Stage("preprocess:run", ("base",), "data", on_all_ranks=True, is_cache=True),
-    "pretrain": Stage("train:pretrain", ("base", "data"), "teacher", (*_TRAINING, "stage1"), "stage1", True),
+    "pretrain": Stage("train:pretrain", ("base", "data"), "teacher", _PRETRAINING, "stage1", True),
     "distill": Stage("train:distill", ("teacher", "data"), "stage2", _DISTILLING, "stage2", True),
-    "export": Stage("export:run", ("teacher", "stage2"), "student", (*_SAMPLING, "export")),
+    "export": Stage("export:run", ("teacher", "stage2", "base"), "student", (*_SAMPLING, "export")),
     "generate": Stage("generate:run", ("student",), "generated", _SAMPLING),
     "evaluate": Stage("evaluate:run", ("teacher", "student", "data"), "evaluation", (*_SAMPLING, "evaluation")),
 }
@@ -39,11 +42,23 @@ MADE_BY = {stage.writes: name for name, stage in STAGES.items()}
 TRAINING = {name: stage.trains for name, stage in STAGES.items() if stage.trains}
 
 
-def stages_of(command: str) -> list[str]:
-    """`base` has no command: it is made on first use."""
+def reads(name: str, config: Config) -> tuple[str, ...]:
+    """The export reads `base/` only to write an adapter over it."""
+    return tuple(part for part in STAGES[name].reads if (name, part) != ("export", "base") or config.has_adapter)
+
+
+def stages_of(command: str, config: Config) -> list[str]:
+    """`base` has no command: it is made on first use. So is a teacher that takes no training, and its prompts."""
     if command == "e2e":
         return list(STAGES)
-    return ["base", command] if "base" in STAGES[command].reads else [command]
+    if command in ("pretrain", "distill") and not config.stage1.steps:
+        first = ["base", *["preprocess"] * (not config.has_clips), "pretrain"]
+        return [*first, *["distill"] * (command == "distill")]
+    return ["base", command] if "base" in reads(command, config) else [command]
+
+
+def trained_by(stages: list[str], config: Config) -> list[str]:
+    return [TRAINING[name] for name in stages if name in TRAINING and getattr(config, TRAINING[name]).steps]
 
 
 def downstream(name: str) -> list[str]:

@@ -24,9 +24,10 @@ from workflows.evaluation.scores import Scores, merit, score
 from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
 from workflows.models.protocol import Sampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.stages import lineage
+from workflows.stages import subjects
 from workflows.stages.job import Job
 from workflows.stages.references import training_clips
+from workflows.stages.subjects import Subject
 
 # One clip of the real size is already past both.
 TOKENS_TOGETHER, PIXELS_TOGETHER = 4096, 2**21
@@ -42,40 +43,36 @@ class Candidate:
 
     name: str
     model: str
+    """Its digest."""
     steps: int
     guidance: float
     scheduler: Any = None
     """None for the pipeline's own."""
 
 
-def run(job: Job) -> dict[str, Any]:
-    evaluation, folder, steps = Evaluation(job), job.run / "evaluation", job.run.student_steps
-    with job.family.video_decoder(job.run / "student", job.loading) as evaluation.decode:
-        with evaluation.using("teacher"):
-            teacher, guidances = evaluation.choose_teacher()
-            baseline, baselines = evaluation.choose_baseline(teacher, steps)
-        with evaluation.using("student"):
-            student = Candidate("the export's scheduler", "student", steps, 1.0)
-            chosen = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
-            drawn = {name: evaluation.sample(candidate) for name, candidate in chosen.items()}
-        strips = {name: evaluation.show(each, folder / f"{name}.mp4") for name, each in drawn.items()}
+@dataclass
+class Tested:
+    """A row of the table: what one candidate drew."""
 
-    rows, scores = {}, {name: score(each, drawn["teacher"]) for name, each in drawn.items()}
-    for name, candidate in chosen.items():
-        every = [sample for seeds in drawn[name].values() for sample in seeds]
-        rows[name] = {
-            "sampler": candidate.name,
-            "guidance": candidate.guidance,
-            "model_calls": int(every[0]["model_calls"]),
-            "seconds": float(np.mean([sample["seconds"] for sample in every])),
-            **row((drawn[name], scores[name]), (drawn["teacher"], scores["teacher"]), evaluation.measure.clips),
-        }
-    rows["teacher"]["tried"], rows["teacher_few_step"]["tried"] = guidances, baselines
+    candidate: Candidate
+    drawn: Samples
+    tiles: list[pictures.Tile]
+    tried: dict[str, float] | None = None
+
+
+def run(job: Job) -> dict[str, Any]:
+    folder, steps = job.run / "evaluation", job.run.student_steps
+    evaluation = Evaluation(job, folder)
+    with evaluation.using(Subject("teacher", job.run / "teacher", job.config.evaluation.teacher_steps), "teacher"):
+        teacher = evaluation.test("teacher", *evaluation.choose_teacher())
+        baseline = evaluation.test("teacher_few_step", *evaluation.choose_baseline(teacher.candidate, steps))
+    student = evaluation.test_student("student", Subject("student", job.run / "student", steps))
+    tested = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
+    rows = {name: evaluation.row(each, teacher) for name, each in tested.items()}
+    strips = {name: each.tiles for name, each in tested.items()}
     pictures.write(folder, strips, rows, list(evaluation.seeds)[: pictures.SHOWN], job.config.video.fps)
     evaluation.drop_unused()
-    unproved = good.why_unproved(job.plan.unseen_prompts, job.config.evaluation.samples_per_clip)
-    found = good.conclusion(scores["teacher"], scores["teacher_few_step"], scores["student"], unproved)
-    return {"rows": rows, "distillation": found}
+    return {"rows": rows, "distillation": evaluation.conclusion(teacher, baseline, student)}
 
 
 class Evaluation:
@@ -83,10 +80,9 @@ class Evaluation:
 
     decode: Callable[[Tensor], Tensor]
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.config, self.folder = job, job.config.evaluation, job.run / "evaluation" / "samples"
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job, self.config, self.folder = job, job.config.evaluation, folder / "samples"
         prompts, first = job.plan.evaluation_prompts or [], job.config.generation.seed
-        self.texts = job.texts([*prompts, job.config.generation.negative_prompt])
         self.measure = job.measurer(job.world.device, training_clips(job, prompts))
         # No two prompts share a seed: their samples would err alike, and the intervals would be too narrow.
         self.seeds: dict[str, range] = {}
@@ -96,17 +92,47 @@ class Evaluation:
         self.used: set[Path] = set()
 
     @contextmanager
-    def using(self, model: str) -> Iterator[None]:
-        job, attend = self.job, self.job.attend("teacher" if model == "teacher" else "sampling")
-        with job.family.sampler(job.run / model, job.loading, attend) as sampler:
+    def using(self, subject: Subject, role: str) -> Iterator[None]:
+        """With its own text encoders and VAE: another tool's student may have others than its teacher."""
+        job, self.model = self.job, subject.digest()
+        self.texts = job.texts([*self.seeds, job.config.generation.negative_prompt], subject.pipeline)
+        with (
+            job.family.video_decoder(subject.pipeline, job.loading) as self.decode,
+            subjects.sampler(job, subject, job.attend(role)) as sampler,
+        ):
             self.sampler: Sampler = sampler
             self.own_scheduler = sampler.scheduler
             yield
 
+    def test(self, name: str, candidate: Candidate, tried: dict[str, float] | None = None) -> Tested:
+        drawn = self.sample(candidate)
+        return Tested(candidate, drawn, self.show(drawn, self.folder.parent / f"{name}.mp4"), tried)
+
+    def test_student(self, name: str, student: Subject) -> Tested:
+        with self.using(student, "sampling"):
+            return self.test(name, Candidate("the export's scheduler", self.model, student.steps, student.guidance))
+
+    def row(self, ours: Tested, teacher: Tested) -> dict[str, Any]:
+        every = [sample for seeds in ours.drawn.values() for sample in seeds]
+        scored = ((each.drawn, score(each.drawn, teacher.drawn)) for each in (ours, teacher))
+        return {
+            "sampler": ours.candidate.name,
+            "guidance": ours.candidate.guidance,
+            "model_calls": int(every[0]["model_calls"]),
+            "seconds": float(np.mean([sample["seconds"] for sample in every])),
+            **row(next(scored), next(scored), self.measure.clips),
+            **({} if ours.tried is None else {"tried": ours.tried}),
+        }
+
+    def conclusion(self, teacher: Tested, baseline: Tested, student: Tested) -> dict[str, Any]:
+        unproved = good.why_unproved(self.job.plan.unseen_prompts, self.config.samples_per_clip)
+        theirs, few_step, ours = (score(each.drawn, teacher.drawn) for each in (teacher, baseline, student))
+        return good.conclusion(theirs, few_step, ours, unproved)
+
     def choose_teacher(self) -> tuple[Candidate, dict[str, float]]:
         """At the first guidance listed, unless there is a right answer by which another does better."""
         candidates = [
-            Candidate(f"Euler, guidance {guidance:g}", "teacher", self.config.teacher_steps, guidance)
+            Candidate(f"Euler, guidance {guidance:g}", self.model, self.config.teacher_steps, guidance)
             for guidance in dict.fromkeys(self.config.teacher_guidance)
         ]
         first = self.sample(candidates[0], trial=True)
@@ -121,7 +147,7 @@ class Evaluation:
         theirs = self.sample(teacher)
         scores = score(theirs, theirs)
         candidates = [
-            Candidate(name, "teacher", steps, guidance, few_step_scheduler(steps, shift, renoise))
+            Candidate(name, self.model, steps, guidance, few_step_scheduler(steps, shift, renoise))
             for name, steps, guidance, shift, renoise in few_step_samplers(self.job.config, calls, teacher.guidance)
         ]
         merits = {each.name: self._merit(each, theirs, scores, trial=True) for each in candidates}
@@ -139,7 +165,7 @@ class Evaluation:
             tried = trial_seeds(len(seeds))
             for part in [seeds[:tried]] if trial else [seeds[:tried], seeds[tried:]]:
                 batches += [(prompt, part[start : start + together]) for start in range(0, len(part), together)]
-        way = lineage.digest(job.plan, candidate.model), candidate.name, candidate.steps
+        way = candidate.model, candidate.name, candidate.steps
         key = content_key(samples.VERSION, *way, settings_of(job.config, *_MEASURED_BY), job.plan.dataset)
         paths = [self.folder / f"{content_key(key, prompt, list(seeds))}.safetensors" for prompt, seeds in batches]
         self.used.update(paths)

@@ -35,11 +35,9 @@ def run(job: Job) -> dict[str, Any]:
 
 
 def _sample(job: Job, conditions: list[Condition], steps: int) -> list[Tensor]:
-    # With plain attention the judged video is, bit for bit, what a user of the stock pipeline gets.
-    attend = None if job.plan.attention["sampling"]["name"] == "TORCH_SDPA" else job.attend("sampling")
     samples = []
     with (
-        job.family.sampler(job.run / "student", job.loading, attend) as sampler,
+        job.family.sampler(job.run / "student", job.loading, job.student_attention()) as sampler,
         tracing(sampler.transformer) as tracer,
     ):
         for condition in conditions:

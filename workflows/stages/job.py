@@ -1,22 +1,23 @@
 """What a stage is given."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from oracle.files import atomic_path
 from workflows import models
 from workflows.core import records
-from workflows.core.errors import Refusal
+from workflows.core.errors import Refusal, RunError
+from workflows.datasets.encoded import EncodedTexts, PromptRows
 from workflows.datasets.preprocess import Encoders
 from workflows.datasets.schema import LATENT
 from workflows.datasets.shards import Columns, content_key
-from workflows.datasets.store import Store
+from workflows.datasets.store import Bucket, Store
 from workflows.evaluation import features
 from workflows.evaluation.samples import Measurer, Video
 from workflows.models.protocol import Condition
@@ -24,8 +25,11 @@ from workflows.runtime import attention
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
+from workflows.stages import prompts
 from workflows.stages.plan import Plan
 from workflows.training.tracking import Tracker
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,9 +47,27 @@ class Job:
     def store(self) -> Store:
         return self.plan.open_store()
 
+    def encode_prompts(self) -> PromptRows:
+        """Those of `data.prompts`. Every rank calls this, and encodes its share of those that are new."""
+        listed, world, encoders = prompts.for_training(self.config), self.world, self.encoders
+        if content_key(listed) != self.plan.prompts:
+            raise Refusal(f"data.prompts={self.config.data.prompts} has changed since this run began.")
+        encoded = EncodedTexts(Path(self.plan.data_dir, "prompts"), encoders.text_key, self.family.text_keys)
+        missing = world.on_main(lambda: encoded.missing(listed))
+        mine = missing[world.rank :: world.size]
+        world.on_all(lambda: encoded.add(mine, encoders.text()) if mine else None)
+        if any(world.on_all(lambda: bool(encoded.missing(listed)))):
+            raise RunError(f"What other ranks wrote to {encoded.folder} is not there. Use a folder that all share.")
+        log.info("Prompts: %d encoded, %d cached.", len(missing), len(encoded) - len(missing))
+        *grid, channels = self.plan.shapes.latent
+        return PromptRows(listed, encoded, [Bucket(self.config.video, (channels, *grid))])
+
     @cached_property
     def encoders(self) -> Encoders:
-        family, model, pipeline = self.family, self.config.model, self.plan.pipeline
+        return self.encoders_of(self.plan.pipeline)
+
+    def encoders_of(self, pipeline: Path) -> Encoders:
+        family, model = self.family, self.config.model
 
         def digest(*kinds: str) -> str:
             return records.digest(*(pipeline / name for name, kind in family.components.items() if kind in kinds))
@@ -71,34 +93,35 @@ class Job:
             raise Refusal(f"{self.store.folder} was encoded by another VAE or text encoder. Run workflows.preprocess.")
 
     def attend(self, role: str) -> Attend:
-        """`role` is student, teacher, critic or sampling; the plan has already settled what runs."""
+        """`role` is stage1, student, teacher, critic or sampling; the plan has already settled what runs."""
         target = self.world.device, self.loading.dtype, self.plan.shapes.head_dim
         return attention.resolve(self.plan.attention[role]["name"], role != "sampling", *target).attend
 
-    def texts(self, prompts: Iterable[str]) -> dict[str, Condition]:
-        """Prompts that are not captions, encoded once for the run: the real encoder takes 16 GB."""
-        key = self.encoders.text_key
-        files = {text: self.run / "prompts" / f"{content_key(key, 'condition', text)}.safetensors" for text in prompts}
-        if missing := [text for text, path in files.items() if not path.exists()]:
-            with self.encoders.text() as encode:
-                for text in missing:
-                    with atomic_path(files[text]) as partial:
-                        partial.write_bytes(save(dict(encode(text)), {"version": "1"}))
-        return {text: load_file(path) for text, path in files.items()}
+    def texts(self, texts: Iterable[str], pipeline: Path | None = None) -> Mapping[str, Condition]:
+        """Prompts that are not trained on, encoded once for the run: the real encoder takes 16 GB."""
+        encoders = self.encoders_of(pipeline) if pipeline else self.encoders
+        encoded = EncodedTexts(self.run / "prompts", encoders.text_key, self.family.text_keys)
+        if missing := encoded.missing(texts):
+            encoded.add(missing, encoders.text())
+        return encoded
 
     def measurer(self, device: torch.device, clips: Mapping[str, Mapping[str, Video]]) -> Measurer:
         return Measurer(clips, *features.load(self.config.evaluation, device), self.config.evaluation.checker)
 
-    def rows_at_geometry(self) -> list[int]:
+    def rows_at_geometry(self, store: Store | PromptRows) -> list[int]:
         frames, rows, columns, channels = self.plan.shapes.latent
-        return self.store.buckets[channels, frames, rows, columns].rows
+        return store.buckets[channels, frames, rows, columns].rows
 
     def image_for(self, prompt: str) -> Condition:
         """For a family that starts from an image: that of the prompt's first clip, or else of the first of all."""
         if not self.family.image_keys:
             return {}
-        row = min(self.rows_at_geometry(), key=lambda row: self.store.captions[row] != prompt)
+        row = min(self.rows_at_geometry(self.store), key=lambda row: self.store.captions[row] != prompt)
         return {key: self.store[row].condition[key] for key in self.family.image_keys}
+
+    def student_attention(self) -> Attend | None:
+        """With plain attention a video is, bit for bit, what a user of the stock pipeline gets."""
+        return None if self.plan.attention["sampling"]["name"] == "TORCH_SDPA" else self.attend("sampling")
 
     @contextmanager
     def seeded_sampling(self, seed: int) -> Iterator[None]:

@@ -8,7 +8,7 @@ from workflows.core.config.compose import changes
 from workflows.core.folder import RunFolder
 from workflows.models import source
 from workflows.stages import resume
-from workflows.stages.chain import PIPELINES, STAGES, downstream
+from workflows.stages.chain import PIPELINES, STAGES, downstream, reads
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 
@@ -19,9 +19,10 @@ def digest(plan: Plan, name: str) -> str:
     """Of what a stage writes, as it is on disk now."""
     folder = plan.run / name
     if name == "data":
-        return plan.open_store().fingerprint()
+        return plan.open_store().fingerprint() if plan.config.has_clips else plan.prompts
     if name in PIPELINES:
-        return records.digest_of([folder / "model_index.json", *sorted(folder.glob("*/*"))])
+        adapter = [plan.run.adapter] * (name == "student")
+        return records.digest_of([folder / "model_index.json", *sorted(folder.glob("*/*")), *adapter])
     if name == "stage2":
         return records.digest(*list(checkpoints.numbered(folder).values())[:1])
     return records.digest_of(sorted(folder.glob("[!.]*.mp4")))
@@ -36,8 +37,8 @@ def inputs(plan: Plan, name: str) -> Manifest:
     if "evaluation" in stage.keys:
         settings["prompts"] = plan.evaluation_prompts
     if "data" in (*stage.reads, stage.writes):
-        settings["dataset"] = plan.dataset
-    return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in stage.reads}}
+        settings["dataset"] = plan.trained_on(stage.trains or "")
+    return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in reads(name, plan.config)}}
 
 
 def stands(plan: Plan, name: str, now: Manifest) -> bool:
@@ -83,7 +84,8 @@ def _with_digests(plan: Plan, name: str, manifest: Manifest) -> Manifest:
     # `after` is a copy of the result of the stage before.
     before = {"distill": "pretrain", "export": "distill", "generate": "export", "evaluate": "export"}.get(name)
     is_behind = before and (settings["after"] != run.result(before) or (read(plan, before) or {}).get("outdated_by"))
-    now = {part: rows if part == "data" else digest(plan, part) for part in (*stage.reads, stage.writes)}
+    parts = [part for part in (*stage.reads, stage.writes) if (name, part) != ("export", "base")]
+    now = {part: rows if part == "data" else digest(plan, part) for part in parts}
     wrote = {stage.writes: now.pop(stage.writes)}
     is_intact = not is_behind and _is_vouched_for(plan, name, manifest)
     return manifest | {"read": now, "wrote": wrote if is_intact else {}, "outdated_by": before if is_behind else None}

@@ -1,8 +1,9 @@
-"""The student's README. A pipeline does not store its steps or guidance, and the defaults are the teacher's."""
+"""The READMEs of the student and its adapter. A pipeline's own steps and guidance are the teacher's."""
 
 from typing import Any
 
-from workflows.methods.flow import schedule
+from workflows.methods.flow import Schedule
+from workflows.models.schedulers import scheduler_arguments
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint
 
@@ -19,35 +20,74 @@ def student_call(job: Job, steps: int) -> dict[str, Any]:
     }
 
 
-def model_card(job: Job, checkpoint: Checkpoint) -> str:
-    config, method = job.config, job.config.method
-    arguments = "".join(f"    {key}={value!r},\n" for key, value in student_call(job, method.student_steps).items())
-    sigmas = ", ".join(f"{sigma:.4g}" for sigma in schedule(method.student_steps, method.schedule_shift))
+def of_student(job: Job, checkpoint: Checkpoint) -> str:
+    heading = f"A {job.config.method.student_steps}-step student"
+    return _card(job, checkpoint, heading, "", _code(job, "student"), "Load the transformer's weights")
+
+
+def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
+    config = job.config
+    base = config.model.init_from or "base"
+    scheduler = ", ".join(f"{key}={x!r}" for key, x in scheduler_arguments(*Schedule.of(config.method)).items())
+    adapting = (
+        'pipe.load_lora_weights("lora", weight_name="pytorch_lora_weights.safetensors")\n'
+        f"pipe.fuse_lora()\npipe.scheduler = FlowMatchEulerDiscreteScheduler({scheduler})\n"
+    )
+    origin = "It was extracted by SVD over every linear layer. " * bool(config.export.lora_rank)
+    about = f"\nIt goes over the pipeline that the call below loads. {origin}{found['gap']}\n"
+    heading = f"An adapter for sampling in {config.method.student_steps} steps"
+    return _card(job, checkpoint, heading, about, _code(job, base, adapting), "Load the file at a strength of 1")
+
+
+def _code(job: Job, pipeline: str, adapting: str = "") -> str:
+    config = job.config
+    call = student_call(job, config.method.student_steps)
+    arguments = "".join(f"    {key}={value!r},\n" for key, value in call.items())
     dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
     tiling = "pipe.vae.enable_tiling()\n" if config.model.vae_tiling else ""
+    source = f'"{pipeline}"' if pipeline.isalpha() else repr(pipeline)
+    return f"""import torch
+from diffusers import DiffusionPipeline{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
+
+pipe = DiffusionPipeline.from_pretrained({source}, dtype={dtypes})
+{adapting}pipe.to("{job.world.device.type}")
+{tiling}torch.manual_seed({config.generation.seed})
+frames = pipe(
+{arguments}).frames[0]  # {config.video.fps:g} frames a second"""
+
+
+def _card(job: Job, checkpoint: Checkpoint, heading: str, about: str, code: str, loading: str) -> str:
+    config, schedule = job.config, Schedule.of(job.config.method)
+    sigmas = ", ".join(f"{sigma:.4g}" for sigma in schedule.sigmas)
+    between = "re-noises from torch's global generator, which `generator=` does not seed"
     return f"""---
 library_name: diffusers
 pipeline_tag: text-to-video
 tags: [distillgate, dmd2]
 ---
 
-# A {method.student_steps}-step student
+# {heading}
 
 Distilled with DMD2: {checkpoint.updates.get("student", 0)} student updates in {checkpoint.step} steps, with
 {job.plan.attention["student"]["name"]} attention. These are the `{config.export.weights}` weights.
 The teacher's licence applies to them.
+{about}
+## In diffusers
 
 Pass the steps and the guidance as below: the pipeline's defaults are wrong for a student. Its scheduler calls it at
-sigmas {sigmas}, and re-noises from torch's global generator, which `generator=` does not seed.
+sigmas {sigmas}, and {between if schedule.renoise else "takes Euler steps"}.
 
 ```python
-import torch
-from diffusers import DiffusionPipeline
-
-pipe = DiffusionPipeline.from_pretrained("student", dtype={dtypes})
-pipe.to("{job.world.device.type}")
-{tiling}torch.manual_seed({config.generation.seed})
-frames = pipe(
-{arguments}).frames[0]  # {config.video.fps:g} frames a second
+{code}
 ```
+
+## In ComfyUI
+
+Not run there: these settings come from reading its source. {loading}, and set:
+
+| sampler | scheduler | steps | cfg | shift, in `ModelSamplingSD3` |
+|---|---|---|---|---|
+| `{"lcm" if schedule.renoise else "euler"}` | `simple` | {schedule.steps} | 1 | {schedule.shift:g} |
+
+Its default shift gives other sigmas. Its noise is not torch's, so a seed gives another video there.
 """

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from workflows.core.errors import RunError
+from workflows.models import adapters
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint
@@ -37,17 +38,22 @@ def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
             shutil.copyfile(path, target / name / path.name)
 
 
-def trained_transformer(job: Job, start: Path, checkpoint: Checkpoint, prefix: str) -> nn.Module:
-    """The weights under `prefix`, in an unwrapped float32 model. Adapters are merged into it."""
-    transformer: Any = job.family.load_transformer(start, torch.float32)
-    if job.config.model.lora_rank:
-        add_lora(transformer, job.family, job.config.model.lora_rank)
+def with_checkpoint(job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora_rank: int) -> nn.Module:
+    """The weights under `prefix`, in an unwrapped float32 model."""
+    transformer = job.family.load_transformer(start, torch.float32)
+    if lora_rank:
+        add_lora(transformer, job.family, lora_rank)
     else:
         transformer.requires_grad_()
     checkpoint.load({f"{prefix}.{name}": weight.detach() for name, weight in trainable(transformer).items()})
-    if job.config.model.lora_rank:
-        transformer.fuse_lora()
-        transformer.unload_lora()
+    return transformer
+
+
+def trained_transformer(job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora_rank: int) -> nn.Module:
+    """With its adapters merged into it."""
+    transformer = with_checkpoint(job, start, checkpoint, prefix, lora_rank)
+    if lora_rank:
+        adapters.merge(transformer)
     return transformer
 
 

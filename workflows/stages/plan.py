@@ -8,7 +8,7 @@ from workflows.core.config.schema import Config
 from workflows.core.folder import RunFolder
 from workflows.datasets.store import Store
 from workflows.models.protocol import Architecture, Outline, Shapes
-from workflows.stages.chain import PIPELINES, STAGES, TRAINING
+from workflows.stages.chain import PIPELINES, reads, trained_by
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Plan:
     foreign_parquet: bool = False
     dataset: str = ""
     """A fingerprint of the clips and captions."""
+    prompts: str = ""
+    """A fingerprint of `data.prompts`. With no clips, it is `dataset` too."""
     first_caption: str = ""
     prompt: str = ""
     more_prompts: list[str] = field(default_factory=list)
@@ -70,16 +72,19 @@ class Plan:
 
     @property
     def training_folders(self) -> list[str]:
-        return [TRAINING[name] for name in self.stages if name in TRAINING]
+        return trained_by(self.stages, self.config)
 
     @property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys(needed for name in self.stages for needed in STAGES[name].reads))
+        return list(dict.fromkeys(needed for name in self.stages for needed in reads(name, self.config)))
 
     @property
     def pipeline(self) -> Path:
         """The first that is read. All of a root's pipelines have the same encoders and VAE."""
         return self.run / next(name for name in self.reads if name in PIPELINES)
+
+    def trained_on(self, folder: str) -> str:
+        return self.prompts if folder == "stage2" and self.prompts else self.dataset
 
     def open_store(self) -> Store:
         return Store(Path(self.data_dir), (*self.outline.text_keys, *self.outline.image_keys))

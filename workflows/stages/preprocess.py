@@ -14,12 +14,15 @@ from workflows.stages.job import Job
 
 def run(job: Job) -> dict[str, Any]:
     plan, config, root, account = job.plan, job.config, job.run.root.absolute(), None
-    if not plan.foreign_parquet:
+    if config.has_clips and not plan.foreign_parquet:
         raw = Path(str(plan.raw_dir))
         if plan.embedded_sample:
             job.world.on_main(lambda: _write_sample(job, raw))
         dataset = read_dataset(raw, config.data.encoding)
         account = asdict(preprocess(dataset, Path(plan.data_dir), config.video, job.encoders, job.world))
+    rows = job.store.fingerprint() if config.has_clips else plan.prompts
+    if config.data.prompts:
+        job.encode_prompts()
 
     def portable(folder: str) -> str:
         """Relative to the root where it lies in it, so that a run can be moved."""
@@ -27,7 +30,7 @@ def run(job: Job) -> dict[str, Any]:
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
     places = {"raw_dir": plan.raw_dir and portable(plan.raw_dir), "preprocessed_dir": portable(plan.data_dir)}
-    found = {"dataset": plan.dataset, "rows": job.store.fingerprint(), "first_caption": plan.first_caption}
+    found = {"dataset": plan.dataset, "rows": rows, "first_caption": plan.first_caption}
     return places | found | {"account": account}
 
 

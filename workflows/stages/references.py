@@ -15,8 +15,10 @@ log = logging.getLogger(__name__)
 
 def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Video]]:
     """For each prompt, the clips with that caption, by id."""
+    if not (job.config.has_clips and job.plan.data_dir):
+        return {prompt: {} for prompt in prompts}
     store, raw = job.store, job.plan.raw_dir
-    rows = {prompt: [row for row in job.rows_at_geometry() if store.captions[row] == prompt] for prompt in prompts}
+    rows = {prompt: [row for row in job.rows_at_geometry(store) if store.captions[row] == prompt] for prompt in prompts}
     for prompt, found in rows.items():
         if len(found) > CLIPS_PER_CAPTION:
             log.warning(

@@ -42,7 +42,7 @@ def check_resumable(config: Config, folder: Path, dataset: str) -> None:
     steps = now.pop(f"{folder.name}.steps")
     changed = changes(recorded["settings"], now)
     if recorded["dataset"] != dataset:
-        changed.append("the dataset's clips or captions")
+        changed.append("the dataset's clips or captions, or the prompts")
     if steps < reached:
         changed.append(f"{folder.name}.steps: {steps} is below the {reached} already done")
     if changed:

@@ -12,7 +12,7 @@ from workflows.models.loading import release_memory
 from workflows.runtime import sharding
 from workflows.stages import resume
 from workflows.stages.job import Job
-from workflows.stages.pipelines import trained_transformer, write_pipeline
+from workflows.stages.pipelines import copy_components, trained_transformer, write_pipeline
 from workflows.stages.validation import Validation
 from workflows.training import checkpoints
 from workflows.training.batches import Batches, on_device
@@ -24,16 +24,25 @@ log = logging.getLogger(__name__)
 
 def pretrain(job: Job) -> dict[str, Any]:
     base, steps = job.run / "base", job.config.stage1.steps
+    if not steps:
+        job.world.on_main(lambda: _take_as_it_is(job))
+        return {"updates": 0}
     updates = Training(job, "stage1", "base").run(negative="")
     release_memory()
 
     def export() -> None:
         checkpoint = checkpoints.Checkpoint(job.run / "stage1" / f"checkpoint-{steps}", steps, updates)
         with records.atomic_folder(job.run / "teacher") as folder:
-            write_pipeline(job, base, folder, trained_transformer(job, base, checkpoint, "teacher.model"))
+            teacher = trained_transformer(job, base, checkpoint, "teacher.model", job.config.model.lora_rank)
+            write_pipeline(job, base, folder, teacher)
 
     job.world.on_main(export)
     return {"updates": updates["teacher"]}
+
+
+def _take_as_it_is(job: Job) -> None:
+    with records.atomic_folder(job.run / "teacher") as folder:
+        copy_components(job.run / "base", folder, job.family.components)
 
 
 def distill(job: Job) -> dict[str, Any]:
@@ -48,12 +57,12 @@ class Training:
         self.job, self.stage, self.folder, self.start = job, getattr(job.config, name), job.run / name, job.run / start
         self.probe: precision.Probe | None = None
         config, family, world = job.config, job.family, job.world
-        world.on_main(
-            lambda: resume.begin(config, self.folder, job.plan.dataset, records.digest(self.start / "transformer"))
-        )
-        texts = world.on_main(lambda: job.texts(["", config.generation.negative_prompt, job.plan.prompt]))
+        self.rows = job.encode_prompts() if name == "stage2" and config.data.prompts else job.store
+        dataset = job.plan.trained_on(name)
+        world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / "transformer")))
+        texts = world.on_main(lambda: dict(job.texts(["", config.generation.negative_prompt, job.plan.prompt])))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
-        shapes = [family.shapes(job.plan.architecture, bucket.geometry) for bucket in job.store.buckets.values()]
+        shapes = [family.shapes(job.plan.architecture, bucket.geometry) for bucket in self.rows.buckets.values()]
         load, mesh = (
             partial(family.load_transformer, self.start),
             sharding.mesh_of(world, config.distributed.shard_size),
@@ -62,12 +71,12 @@ class Training:
 
     def run(self, negative: str) -> dict[str, int]:
         job, config, stage, name = self.job, self.job.config, self.stage, self.folder.name
-        if len(job.store) < stage.global_batch and job.world.is_main:
-            log.warning("%d clip(s) for a batch of %d: clips repeat within it.", len(job.store), stage.global_batch)
+        if len(self.rows) < stage.global_batch and job.world.is_main:
+            log.warning("%d row(s) for a batch of %d: they repeat within it.", len(self.rows), stage.global_batch)
         normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
-        batches = Batches(job.store, normalise, self.texts[negative], stage, config.seed, name, job.world)
+        batches = Batches(self.rows, normalise, self.texts[negative], stage, config.seed, name, job.world)
         method, trainees = self.cast.build(name, partial(batches.rivals, count) if count else None)
-        validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts)
+        validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts, self.rows)
         watching = job.tracker, job.world, validate, self.probe
         return Loop(self.folder, stage.steps, method, trainees, batches, config.checkpoint, *watching).run()
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from oracle.video import write_video
 from workflows.core import records
 from workflows.core.errors import JudgedBad
+from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
+from workflows.datasets.store import Store
 from workflows.evaluation import samples, watch
 from workflows.evaluation.samples import Measurer, Sample, Samples, to_pixels
 from workflows.evaluation.scores import Scores, score
@@ -37,9 +39,15 @@ class Validation:
     """Runs on every rank: a sharded model is called by all of them or by none."""
 
     def __init__(
-        self, job: Job, stage: Path, roles: dict[str, Role], student: Trainee | None, texts: Mapping[str, Condition]
+        self,
+        job: Job,
+        stage: Path,
+        roles: dict[str, Role],
+        student: Trainee | None,
+        texts: Mapping[str, Condition],
+        store: Store | PromptRows,
     ) -> None:
-        self.job, self.config, self.stage = job, job.config, stage
+        self.job, self.config, self.stage, self.store = job, job.config, stage, store
         self.roles, self.student, self.texts = roles, student, texts
         self.folder, self.steps = stage / "validation", getattr(job.config, stage.name).steps
         self.pipeline = job.run / ("teacher" if student else "base")
@@ -94,29 +102,29 @@ class Validation:
     @cached_property
     def _rows(self) -> list[int]:
         """Training captions from all over the dataset, so that the evaluation's prompts stay unseen."""
-        store, wanted = self.job.store, self.config.validation
-        rows = list({store.captions[row]: row for row in self.job.rows_at_geometry()}.values())
+        store, wanted = self.store, self.config.validation
+        rows = list({store.captions[row]: row for row in self.job.rows_at_geometry(store)}.values())
         chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
         return [row for row in chosen for _ in range(wanted.seeds * wanted.prompts // len(chosen))]
 
     def _sample(self, sampling: Sampling) -> list[Sample]:
         job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
         batches = [
-            sampling(self._batch([job.store[row].condition for row in rows[first : first + together]], "watch", first))
+            sampling(self._batch([self.store[row].condition for row in rows[first : first + together]], "watch", first))
             for first in range(0, len(rows), together)
         ]
 
         def measure() -> list[Sample]:
             with job.family.video_decoder(self.pipeline, job.loading) as decode:
                 videos = (to_pixels(frames, "A validation sample") for batch in batches for frames in decode(batch))
-                return [self._measure(video, job.store.captions[row]) for row, video in zip(rows, videos, strict=True)]
+                return [self._measure(video, self.store.captions[row]) for row, video in zip(rows, videos, strict=True)]
 
         return job.world.on_main(measure)
 
     def _by_prompt(self, found: list[Sample]) -> Samples:
         grouped: dict[str, list[Sample]] = {}
         for row, sample in zip(self._rows, found, strict=True):
-            grouped.setdefault(self.job.store.captions[row], []).append(sample)
+            grouped.setdefault(self.store.captions[row], []).append(sample)
         return grouped
 
     @cached_property

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workflows.core.config.schema import StageConfig
+from workflows.datasets.encoded import PromptRows
 from workflows.datasets.store import Store
 from workflows.methods.draws import Draws, generator
 from workflows.methods.protocol import Batch
@@ -30,7 +31,7 @@ def on_device(condition: Condition, device: torch.device) -> dict[str, Tensor]:
 class Batches:
     """Epochs follow each other with no gap, so a dataset smaller than the batch is repeated."""
 
-    store: Store
+    store: Store | PromptRows
     normalise: Callable[[Tensor], Tensor]
     negative_text: Condition
     config: StageConfig
@@ -65,13 +66,14 @@ class Batches:
     def _batch(self, step: int, samples: tuple[int, ...]) -> Batch:
         draws, device = Draws(self.seed, self.stream, step, samples), self.world.device
         # A step has one geometry on all ranks, and each geometry comes as often as it has rows.
-        bucket = self.store.bucket_of[draws.shared_index("bucket", len(self.store))]
+        bucket = self.store.bucket_of[draws.shared_index("bucket", len(self.store.bucket_of))]
         count = len(bucket.rows)
         places = [divmod((step - 1) * self.config.global_batch + sample, count) for sample in samples]
         numbers = tuple(bucket.rows[_order(self.seed, self.stream, epoch, count)[place]] for epoch, place in places)
         rows = [self.store[number] for number in numbers]
-        latents = torch.stack([self.normalise(row.latent.to(device)) for row in rows])
+        has_clips, (channels, *grid) = rows[0].latent.numel(), bucket.latent
+        latents = torch.stack([self.normalise(row.latent.to(device)) for row in rows]) if has_clips else None
         conditions: list[Condition] = [on_device(row.condition, device) for row in rows]
         negatives: list[Condition] = [{**condition, **self.negative_text} for condition in conditions]
-        ids = [row.id for row in rows]
-        return Batch(ids, bucket.geometry, latents.shape, device, conditions, negatives, draws, latents, numbers)
+        ids, shape = [row.id for row in rows], (len(rows), *grid, channels)
+        return Batch(ids, bucket.geometry, shape, device, conditions, negatives, draws, latents, numbers)

@@ -96,7 +96,8 @@ class Cast:
         transformer = self._learner(name) if learns else self._frozen()
         if watched:
             self.watch(transformer)
-        denoiser = self.family.denoiser(transformer, self.attend(name), self.loading.dtype)
+        attention = "stage1" if name == "teacher" and learns else name
+        denoiser = self.family.denoiser(transformer, self.attend(attention), self.loading.dtype)
         blocks = self.family.blocks(transformer)
         for block in blocks if model.compile else []:
             block.forward = compiled(block.forward)  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ class SketchOutline:
         {"transformer": "transformer", "vae": "vae", "reader": "text_encoder", "scheduler": "other"}
     )
     text_keys, image_keys = ("letters",), ("first_frame",)
+    text_limit = 1000
     published = MappingProxyType({})
 
     def check_geometry(self, geometry):

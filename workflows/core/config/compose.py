@@ -39,7 +39,12 @@ ADDED_KEYS: dict[str, Any] = {
     "generation.prompt_count": 1,
     "evaluation.prompts": "captions",
     "evaluation.prompt_model": None,
+    "data.prompts": None,
+    "export.lora_rank": 0,
+    "attention.stage1": None,
 }
+
+OmegaConf.register_new_resolver("round_up", lambda least, unit: -(-least // max(unit, 1)) * unit, replace=True)
 
 
 @dataclass(frozen=True)

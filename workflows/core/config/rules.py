@@ -27,13 +27,13 @@ CHOICES: dict[str, tuple[str, ...]] = {
     **{f"{key}.schedule": ("constant", "linear", "cosine") for key in OPTIMIZERS},
 }
 AT_LEAST_ONE = (
-    *(f"{stage}.{key}" for stage in ("stage1", "stage2") for key in ("steps", "global_batch", "micro_batch")),
+    *(f"{stage}.{key}" for stage in ("stage1", "stage2") for key in ("global_batch", "micro_batch")),
     *("model.mini.width", "model.mini.feed_forward", "model.mini.blocks", "offload.blocks_per_group"),
     *("method.generator_update_interval", "method.student_steps", "method.regression_substeps"),
     *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep", "validation.prompts", "validation.seeds"),
     *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
     *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
-    "generation.prompt_count",
+    *("generation.prompt_count", "stage2.steps"),
 )
 POSITIVE = (
     *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
@@ -54,7 +54,10 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         if key.endswith(".betas") and len(value) != 2:
             raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
     for name in trained:
-        _check_batch(name, getattr(config, name), config.distributed.nproc)
+        if getattr(config, name).steps:
+            _check_batch(name, getattr(config, name), config.distributed.nproc)
+    if trained and not config.stage1.steps and config.model.init_from is None:
+        raise Refusal("stage1.steps=0 distils model.init_from as it is, and that is null. Name a trained pipeline.")
     if "stage2" in trained:
         _check_student_updates(config)
 
@@ -111,7 +114,7 @@ def _check_toy_world(config: Config) -> None:
             raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
     elif config.video != dots.GEOMETRY:
         raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
-    elif config.data.raw_dir:
+    elif config.data.raw_dir and config.has_clips:
         raise Refusal(
             f"The toy world makes its own clips, and data.raw_dir (or KANDINSKY5_OVERFIT_DATA_DIR) names "
             f"{config.data.raw_dir}. Unset it, or train on those clips with scale=mini."
@@ -129,6 +132,11 @@ def _check_batch(name: str, stage: StageConfig, ranks: int) -> None:
 
 def _check_student_updates(config: Config) -> None:
     method = config.method
+    if method.gan_weight and config.data.prompts:
+        raise Refusal(
+            f"method.gan_weight={method.gan_weight} needs real clips, and data.prompts trains stage 2 on prompts "
+            "alone. Set method.gan_weight=0, or data.prompts=null."
+        )
     needed = method.regression_steps + method.generator_update_interval
     if config.stage2.steps < needed:
         warm_up = f" after method.regression_steps={method.regression_steps}" if method.regression_steps else ""

@@ -1,6 +1,7 @@
 """Every key of a run. Values live in `recipes/`; docs/configuration.md says what each key means."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from omegaconf import MISSING
 
@@ -43,6 +44,7 @@ class DataConfig:
     preprocessed_dir: str | None = None
     encoding: str | None = None
     sample: str = MISSING
+    prompts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class MethodConfig:
 class ExportConfig:
     weights: str = MISSING
     checkpoint: str | None = None
+    lora_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,9 @@ class GenerationConfig:
     prompt_count: int = MISSING
     negative_prompt: str = MISSING
     seed: int = MISSING
+    pipeline: str | None = None
+    seeds: Any = None  # A count, or a list.
+    output_dir: str | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,8 @@ class EvaluationConfig:
     prompts: str = MISSING
     checker: bool = MISSING
     gate: bool = MISSING
+    teacher: str | None = None
+    student: Any = None  # One, or a list.
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,7 @@ class AttentionConfig:
     sampling: str | None = None
     teacher: str = MISSING
     critic: str = MISSING
+    stage1: str | None = None
 
 
 @dataclass(frozen=True)
@@ -202,3 +211,11 @@ class Config:
     debug: DebugConfig = field(default_factory=DebugConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     oracle: OracleConfig = field(default_factory=OracleConfig)
+
+    @property
+    def has_clips(self) -> bool:
+        return self.stage1.steps > 0 or not self.data.prompts
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.model.lora_rank or self.export.lora_rank)

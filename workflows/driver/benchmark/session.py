@@ -21,12 +21,13 @@ from workflows.driver.benchmark import fastvideo
 from workflows.driver.benchmark.measure import Request, measure
 from workflows.driver.benchmark.summary import as_text, summarise
 from workflows.driver.launch import launch
-from workflows.driver.preflight import hardware, machine, prompts
+from workflows.driver.preflight import hardware, machine
 from workflows.driver.settle import Command, settle
 from workflows.models import hub, source
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading
 from workflows.runtime.world import join
+from workflows.stages import prompts
 from workflows.stages.base import build_mini
 from workflows.stages.chain import MADE_BY, PIPELINES
 
@@ -89,7 +90,7 @@ def _check(request: Request, arguments: argparse.Namespace) -> None:
     config, outline = request.config, models.outline(request.config.model.family)
     outline.check_geometry(config.video)
     attention.check_name(config.attention.sampling or config.attention.backend)
-    given = (prompts.read(config, "generation") or [config.generation.prompt or ""])[0]
+    given = (prompts.read(config, "generation.prompt_file") or [config.generation.prompt or ""])[0]
     request.prompt = given or request.prompt or sample.SHOTS[0].caption
     request.warmup_runs = request.warmup_runs if arguments.warmup is None else arguments.warmup
     if request.warmup_runs < 0:

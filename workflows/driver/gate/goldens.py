@@ -36,9 +36,11 @@ def locate(config: Config) -> Path | None:
         return None if config.oracle.reference is None else Path(config.oracle.reference)
     # The whole name, never a part of it: a B200's golden is not a GB200's.
     device = re.sub(r"\W+", "-", device_name(config.device).lower()) if config.oracle.per_device else ""
-    relative = Path(config.name, config.scale, device, "video.mp4")
+    relative = Path(config.name, config.scale + "-prompts" * bool(config.data.prompts), device, "video.mp4")
     places = [folder / relative for folder in (REFERENCES, _PACKAGE.parent / REFERENCES, _PACKAGE / "references")]
-    return places[0] if config.oracle.write_reference else next(filter(Path.exists, places), places[0])
+    # We ship none for a user's prompts. Only a nightly run must have one.
+    absent = None if config.data.prompts and config.scale != "nightly" else places[0]
+    return places[0] if config.oracle.write_reference else next(filter(Path.exists, places), absent)
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
@@ -51,6 +53,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         "seed": config.generation.seed,
         "geometry": asdict(config.video),
         "dataset": plan.dataset,
+        "prompts": plan.prompts,
         "device": device_name(config.device),
         "settings": chosen,
         "libraries": {name: version(name) for name in ("torch", "diffusers", "transformers")},
@@ -89,8 +92,8 @@ def compare(plan: Plan) -> list[str]:
         shape.fps is not None and abs(shape.fps - video.fps) > 0.01
     ):
         mismatches.append(f"geometry: {shape} -> {video}")
-    if recorded.get("dataset", plan.dataset) != plan.dataset:
-        mismatches.append("dataset: other clips or captions")
+    if recorded.get("dataset", plan.dataset) != plan.dataset or recorded.get("prompts", plan.prompts) != plan.prompts:
+        mismatches.append("dataset: other clips or captions, or other prompts")
     if mismatches:
         listed = "".join(f"\n  {mismatch}" for mismatch in mismatches)
         raise Refusal(

@@ -57,7 +57,7 @@ def evaluation_text(result: dict[str, Any], with_findings: bool) -> str:
     return "\n".join([*lines, "", *good] if with_findings else lines)
 
 
-def _measures(measures: dict[str, dict[str, Any]]) -> str:
+def measures_table(measures: dict[str, dict[str, Any]]) -> str:
     def cells(name: str, found: dict[str, Any]) -> list[str]:
         def number(value: float | None) -> str:
             return "" if value is None else f"{value:+.3f}" if found["kind"] == "difference" else f"{value:.2f}x"
@@ -86,10 +86,10 @@ def page(plan: Plan, summary: dict[str, Any], result: Result | None, answers: di
         shown.append(html.paragraph(" | ".join((plan.evaluation_prompts or [])[: pictures.SHOWN]), "dim"))
         measures = summary["distillation"]["measures"]
         if amiss := {name: found for name, found in measures.items() if found["status"] != "pass"}:
-            shown.append(f"<h2>Where the student departs from its teacher</h2>{_measures(amiss)}")
+            shown.append(f"<h2>Where the student departs from its teacher</h2>{measures_table(amiss)}")
         absent = [html.paragraph(line, "dim") for line in _absent(rows["student"])]
         rest.append(
-            html.folded("Good: every measure", [_measures(measures), html.titled(evaluation_table(rows)), *absent])
+            html.folded("Good: every measure", [measures_table(measures), html.titled(evaluation_table(rows)), *absent])
         )
     if result is not None:
         training = answers["trained"].checks
@@ -104,6 +104,8 @@ def page(plan: Plan, summary: dict[str, Any], result: Result | None, answers: di
                 "Sound: every check", [*html.reasons(result), *videos_and_frame[unfolded:], *html.checks(result)]
             )
         )
+    if summary["adapter"]:
+        shown.append(f"<h2>The adapter</h2>{html.paragraph(f'{run.adapter}. ' + summary['adapter']['gap'])}")
     figures = {f"{stage} seconds": f"{seconds:.1f}" for stage, seconds in summary["seconds"].items()}
     figures |= {name.replace("_", " "): count for name, count in (summary["stage2"] or {}).items()}
     figures |= {f"{role} attention": backend["name"] for role, backend in summary["attention"].items()}

@@ -114,7 +114,7 @@ def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers
     shown, result = min(judged, key=lambda pair: pair[1].passed, default=(plan, None))
     manifests = {name: each for name in plan.stages if (each := run.manifest(name)) and not each.get("outdated_by")}
     results = {name: manifest["result"] for name, manifest in manifests.items()}
-    summary = {
+    summary: dict[str, Any] = {
         "verdict": verdict,
         "message": message,
         "proves": [name for name, answer in answers.items() if answer.holds],
@@ -128,6 +128,7 @@ def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers
         "data": results.get("preprocess", {}).get("account"),
         "stage1": {"updates": results["pretrain"]["updates"]} if "pretrain" in results else None,
         "stage2": results.get("distill", {}).get("counts"),
+        "adapter": results.get("export", {}).get("adapter"),
         "evaluation": results.get("evaluate", {}).get("rows"),
         "distillation": results.get("evaluate", {}).get("distillation"),
         "attention": plan.attention,
@@ -151,6 +152,7 @@ def _finish(plan: Plan, verdict: str, message: str, clips: list[Result], answers
         cases.append(Check(one.video.name, other.passed, other.verdict, detail=other.headline()))
     write_junit(replace(result, checks=[*result.checks, *cases]), run / "junit.xml")
     table = [result.table(), ""] if not result.passed else [x for x in result.notes if x.startswith("Skipped")]
-    ending = [message, f"Report: {run / 'report.html'}", "", *questions.lines(answers), f"Verdict: {verdict}"]
+    adapter = [f"Adapter: {run.adapter}. {found['gap']}"] if (found := summary["adapter"]) else []
+    ending = [message, *adapter, f"Report: {run / 'report.html'}", "", *questions.lines(answers), f"Verdict: {verdict}"]
     say("\n".join(["", *table, *ending]))
     return summary

@@ -18,7 +18,7 @@ from workflows.debug import precision, trace
 from workflows.driver import remembered, threads
 from workflows.driver.gate import goldens, verdict
 from workflows.driver.preflight import data, machine, root
-from workflows.driver.settle import Command, Settled
+from workflows.driver.settle import ELSEWHERE, Command, Settled
 from workflows.evaluation import features, watch
 from workflows.models import source
 from workflows.models.protocol import with_weights
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 def prepare(command: Command, settled: Settled, config: Config, held: ExitStack) -> Plan:
     """`config` is `settled`'s, on its device. The root stays locked until `held` closes."""
     before, judged = settled.memory, command.name == "e2e"
-    stages = [name for name in command.stages if name != "evaluate" or config.evaluation.enabled or not judged]
+    stages = [name for name in command.stages(config) if name != "evaluate" or config.evaluation.enabled or not judged]
     config = with_settings(config, {"attention.backend": attention.check_name(config.attention.backend)})
     if "attention.sampling" not in settled.composed.given | settled.composed.own.keys():
         config = with_settings(config, {"attention.sampling": _sampling_attention(config, judged)})
@@ -83,6 +83,9 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
     if plan.judged and config.export.checkpoint and not watch.is_on(config):
         raise Refusal("export.checkpoint=best needs validations to choose by. Set validation.every below stage2.steps.")
+    if stray := [key for key in ELSEWHERE if settings_of(config)[key] is not None]:
+        command = "generate" if stray[0].startswith("generation") else "evaluate"
+        raise Refusal(f"{stray[0]} is for `python -m workflows.{command}`. Leave it out here.")
     golden = goldens.locate(config) if plan.judged else None
     plan.golden = str(golden) if golden else None
     root.check_usable(plan, config_dir)
@@ -90,19 +93,20 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     tracking.requested_mode(config.wandb.mode)
     goldens.check_place(plan)
     root.check_inputs(plan)
-    data.settle(plan)
+    texts = data.settle(plan)
     for each in plan.per_prompt()[1:]:
         goldens.check_place(each)
     plan.notes += dict.fromkeys(note for each in plan.per_prompt() for note in goldens.compare(each))
     root.check_resume(plan)
     survey = _settle_architecture(plan)
     data.check_fit(plan)
-    _settle_attention(plan)
+    settle_attention(plan)
     plan.notes += offloading.check(config, with_weights(plan.outline), "distill" in plan.stages)
     probes = precision.load(config.debug.config, config.debug.recipe)
     traces = trace.check_environment()
 
     logs.quieten_libraries()
+    data.check_lengths(plan, config.model.init_from if _builds_base(plan) else str(plan.pipeline), *texts)
     if probes or traces:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
@@ -114,12 +118,16 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         features.load(config.evaluation, torch.device("cpu"))
 
 
+def _builds_base(plan: Plan) -> bool:
+    return "base" in plan.stages and (
+        plan.clears_root or not lineage.stands(plan, "base", lineage.inputs(plan, "base"))
+    )
+
+
 def _settle_architecture(plan: Plan) -> source.Survey | None:
     """Returns what is known of `model.init_from`, if that is to be copied into the root."""
     model, outline = plan.config.model, plan.outline
-    if "base" not in plan.stages or (
-        not plan.clears_root and lineage.stands(plan, "base", lineage.inputs(plan, "base"))
-    ):
+    if not _builds_base(plan):
         plan.architecture = source.describe(plan.pipeline, outline, str(plan.pipeline))
     elif model.init_from is None:
         plan.architecture = outline.mini_architecture(model.mini)
@@ -130,10 +138,10 @@ def _settle_architecture(plan: Plan) -> source.Survey | None:
     return None
 
 
-def _settle_attention(plan: Plan) -> None:
+def settle_attention(plan: Plan) -> None:
     config, chosen = plan.config, plan.config.attention
     names = {"student": chosen.backend, "teacher": chosen.teacher, "critic": chosen.critic}
-    names["sampling"] = chosen.sampling or chosen.backend
+    names |= {"sampling": chosen.sampling or chosen.backend, "stage1": chosen.stage1 or chosen.teacher}
     if chosen.backend != attention.AUTO and not BACKENDS[chosen.backend].has_backward:
         names["student"] = chosen.teacher
         note = f"{chosen.backend} cannot train, so it only samples the student, which trains with {chosen.teacher}."

@@ -5,38 +5,72 @@ import math
 from pathlib import Path
 
 from workflows.core.errors import Refusal
+from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets.clips import first_usable
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.sample import SAMPLES
-from workflows.driver.preflight import prompts
+from workflows.datasets.shards import content_key
+from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
+from workflows.stages import prompts
 from workflows.stages.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def settle(plan: Plan) -> None:
-    """Fill in the two data folders, the dataset's fingerprint and the prompts. Data that no stage reads may be gone."""
+def settle(plan: Plan) -> tuple[list[str], list[str]]:
+    """Fill in the data folders, their fingerprints and the prompts. Data that no stage reads may be gone.
+
+    Returns the captions that are to be encoded, and the prompts of stage 2.
+    """
     config = plan.config
-    listed, count = prompts.read(config, "generation"), config.generation.prompt_count
+    listed, count = prompts.read(config, "generation.prompt_file"), config.generation.prompt_count
     prompt, *more = (listed or [config.generation.prompt or ""])[:count]
     if len(more) + 1 < count:
         raise Refusal(
-            f"generation.prompt_count={count} needs as many lines in generation.prompt_file, not {len(listed or ())}."
+            f"generation.prompt_count={count} needs as many prompts in generation.prompt_file, not {len(listed or ())}."
         )
     plan.more_prompts = [prompts.as_understood(config, each) for each in more]
-    given = prompts.read(config, "evaluation") if plan.judged or "evaluate" in plan.stages else None
-    starts_from_image = "generate" in plan.stages and plan.outline.image_keys
+    given = prompts.read(config, "evaluation.prompt_file") if plan.judged or "evaluate" in plan.stages else None
+    starts_from_image = {"generate", "export"} & set(plan.stages) and plan.outline.image_keys
     captions: list[str] = []
-    if "preprocess" in plan.stages:
+    needs_data = "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption)
+    trained = prompts.for_training(config) if needs_data or "preprocess" in plan.stages else []
+    plan.prompts = content_key(trained) if trained else ""
+    if trained and plan.outline.image_keys:
+        raise Refusal(f"model.family={config.model.family} starts from an image, and data.prompts gives none.")
+    if trained and not config.has_clips:
+        _only_prompts(plan, trained)
+    elif "preprocess" in plan.stages:
         captions = _to_preprocess(plan)
-    elif "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption):
+    elif needs_data:
         captions = _preprocessed(plan)
     plan.prompt = prompts.as_understood(config, prompt or plan.first_caption)
     if prompt.strip() not in ("", plan.prompt):
         plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
     if "evaluate" in plan.stages:
-        prompts.settle_evaluation(plan, given, captions)
+        settle_evaluation(plan, given, captions, trained)
+    return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], trained
+
+
+def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained: list[str]) -> None:
+    """The first release let the encoder cut a caption or a judged prompt, so those are still taken."""
+    require_whole(plan.config, pipeline, trained if {"preprocess", "distill"} & set(plan.stages) else ())
+    sampled = [
+        plan.prompt,
+        *plan.more_prompts,
+        *(plan.evaluation_prompts or ()),
+        plan.config.generation.negative_prompt,
+    ]
+    if fault := overlong(plan.config, pipeline, [*sampled, *captions]):
+        log.warning("The text %s. The model never sees its end.", fault)
+
+
+def _only_prompts(plan: Plan, trained: list[str]) -> None:
+    out = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
+    if not is_writable_folder(existing := nearest_existing(out.absolute())):
+        raise Refusal(f"The encoded prompts cannot be kept in {out}: {existing} is not a writable folder.")
+    plan.data_dir, plan.dataset, plan.first_caption = str(out), plan.prompts, trained[0]
 
 
 def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) -> tuple[Path | None, Path]:
@@ -69,6 +103,8 @@ def _to_preprocess(plan: Plan) -> list[str]:
         captions = list((sample := SAMPLES[config.data.sample]).captions.values())
         plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), captions[0]
         return captions
+    if config.data.prompts and not raw.exists():
+        raise Refusal(f"Stage 1 needs clips, and {raw} does not exist. To distil on prompts alone, set stage1.steps=0.")
     dataset = read_dataset(raw, config.data.encoding)
     if run.root.resolve().is_relative_to(dataset.root.resolve()):
         raise Refusal(f"root={run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root.")
@@ -91,7 +127,7 @@ def _preprocessed(plan: Plan) -> list[str]:
 
 def check_fit(plan: Plan) -> None:
     """Of rows that this run does not encode itself. The memory estimate is for `video.*`, so none may be larger."""
-    if not plan.data_dir or ("preprocess" in plan.stages and not plan.foreign_parquet):
+    if not (plan.data_dir and plan.config.has_clips) or ("preprocess" in plan.stages and not plan.foreign_parquet):
         return
     store, video = plan.open_store(), plan.config.video
     frames, rows, columns, channels = plan.shapes.latent

@@ -9,7 +9,7 @@ from workflows.core.torchrun import local_ranks
 from workflows.driver.gate import goldens
 from workflows.driver.preflight import disk, hardware
 from workflows.models import source
-from workflows.stages.chain import TRAINING
+from workflows.stages.chain import TRAINING, trained_by
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import Footprint, advice, describe, estimate, size
 
@@ -54,7 +54,8 @@ def why_not_nightly(nightly: Config) -> str | None:
     if golden and not golden.exists() and not config.oracle.write_reference:
         return f"nightly has no golden at {golden}"
     rules.check(config)
-    peak = max(estimate(config, source.architecture(config), stage).peak for stage in TRAINING.values())
+    trained = trained_by(list(TRAINING), config)
+    peak = max(estimate(config, source.architecture(config), stage).peak for stage in trained)
     needed, gpu = peak * HEADROOM + CONTEXT_BYTES, _tightest_gpu(config)
     if needed > gpu.free:
         return f"nightly wants {size(needed)} on each GPU, and the {gpu.name} has {size(gpu.free)} free"

@@ -16,7 +16,7 @@ from workflows.training import checkpoints
 log = logging.getLogger(__name__)
 
 READ_AT_THE_START: tuple[str, ...] = ("generation.prompt_file", "evaluation.prompt_file", "debug.config")
-READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model")
+READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model", "data.prompts")
 
 
 def check_usable(plan: Plan, config_dir: Path | None) -> None:
@@ -82,7 +82,7 @@ def check_resume(plan: Plan) -> None:
         )
     for folder in plan.training_folders if config.resume else ():
         if not (folder == "stage2" and _has_new_teacher(plan)):
-            resume.check_resumable(config, run / folder, plan.dataset)
+            resume.check_resumable(config, run / folder, plan.trained_on(folder))
 
 
 def _has_new_teacher(plan: Plan) -> bool:

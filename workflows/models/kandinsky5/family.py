@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import Kandinsky5Transformer3DModel
+from diffusers import Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
 from torch import Tensor, nn
 
 from workflows.models.kandinsky5 import pipeline as parts
@@ -31,6 +31,13 @@ class Kandinsky5(Kandinsky5Outline):
     video_decoder = staticmethod(parts.video_decoder)
     text_encoder = staticmethod(parts.text_encoder)
     sampler = staticmethod(parts.sampler)
+    count_tokens = staticmethod(parts.count_tokens)
+
+    def adapter_key(self, layer: str) -> str:
+        return f"transformer.{layer}"
+
+    def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
+        Kandinsky5T2VPipeline.load_lora_into_transformer(Kandinsky5T2VPipeline.lora_state_dict(tensors), transformer)
 
     def image_encoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Any]:
         return nullcontext(lambda image, geometry: {})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workflows.core.config.schema import MiniSize
-from workflows.core.errors import Refusal
+from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.geometry import Geometry
 from workflows.models.protocol import Architecture, Kind, Outline, Shapes
 
@@ -39,6 +39,7 @@ class Kandinsky5Outline:
     components = COMPONENTS
     text_keys: tuple[str, ...] = (TEXT,)
     image_keys: tuple[str, ...] = ()
+    text_limit = TEXT_ROWS - 1
     published: Mapping[str, Architecture] = {
         "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": _LITE}
     }
@@ -63,7 +64,7 @@ class Kandinsky5Outline:
     def check_architecture(self, architecture: Architecture, source: str) -> None:
         index, config = architecture["model_index"], architecture["transformer"]
         if index.get("_class_name") != "Kandinsky5T2VPipeline":
-            raise Refusal(f"{source} is a {index.get('_class_name')}; this recipe needs a Kandinsky5T2VPipeline.")
+            raise OtherFamily(f"{source} is a {index.get('_class_name')}; this recipe needs a Kandinsky5T2VPipeline.")
         if absent := sorted({"axes_dims", "in_text_dim", "in_visual_dim", "model_dim"} - config.keys()):
             raise Refusal(f"{source} lacks {', '.join(absent)} in transformer/config.json. Give a whole pipeline.")
         if config.get("attention_type", "regular") == "nabla":

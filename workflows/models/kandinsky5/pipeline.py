@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
 from torch import Tensor
-from transformers import CLIPTextModel, Qwen2_5_VLForConditionalGeneration
+from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
 from workflows.core.geometry import Geometry
 from workflows.models.kandinsky5 import attention
@@ -72,6 +72,16 @@ def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Con
             return pack(tokens[0], pooled[0])
 
         yield encode
+
+
+def count_tokens(folder: Path, texts: Sequence[str]) -> list[int]:
+    """Qwen's. CLIP gives only a summary, of its first 77 tokens, and was trained so."""
+    stock, tokenizer = (
+        Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS)),
+        AutoTokenizer.from_pretrained(folder / "tokenizer"),
+    )
+    encoded = (tokenizer(stock.prompt_template.format(text), verbose=False).input_ids for text in texts)
+    return [len(tokens) - stock.prompt_template_encode_start_idx for tokens in encoded]
 
 
 @contextmanager

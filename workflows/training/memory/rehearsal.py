@@ -167,6 +167,7 @@ class Rehearsal(Cast):
     def _attend(self, role: str) -> Attend:
         """Every other backend keeps what PyTorch's fused attention keeps."""
         name = getattr(self.config.attention, "backend" if role == "student" else role)
+        name = name or self.config.attention.teacher
         if attention.check_name(name) == "ATTN_QAT_TRAIN":
             return partial(qat.attend, kernel="triton" if self.on_gpu else "torch")
         return external.through_diffusers("native")

@@ -1,0 +1,1 @@
+"""`generate` and `evaluate` on any models, outside the chain of a run."""

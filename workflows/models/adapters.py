@@ -1,0 +1,77 @@
+"""Low-rank adapters as files: finding their factors, and loading one so that nothing is dropped in silence."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from workflows.core.errors import Refusal, first_line
+from workflows.models.protocol import Family
+
+# With these, the randomised SVD keeps the energy that the exact one does.
+OVERSAMPLING, ITERATIONS = 2, 4
+
+
+class Factors(NamedTuple):
+    """A layer's change is `up @ down`. No scale is left over, as loaders disagree on where they would find one."""
+
+    up: Tensor
+    down: Tensor
+
+    def __or__(self, other: "Factors") -> "Factors":
+        return Factors(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
+
+
+def factorise(change: Tensor, rank: int) -> Factors:
+    """The nearest change of at most that rank. Each factor gets the root of the singular values."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        left, values, right = torch.svd_lowrank(change, min(OVERSAMPLING * rank + 8, *change.shape), ITERATIONS)
+    root = values[:rank].sqrt()
+    return Factors(left[:, :rank] * root, (right[:, :rank] * root).T)
+
+
+@torch.no_grad()
+def extract(model: nn.Module, base: nn.Module, rank: int) -> dict[str, Factors]:
+    """Of every linear layer that differs. Both are float32: bfloat16 would round much of a small change away."""
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    changes = ((name, layer.weight - base.get_parameter(f"{name}.weight")) for name, layer in layers)
+    return {name: factorise(change, rank) for name, change in changes if change.any()}
+
+
+def as_tensors(family: Family, layers: Mapping[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        f"{family.adapter_key(name)}.{side}.weight": factor.to(dtype).contiguous()
+        for name, (up, down) in layers.items()
+        for side, factor in (("lora_A", down), ("lora_B", up))
+    }
+
+
+def attach(family: Family, transformer: nn.Module, file: Path) -> None:
+    """The stock loader only warns when a file's names match no layer."""
+    try:
+        tensors = load_file(file)
+        with warnings.catch_warnings(action="ignore"):
+            family.load_adapter(transformer, dict(tensors))
+    except (OSError, SafetensorError, ValueError, KeyError, IndexError, RuntimeError) as error:
+        raise Refusal(f"The adapter {file} does not load: {first_line(error)}") from None
+    loaded = sum(".lora_" in name for name, _ in transformer.named_parameters())
+    listed = [name for name in tensors if not name.endswith(".alpha")]
+    if not loaded or loaded < len(listed):
+        raise Refusal(
+            f"The adapter {file} loads {f'only {loaded} of its {len(listed)} weights' if loaded else 'no weight'} into "
+            f"this model. Its names are like {next(iter(listed), 'nothing')!r}, and the model takes "
+            f"{family.adapter_key('LAYER')}.lora_A.weight and lora_B.weight."
+        )
+    if not any(tensor.any() for name, tensor in tensors.items() if "lora_B" in name or "lora_up" in name):
+        raise Refusal(f"The adapter {file} changes no weight: all its up projections are zero.")
+
+
+def merge(transformer: Any) -> None:
+    transformer.fuse_lora()
+    transformer.unload_lora()
