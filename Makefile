@@ -1,12 +1,15 @@
 PYTHON ?= python3
 SCALE ?= nightly
-ARGS ?=
+# ARGS reaches the command as typed: neither make nor the shell expands a $ in it.
+override ARGS := $(value ARGS)
+export ARGS
 CONSTRAINTS ?= .ci/constraints/newest.txt
 EXTRAS := dev
 ifneq ($(findstring newest,$(CONSTRAINTS)),)
 EXTRAS := dev,peers
 endif
 BIN := .venv/bin
+WITH_ARGS := $(BIN)/python -c 'import os, shlex, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:], *shlex.split(os.environ["ARGS"])])'
 RECIPE := +recipe=kandinsky5
 # With both variables unset, the raw and the preprocessed data lie under the root.
 OWN_DATA := env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
@@ -15,28 +18,29 @@ OWN_DATA := env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
 
 # With CAPTION="green and blue dots drift up", it draws that too, and trains only if it has not yet.
 ifdef CAPTION
+override CAPTION := $(value CAPTION)
 export CAPTION
 OWN_CAPTION := resume=true oracle.reference=null 'generation.prompt=$${oc.env:CAPTION}'
 endif
 demo: install
-	$(OWN_DATA) $(BIN)/python -m workflows.e2e $(RECIPE) scale=toy $(OWN_CAPTION) $(ARGS)
+	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e $(RECIPE) scale=toy $(OWN_CAPTION)
 
 e2e: install
-	$(BIN)/python -m workflows.e2e $(RECIPE) $(ARGS)
+	$(WITH_ARGS) -m workflows.e2e $(RECIPE)
 
 # The scale is pinned, so a runner that lost its GPU fails instead of passing on mini.
 nightly: install
-	$(OWN_DATA) $(BIN)/python -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly $(ARGS)
+	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly
 
 test: install
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(WITH_ARGS) -m pytest -n 2
 
 test-quick: install
-	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(WITH_ARGS) -m pytest -n 2 -m 'not slow'
 
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-cuda needs an NVIDIA GPU")'
-	$(BIN)/python -m pytest -m cuda $(ARGS)
+	$(WITH_ARGS) -m pytest -m cuda
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,7 @@ def record(
     """Install `clip` as the golden, calibrated. Raises `DegenerateClip`, with nothing changed, if it is not fit to be.
 
     A golden that was there is kept as `<stem>.previous.*`, and `<stem>.review.png` shows the two side by side.
+    Those before it are kept as `<stem>.N.previous.*`.
     """
     from oracle.calibration import fit
     from oracle.pictures import review_sheet
@@ -71,6 +73,7 @@ def record(
         if golden.exists() and sidecar.digest(golden) != fresh.sha256:
             with atomic_path(golden.with_name(f"{golden.stem}.review.png")) as picture:
                 review_sheet({"previous": golden, "new": staged}).save(picture)
+            _keep_older(previous, {sidecar.digest(golden), fresh.sha256})
             _copy(golden, previous)
             if sidecar.sidecar_path(golden).exists():
                 _copy(sidecar.sidecar_path(golden), sidecar.sidecar_path(previous))
@@ -83,6 +86,16 @@ def record(
 
 def previous_path(golden: Path) -> Path:
     return golden.with_name(f"{golden.stem}.previous{golden.suffix}")
+
+
+def _keep_older(previous: Path, held: set[str]) -> None:
+    """Two recordings in a row must not lose the last golden that someone looked at."""
+    if previous.exists() and sidecar.digest(previous) not in held:
+        stem = previous.stem.removesuffix(".previous")
+        older = next(path for n in count(1) if not (path := previous.with_stem(f"{stem}.{n}.previous")).exists())
+        if sidecar.sidecar_path(previous).exists():
+            _copy(sidecar.sidecar_path(previous), sidecar.sidecar_path(older))
+        _copy(previous, older)
 
 
 def refuse_broken(clip: Path) -> None:

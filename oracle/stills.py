@@ -99,7 +99,7 @@ def open_stills(source: Source) -> Iterator[Stills | None]:
             if not (files := frame_files(source)):
                 raise OracleError(f"{source} is a folder that holds no frames, such as 0001.png. Check the path.")
             with Image.open(files[0]) as first:
-                yield Stills(len(files), first.size, lambda i: _rgb(Image.open(files[i])))
+                yield Stills(len(files), first.size, lambda i: rgb(Image.open(files[i])))
         else:
             with Image.open(source) as image:
 
@@ -109,7 +109,7 @@ def open_stills(source: Source) -> Iterator[Stills | None]:
                     return image
 
                 count = getattr(image, "n_frames", 1)
-                yield Stills(count, image.size, lambda i: _rgb(at(i)), lambda i: at(i).info.get("duration", 0))
+                yield Stills(count, image.size, lambda i: rgb(at(i)), lambda i: at(i).info.get("duration", 0))
     except Image.DecompressionBombError as error:
         raise OracleError(f"{source} is past the size limit: {error}") from None
     except PermissionError as error:
@@ -127,7 +127,7 @@ def _is_pillows(path: Path) -> bool:
     return head[8:] in (b"WEBP", b"avif", b"avis") or head[:4] in (b"II*\0", b"MM\0*")
 
 
-def _rgb(image: Any) -> np.ndarray:
+def rgb(image: Any) -> np.ndarray:
     if image.mode.startswith("I;16"):  # `convert` would clip these, not scale them
         return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
     return np.asarray(image.convert("RGB"))
@@ -136,4 +136,4 @@ def _rgb(image: Any) -> np.ndarray:
 def _numpy(given: Any) -> np.ndarray:
     if hasattr(given, "detach"):  # a torch tensor, on any device
         return (given.detach().float() if given.is_floating_point() else given).cpu().numpy()
-    return _rgb(given) if hasattr(given, "convert") else np.asarray(given)
+    return rgb(given) if hasattr(given, "convert") else np.asarray(given)

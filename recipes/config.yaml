@@ -8,7 +8,7 @@ resume: false
 device: auto
 deterministic: false
 
-data: {raw_dir: null, preprocessed_dir: null, encoding: null, sample: photos, prompts: null}
+data: {raw_dir: null, preprocessed_dir: null, encoding: null, sample: photos, prompts: null, buckets: [], windows: 1, prune: false}
 offload: {components: [], exclude_modules: [], level: block, blocks_per_group: 1, to: cpu}
 export: {weights: ema, checkpoint: null, lora_rank: 0}
 validation: {every: 0, prompts: 6, seeds: 2, patience: 2}

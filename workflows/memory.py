@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _print(command: Command, as_json: bool) -> int:
     config = settle(command).config
+    from workflows import models
     from workflows.models import source
     from workflows.training.memory.estimate import describe, estimate, size
 
@@ -29,7 +30,7 @@ def _print(command: Command, as_json: bool) -> int:
         figures = {stage: asdict(footprint) for stage, footprint in footprints.items()}
         say(json.dumps({"version": 1, "scale": config.scale, **figures}, indent=2))
         return 0
-    say(f"# scale={config.scale}, {config.video}")
+    say(f"# scale={config.scale}, {models.largest(config, architecture)}")
     for stage, footprint in footprints.items():
         say(f"{describe(config, stage, footprint)} A checkpoint takes {size(footprint.checkpoint)}.")
     return 0

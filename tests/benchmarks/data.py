@@ -30,6 +30,7 @@ from workflows.datasets.sample import stock_footage
 from workflows.datasets.schema import LATENT
 from workflows.datasets.shards import Columns
 from workflows.datasets.store import Store
+from workflows.datasets.windows import Cutting
 from workflows.models.kandinsky5.family import FAMILY
 from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime.offloading import Loading
@@ -86,7 +87,7 @@ def write_datasets(folder):
 
 
 def run_preprocess(manifest, out, encoders):
-    account = preprocess(read_dataset(manifest), out, GEOMETRY, encoders, World(CPU))
+    account = preprocess(read_dataset(manifest), out, Cutting(GEOMETRY), encoders, World(CPU))
     if account.skipped:
         raise RuntimeError(str(account))
 

@@ -89,7 +89,7 @@ def test_a_fresh_run_clears_its_root_and_nothing_else(tiny_base, finished_run, c
     before = tiny.snapshot(raw)
     tiny.finish("e2e", tiny_base, copied_run)
     assert (tiny.snapshot(raw), (out / "notes.txt").read_text()) == (before, "mine")
-    assert not any((copied_run / name).exists() for name in ("link", "raw", "preprocessed"))
+    assert [(copied_run / name).exists() for name in ("link", "raw", "preprocessed")] == [True, False, False]
 
 
 @pytest.mark.parametrize(

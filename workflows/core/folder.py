@@ -1,7 +1,10 @@
 """The run's folder: what lies where, who may use it, and when it is cleared."""
 
 import fcntl
+import logging
 import os
+import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,10 +13,17 @@ from typing import Any
 
 from workflows.core import records
 from workflows.core.errors import Refusal
+from workflows.core.ownership import MARKER as MARKER
+from workflows.core.ownership import is_ours, unused_name
 
-MARKER = ".distillgate"
+log = logging.getLogger(__name__)
+
+UNFINISHED = "unfinished"
+NIGHTLY_STEPS = 3
 ADAPTER = "pytorch_lora_weights.safetensors"
-MARKER_TEXT = "distillgate run folder, format 1. A fresh toy, mini or nightly run clears everything here.\n"
+MARKER_TEXT = (
+    "distillgate run folder, format 1. A fresh toy, mini or nightly run clears what an earlier run wrote here.\n"
+)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -43,8 +53,17 @@ class RunFolder:
     @property
     def scale(self) -> str | None:
         """The scale of the run that is here, if there is one."""
-        record = records.read_record(self.root / "run.json")
-        return record["scale"] if record else None
+        for name, section in (("run.json", None), ("settings.json", "settings"), ("plan.json", "config")):
+            record = records.read_record(self.root / name) or {}
+            if isinstance(part := record.get(section) if section else record, dict) and isinstance(
+                part.get("scale"), str
+            ):
+                return str(part["scale"])
+        return None
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.steps_done() > 0
 
     @property
     def student_steps(self) -> int:
@@ -67,6 +86,11 @@ class RunFolder:
         if not is_writable_folder(existing):
             raise Refusal(f"root={self.root} cannot be used: {existing} is not a writable folder. Choose another root.")
         if (self.root / MARKER).is_file():
+            if self.scale is None and self.has_checkpoints:
+                raise Refusal(
+                    f"root={self.root} holds checkpoints, and its run.json is damaged, so their scale is not known.\n"
+                    'Write it again, as in {"version": 1, "scale": "full"}, or choose another root.'
+                )
             with self._lock():
                 return
         if self.root.is_dir() and (stranger := next(self.root.iterdir(), None)):
@@ -76,7 +100,8 @@ class RunFolder:
             )
 
     def check_holds_no_run(self) -> None:
-        if inner := next((path.parent for path in self.root.rglob(MARKER) if path.parent != self.root), None):
+        inside = (path.parent for path in self.root.glob(f"*/**/{MARKER}"))
+        if inner := next((path for path in inside if is_ours(path.relative_to(self.root).parts[0])), None):
             raise Refusal(f"root={self.root} holds another run, {inner}, which clearing it would delete. Move either.")
 
     def check_holds_none(self, inputs: Mapping[str, str | Path | None]) -> None:
@@ -104,12 +129,53 @@ class RunFolder:
                 stack.enter_context(self._lock())
                 marker.write("" if marker.tell() else MARKER_TEXT)
             if clear:
-                # Manifests first, so that a kill part-way leaves no proof of a stage whose files are gone.
-                for name in ("manifests", *sorted(set(os.listdir(self.root)) - {MARKER, "manifests"})):
-                    records.discard(self.root / name)
+                self._start_afresh()
             records.discard(self.root / "offload")  # What a killed run had offloaded to disk.
             records.write_record(self.root / "run.json", {"scale": scale})
             yield
+
+    def _start_afresh(self) -> None:
+        """A run that was judged is cleared. One that was not may only have lacked resume=true, and is moved aside."""
+        # Manifests first, so that a kill part-way leaves no proof of a stage whose files are gone.
+        names = sorted(set(os.listdir(self.root)) - {MARKER}, key=lambda name: (name != "manifests", name))
+        ours = [name for name in names if is_ours(name)]
+        if self.has_checkpoints and not (records.read_record(self.root / "summary.json") or {}).get("oracle"):
+            self._set_aside(ours)
+        else:
+            # With no raw/, it is a user's data. A cache by content cannot make a run less fresh.
+            ours = [name for name in ours if name != "preprocessed" or "raw" in names]
+            if shown := [f"{name}{'/' * (self.root / name).is_dir()}" for name in ours if not name.startswith(".")]:
+                log.info("Clearing the earlier run in %s: %s.", self.root, ", ".join(shown))
+            for name in ours:
+                records.discard(self.root / name)
+        if others := [name for name in names if name not in ours]:
+            log.info("Left as they are in %s: %s.", self.root, ", ".join(others))
+
+    def _set_aside(self, names: list[str]) -> None:
+        earlier = [path for path in self.root.glob(f"{UNFINISHED}-*") if re.fullmatch(rf"{UNFINISHED}-\d+", path.name)]
+        aside = unused_name(self.root / UNFINISHED)
+        aside.mkdir()
+        (aside / MARKER).write_text(MARKER_TEXT)
+        for name in names:
+            (self.root / name).rename(aside / name)
+        log.warning(
+            "%s held an unfinished run, and resume=true was not given. That run is now in %s. To continue it: "
+            "python -m workflows.e2e root=%s resume=true",
+            *(self.root, aside, shlex.quote(str(aside))),
+        )
+        # A nightly job that keeps breaking must not fill the runner's disk with three steps of training.
+        for run in map(RunFolder, earlier):
+            if run.scale == "nightly" and (run / MARKER).is_file() and run.steps_done() <= NIGHTLY_STEPS:
+                log.info("Clearing the earlier nightly run in %s.", run.root)
+                with run._lock():
+                    for name in filter(is_ours, os.listdir(run.root)):
+                        records.discard(run / name)
+                if os.listdir(run.root) == [MARKER]:
+                    records.remove(run.root)
+
+    def steps_done(self) -> int:
+        numbers = (path.name.removeprefix("checkpoint-") for path in self.root.glob("stage[12]/checkpoint-*"))
+        return max((int(each) for each in numbers if each.isdecimal()), default=0)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

@@ -1,6 +1,10 @@
 """The size, length and rate of the videos in a run."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workflows.core.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -11,4 +15,21 @@ class Geometry:
     fps: float
 
     def __str__(self) -> str:
+        if self.num_frames == 1:
+            return f"stills of {self.width}x{self.height}"
         return f"{self.num_frames} frames of {self.width}x{self.height} at {self.fps:g} fps"
+
+
+def read_bucket(typed: Any, video: Geometry) -> Geometry:
+    """WIDTHxHEIGHT, with xFRAMES or without; or a map of `video`'s keys. What it leaves out is `video`'s."""
+    sizes = typed
+    if match := re.fullmatch(r"(\d{1,5})[x×](\d{1,5})(?:[x×](\d{1,5}))?", str(typed).casefold()):
+        sizes = {key: int(n) for key, n in zip(("width", "height", "num_frames"), match.groups(), strict=True) if n}
+    if isinstance(sizes, dict) and sizes.get("fps", video.fps) == video.fps:
+        sizes = {key: value for key, value in sizes.items() if key != "fps"}
+        if sizes.keys() <= {"height", "width", "num_frames"} and all(type(n) is int and n > 0 for n in sizes.values()):
+            return replace(video, **sizes)
+    raise Refusal(
+        f"data.buckets holds {typed!r}. Write each as WIDTHxHEIGHTxFRAMES, as in "
+        "data.buckets=[768x512x121,512x768x61]. All have the rate video.fps."
+    )

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 
@@ -21,7 +22,19 @@ LINE_SECONDS = 30.0
 LINE = "{desc} {n}/{total}, {elapsed} elapsed, {remaining} left{postfix}"
 
 
+def plain(text: object, keep: str = "") -> str:
+    """With control characters escaped, so that a name or a caption can neither forge a line nor steer a terminal."""
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
+
+
 class _AboveTheBar(logging.Handler):
+    def format(self, record: logging.LogRecord) -> str:
+        """A message may have several lines. What is put into it may not."""
+        if isinstance(record.args, tuple):
+            record.args = tuple(plain(x) if isinstance(x, str | os.PathLike) else x for x in record.args)
+        return plain(super().format(record), keep="\n")
+
     def emit(self, record: logging.LogRecord) -> None:
         with tqdm.external_write_mode(sys.stderr):
             if record.levelno < logging.WARNING:

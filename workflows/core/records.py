@@ -11,6 +11,7 @@ from typing import Any
 
 from oracle.files import write_text
 from workflows.core.errors import Refusal
+from workflows.core.ownership import rescue
 
 VERSION = 1
 
@@ -92,10 +93,11 @@ def publish(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Remove `folder` so that a kill never leaves half of it under its own name."""
+    """Remove `folder` so that a kill never leaves half of it under its own name. A user's files in it are kept."""
     doomed = folder.with_name(f".{folder.name}.discarded")
     remove(doomed)
     if os.path.lexists(folder):
+        rescue(folder)
         folder.rename(doomed)
         remove(doomed)
 

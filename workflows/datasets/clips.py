@@ -2,19 +2,26 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
+from PIL import Image, ImageOps, ImageSequence
 
+from oracle.stills import frame_files, rgb
 from oracle.video import ANY_TAGS, upright_rgb
 from workflows.core.geometry import Geometry
-from workflows.datasets.manifests import Dataset, Entry, Skipped, nothing_usable
+from workflows.datasets.archives import readable_source
+from workflows.datasets.paths import names_image
 
 T = TypeVar("T")
 Frames = NDArray[np.uint8]
@@ -40,58 +47,118 @@ class UnreadableClip(UnusableClip):
     """The system failed, not the file's bytes: another try may succeed."""
 
 
-def load_clip(path: Path, geometry: Geometry) -> Frames:
-    """The start of the clip as [T, H, W, 3] RGB: at the geometry's rate, upright, resized to cover, centre-cropped."""
-    clip = np.empty((geometry.num_frames, geometry.height, geometry.width, 3), np.uint8)
+class TooShort(UnusableClip):
+    def __init__(self, reason: str, frames: int = 0) -> None:
+        super().__init__(reason)
+        self.frames = frames
+
+
+@dataclass
+class Footage:
+    """An open clip, at its size as shown."""
+
+    width: float
+    height: float
+    seconds: float | None
+    """As its header says."""
+    is_still: bool
+    timed: Iterator[tuple[float, float, Any]]
+    """(start, duration, frame), for `resample`."""
+    convert: Callable[[Any, Geometry], Frames]
+
+    def frames(self, geometry: Geometry, count: int) -> Iterator[Callable[[], Frames]]:
+        """One for each tick of the geometry's rate. It is upright, resized to cover and centre-cropped when called."""
+        previous, render = None, None
+        for frame in resample(self.timed, geometry, count):
+            if render is None or frame is not previous:
+                previous, render = frame, cache(partial(self.convert, frame, geometry))
+            yield render
+
+
+@contextmanager
+def open_footage(path: Path, fps: float) -> Iterator[Footage]:
+    """`fps` is the rate of a folder of frames, which has none of its own."""
+    path = Path(path)
     try:
-        # A playlist posing as a clip must not make us fetch anything.
-        options = {"protocol_whitelist": "file"}
-        with av.open(str(Path(path).absolute()), options=options, **ANY_TAGS) as container:
-            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            if not streams or streams[0].codec_context is None or streams[0].codec_context.name in TEXT_CODECS:
-                raise UnusableClip("it has no video stream that can be decoded")
-            stream, previous = streams[0], None
-            stream.codec_context.thread_count = 1  # With threads, damage is not reported reliably.
-            pixel_aspect = float(stream.sample_aspect_ratio or 1)
-            has_times = not (container.format.name in UNTIMED_FORMATS and stream.codec_context.has_b_frames)
-            timed = _timed(container.decode(stream), stream, has_times)
-            for index, frame in enumerate(resample(timed, geometry)):
-                if frame is previous:
-                    clip[index] = clip[index - 1]
-                    continue
-                is_turned = round(frame.rotation / 90) % 2
-                clip[index] = _cover(upright_rgb(frame), 1 / pixel_aspect if is_turned else pixel_aspect, geometry)
-                if frame.color_trc in HDR_CURVES:
-                    clip[index] = _tone_map(clip[index], frame.color_trc, frame.color_primaries)
-                previous = frame
-    except (av.FFmpegError, OSError) as error:
-        kind = UnreadableClip if isinstance(error, OSError | MemoryError) else UnusableClip
-        raise kind(_why_undecodable(Path(path), error)) from error
+        with _pictures(path, fps) if path.is_dir() or names_image(path.name) else _video(path) as footage:
+            yield footage
+    except (av.FFmpegError, OSError, Image.DecompressionBombError) as error:
+        is_systems = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno is not None)
+        raise (UnreadableClip if is_systems else UnusableClip)(_why_undecodable(path, error)) from error
+
+
+def load_clip(path: Path, geometry: Geometry, start: int = 0) -> Frames:
+    """[T, H, W, 3] RGB, from the tick `start` on."""
+    clip = np.empty((geometry.num_frames, geometry.height, geometry.width, 3), np.uint8)
+    with open_footage(path, geometry.fps) as footage:
+        for index, render in enumerate(islice(footage.frames(geometry, start + geometry.num_frames), start, None)):
+            clip[index] = render()
     return clip
 
 
-def first_usable(dataset: Dataset, geometry: Geometry) -> Entry:
-    """The first entry whose clip loads, or a refusal that says why none does."""
-    skipped = []
-    for entry in dataset.entries:
+@contextmanager
+def _video(path: Path) -> Iterator[Footage]:
+    # A playlist posing as a clip must not make us fetch anything.
+    with av.open(readable_source(path), "r", options={"protocol_whitelist": "file"}, **ANY_TAGS) as container:
+        streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        if not streams or streams[0].codec_context is None or streams[0].codec_context.name in TEXT_CODECS:
+            raise UnusableClip("it has no video stream that can be decoded")
+        stream = streams[0]
+        stream.codec_context.thread_count = 1  # With threads, damage is not reported reliably.
+        pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        has_times = not (container.format.name in UNTIMED_FORMATS and stream.codec_context.has_b_frames)
+        timed = _timed(container.decode(stream), stream, has_times)
+        if (first := next(timed, None)) is None:
+            raise UnusableClip("it has no frames")
+
+        def convert(frame: av.VideoFrame, geometry: Geometry) -> Frames:
+            image = _cover(upright_rgb(frame), 1 / pixel_aspect if _is_turned(frame) else pixel_aspect, geometry)
+            is_hdr = frame.color_trc in HDR_CURVES
+            return _tone_map(np.ascontiguousarray(image), frame.color_trc, frame.color_primaries) if is_hdr else image
+
+        size = first[2].width * pixel_aspect, float(first[2].height)
+        width, height = size[::-1] if _is_turned(first[2]) else size
+        seconds = float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
+        seconds = seconds or (container.duration or 0) / av.time_base or None
+        yield Footage(width, height, seconds, False, chain([first], timed), convert)
+
+
+def _is_turned(frame: av.VideoFrame) -> bool:
+    return bool(round(frame.rotation / 90) % 2)
+
+
+@contextmanager
+def _pictures(path: Path, fps: float) -> Iterator[Footage]:
+    """A still, one of Pillow's animations, or a folder of frames."""
+
+    def upright(source: Any) -> Frames:
         try:
-            load_clip(entry.path, geometry)
-        except UnusableClip as error:
-            skipped.append(Skipped(entry.id, str(error)))
-        else:
-            return entry
-    raise nothing_usable(dataset.root, skipped + dataset.skipped, way_out(geometry))
+            if isinstance(source, Image.Image):
+                return rgb(ImageOps.exif_transpose(source))
+            with Image.open(source) as image:
+                return upright(image)
+        except (ValueError, EOFError, SyntaxError) as error:
+            raise UnusableClip(f"it does not decode: {error}") from None
+
+    def animation(image: Image.Image) -> Iterator[tuple[float, float, Any]]:
+        start = 0.0
+        for frame in ImageSequence.Iterator(image):
+            copy = frame.copy()
+            yield start, (duration := frame.info.get("duration", 0) / 1000 or 1 / fps), copy
+            start += duration
+
+    files = frame_files(path) if path.is_dir() else []
+    with Image.open(files[0] if files else readable_source(path)) as image:
+        height, width, _ = upright(image).shape
+        timed = ((index / fps, 1 / fps, file) for index, file in enumerate(files)) if files else animation(image)
+        is_still = (len(files) or getattr(image, "n_frames", 1)) == 1 or (not files and image.format == "MPO")
+        yield Footage(width, height, len(files) / fps or None, is_still, timed, lambda x, to: _cover(upright(x), 1, to))
 
 
-def way_out(geometry: Geometry) -> str:
-    seconds = geometry.num_frames / geometry.fps
-    return f"Use clips that decode and last at least {seconds:.2f} s, or train on fewer frames."
-
-
-def resample(timed: Iterable[tuple[float, float, T]], geometry: Geometry) -> Iterator[T]:
+def resample(timed: Iterable[tuple[float, float, T]], geometry: Geometry, count: int = 0) -> Iterator[T]:
     """From (start, duration, frame), the frame nearest each tick of the geometry's rate. Reads no more than it must."""
     period = 1 / geometry.fps
-    ticks = (index * period for index in range(geometry.num_frames))
+    ticks = (index * period for index in range(count or geometry.num_frames))
     source = iter(timed)
     current = next(source, None)
     if current is None:
@@ -105,9 +172,10 @@ def resample(timed: Iterable[tuple[float, float, T]], geometry: Geometry) -> Ite
             if upcoming is None:
                 if tick < current[0] + current[1] - TIMESTAMP_ROUNDING:
                     break
-                raise UnusableClip(
+                raise TooShort(
                     f"too short: its {decoded} frames ({current[0] + current[1]:.2f} s) give {index} "
-                    f"at {geometry.fps:g} fps, and {geometry.num_frames} are needed"
+                    f"at {geometry.fps:g} fps, and {geometry.num_frames} are needed",
+                    index,
                 )
             # A frame that is held for long, as in a screen recording, stays until its successor is due. Ties go back.
             reach = min(upcoming[0] - current[0], period) / 2
@@ -163,9 +231,12 @@ def _tone_map(image: Frames, curve: int, primaries: int) -> Frames:
         return np.asarray(mapped.to_ndarray()[..., ::-1], np.uint8)
 
 
-def _why_undecodable(path: Path, error: av.FFmpegError | OSError) -> str:
+def _why_undecodable(path: Path, error: Exception) -> str:
+    cause = getattr(error, "strerror", None) or type(error).__name__
+    if path.is_dir():
+        return f"one of its frames does not decode: {error}"
     try:
-        with path.open("rb") as file:
+        with open(source, "rb") if isinstance(source := readable_source(path), str) else source as file:
             head = file.read(64)
     except OSError as read_error:
         return f"the file cannot be read: {read_error.strerror}"
@@ -173,4 +244,4 @@ def _why_undecodable(path: Path, error: av.FFmpegError | OSError) -> str:
         return "the file is empty"
     if head.startswith(b"version ") and b"git-lfs" in head:
         return "it is a Git LFS pointer, not the clip: run `git lfs pull`"
-    return f"it does not decode: {error.strerror}"
+    return f"it does not decode: {cause}"

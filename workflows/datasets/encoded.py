@@ -1,6 +1,7 @@
 """Prompts that no clip comes with: encoded once, kept in shards that are only ever added to, and read when needed."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 VERSION = 1
 # A kill loses at most this many, and reading one parses a header of this many.
 SHARD_PROMPTS = 128
+SHARD_NAME = re.compile(r"texts-[0-9a-f]{16}-[0-9a-f]{32}\.safetensors")
 Tensors = Mapping[str, Tensor]
 
 
@@ -54,6 +56,14 @@ class EncodedTexts(Mapping[str, Tensors]):
                 with atomic_path(path := self.folder / f"{self._prefix}-{content_key(*tensors)}.safetensors") as file:
                     file.write_bytes(save(tensors, {"version": str(VERSION)}))
                 self._files |= {name.partition(".")[0]: path for name in tensors}
+
+    def prune(self) -> None:
+        """Delete the shards that hold none of the listed texts, and those of other encoders."""
+        used = {self._files[content_key(text)] for text in self._texts}
+        spare = [path for path in self.folder.glob("*") if SHARD_NAME.fullmatch(path.name) and path not in used]
+        for path in spare:
+            path.unlink()
+        log.info("Deleted %d shard(s) of prompts that are not used now.", len(spare))
 
     def __getitem__(self, text: str) -> dict[str, Tensor]:
         key = content_key(text)

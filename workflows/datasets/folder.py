@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from oracle.files import write_text
 from workflows.core.errors import Refusal
@@ -30,6 +31,8 @@ class Index:
     # Latent key -> reason, so that a clip is not decoded again only to be skipped again by the same decoder.
     unusable: dict[str, str] = field(default_factory=dict)
     decoder: str = ""
+    # By the same keys, what became of each clip that was kept.
+    uses: dict[str, Any] = field(default_factory=dict)
     account: dict[str, object] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
@@ -52,7 +55,7 @@ def read_index(folder: Path) -> Index | None:
         raise Refusal(f"{folder / INDEX} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError):
         return Index()
-    return index if isinstance(index.shards, dict) and isinstance(index.unusable, dict) else Index()
+    return index if all(isinstance(part, dict) for part in (index.shards, index.unusable, index.uses)) else Index()
 
 
 def split_parquet(folder: Path) -> tuple[list[Path], list[Path]]:

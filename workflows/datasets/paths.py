@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from oracle.stills import FRAME_SUFFIXES
 from workflows.datasets.text import fold
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".f4v", ".flv", ".gif", ".h264", ".hevc", ".m2ts", ".m2v", ".m4v", ".mkv", ".mov"}
     | {".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
 )
+IMAGE_SUFFIXES = FRAME_SUFFIXES | {".avif"}
 LITTER = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"})
 QUOTES = ('""', "''", "“”", "‘’")
 
@@ -22,6 +24,17 @@ def is_litter(name: str) -> bool:
 
 def names_video(text: str) -> bool:
     return os.path.splitext(unquote(text))[1].casefold() in VIDEO_SUFFIXES
+
+
+def names_image(text: str) -> bool:
+    return os.path.splitext(unquote(text))[1].casefold() in IMAGE_SUFFIXES
+
+
+def is_clip(path: Path) -> bool:
+    """A file, or a folder of frames."""
+    if not os.path.isdir(path):
+        return os.path.isfile(path)
+    return os.access(path, os.R_OK) and any(names_image(name) and not is_litter(name) for name in os.listdir(path))
 
 
 def unquote(text: str) -> str:
@@ -48,7 +61,7 @@ class Finder:
         spellings = dict.fromkeys([typed, unquote(typed).replace("\\", "/")])
         for spelling in spellings:
             for base in self.bases:
-                if os.path.isfile(base / spelling):
+                if is_clip(base / spelling):
                     return _normalised(base / spelling)
         *_, portable = spellings
         parts = [part for part in portable.split("/") if part not in ("", ".")]
@@ -58,6 +71,9 @@ class Finder:
                     self.relocated += start > 0
                     return _normalised(found)
         return None
+
+    def is_folder(self, typed: str) -> bool:
+        return any(os.path.isdir(base / unquote(typed)) for base in self.bases)
 
     def _starts(self, portable: str, parts: list[str]) -> Iterator[int]:
         """How many leading parts may belong to the place where the manifest was written, the fewest first."""
@@ -73,7 +89,7 @@ class Finder:
             if len(matches) != 1:
                 return None
             place /= matches[0]
-        return place if os.path.isfile(place) else None
+        return place if is_clip(place) else None
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._names:

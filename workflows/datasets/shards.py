@@ -1,7 +1,7 @@
 """Parquet shards that are their own cache.
 
 Each shard's footer holds the content keys of its rows, so a tensor is stored once and found again by its key.
-A newly encoded tensor waits in a file of its own until its shard is written.
+A tensor that no shard holds, as it is new or no row uses it now, lies in a file of its own.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FOOTER_KEY = b"distillgate"
 MIN_ROWS, MAX_ROWS, CUT_ODDS = 16, 64, 16
-WORK_FILE = re.compile(r"[0-9a-f]{32}\.npy|shard\.partial|\.tmp-[0-9a-f]+\.(npy|partial)")
+LEFTOVER = re.compile(r"shard\.partial|\.tmp-[0-9a-f]+\.(npy|partial)")
 
 
 class Planned(NamedTuple):
@@ -35,6 +35,7 @@ class Planned(NamedTuple):
     caption: str
     latent_key: str
     text_key: str
+    geometry: Geometry
 
 
 class Columns(NamedTuple):
@@ -58,12 +59,14 @@ def content_key(*parts: object) -> str:
 def plan_shards(rows: Sequence[Planned]) -> dict[str, list[Planned]]:
     """File name -> rows, sorted by id. Ids decide where shards end, so a new clip changes only the shards near it."""
     groups: list[list[Planned]] = [[]]
-    for row in sorted(rows):
+    for row in sorted(rows, key=lambda row: row.id):
         group = groups[-1]
         group.append(row)
         if len(group) == MAX_ROWS or (len(group) >= MIN_ROWS and int(content_key(row.id), 16) % CUT_ODDS == 0):
             groups.append([])
-    return {f"data_{number:05d}-{content_key(*rows)[:16]}.parquet": rows for number, rows in enumerate(groups) if rows}
+    # A latent's key covers its geometry.
+    digests = (content_key(*(row[:4] for row in group))[:16] for group in groups)
+    return {f"data_{n:05d}-{digest}.parquet": groups[n] for n, digest in enumerate(digests) if groups[n]}
 
 
 def save_pending(out: Path, key: str, array: Array) -> None:
@@ -91,14 +94,20 @@ class Cache:
     def find_pending(self) -> None:
         self._pending = {file.stem for file in (self.out / WORK).glob("[0-9a-f]" * 32 + ".npy")}
 
+    def keys(self) -> set[str]:
+        return self._places.keys() | self._pending
+
     def __contains__(self, key: str) -> bool:
         return key in self._places or key in self._pending
 
     def holds(self, plan: dict[str, list[Planned]]) -> bool:
         return not self._damaged and {file.name for file in self._shards} == set(plan)
 
-    def pack(self, plan: dict[str, list[Planned]], geometry: Geometry) -> None:
-        """Make the shards those of `plan`. A tensor's old copy goes right after its last use."""
+    def pack(self, plan: dict[str, list[Planned]]) -> None:
+        """Make the shards those of `plan`. A tensor's old copy goes right after its last use.
+
+        One that `plan` has no use for is set aside first.
+        """
         for file in self._damaged:
             log.warning("%s was damaged or altered, so its rows were made again.", file)
             file.unlink()
@@ -111,10 +120,13 @@ class Cache:
         uses = Counter(key for rows in to_write.values() for key in self._keys(rows))
         stale = {file for file in self._shards if file.name not in plan}
         file_uses = Counter(self._places[key][0] for key in uses.elements() if key in self._places)
+        wanted = {key for rows in plan.values() for key in self._keys(rows)}
+        for file in sorted(stale):
+            self._set_aside(file, wanted)
         for file in stale - file_uses.keys():
             file.unlink()
         for name, rows in to_write.items():
-            self._write(self.out / name, rows, geometry)
+            self._write(self.out / name, rows)
             for key in self._keys(rows):
                 uses[key] -= 1
                 if key in self._places:
@@ -125,8 +137,23 @@ class Cache:
                 elif not uses[key]:
                     (self.out / WORK / f"{key}.npy").unlink()
         self._open = None
-        for file in [file for file in (self.out / WORK).iterdir() if WORK_FILE.fullmatch(file.name)]:
-            file.unlink()
+        for file in list((self.out / WORK).iterdir()):
+            if LEFTOVER.fullmatch(file.name) or (file.suffix == ".npy" and file.stem in wanted):
+                file.unlink()
+
+    def spare(self) -> list[Path]:
+        """After `pack`, the tensors that no row uses."""
+        self.find_pending()
+        return [self.out / WORK / f"{key}.npy" for key in self._pending]
+
+    def _set_aside(self, file: Path, wanted: set[str]) -> None:
+        # The shard may be of another family, with other columns.
+        columns = [name.removesuffix("_bytes") for name in pq.read_schema(file).names if name.endswith("_bytes")]
+        for keys in self._shards[file]:
+            for key, column in zip(keys, columns, strict=True):
+                if key not in wanted and key not in self._pending:
+                    save_pending(self.out, key, self._load(key, column))
+                    self._pending.add(key)
 
     def _keys(self, rows: list[Planned]) -> list[str]:
         return [key for row in rows for key in self.columns.keys(row).values()]
@@ -149,7 +176,7 @@ class Cache:
         except (OSError, EOFError, ValueError, pa.ArrowException) as error:
             raise RunError(f"{file} is damaged ({error}). Delete it and preprocess again.") from error
 
-    def _write(self, file: Path, rows: list[Planned], geometry: Geometry) -> None:
+    def _write(self, file: Path, rows: list[Planned]) -> None:
         footer: dict[str, object] = {"version": FORMAT_VERSION, "keys": [self._keys([row]) for row in rows]}
         values, schema = hashlib.sha256(), schema_with(self.columns.keys(rows[0]))
         # Not named .parquet until it is whole: other loaders take every such file, hidden or not.
@@ -160,11 +187,12 @@ class Cache:
             pq.ParquetWriter(temporary, schema, write_page_checksum=True, **options) as writer,
         ):
             for row in rows:
+                geometry = row.geometry
                 cells: dict[str, Any] = {
                     "id": row.id,
                     "file_name": row.id,
                     "caption": row.caption,
-                    "media_type": "video",
+                    "media_type": "video" if geometry.num_frames > 1 else "image",
                     "width": geometry.width,
                     "height": geometry.height,
                     "num_frames": geometry.num_frames,

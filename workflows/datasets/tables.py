@@ -1,17 +1,20 @@
 """Manifests that are tables: CSV in its dialects, JSON and JSON Lines. The header tells the schema, not the name."""
 
+import ast
 import csv
 import io
 import json
 import logging
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workflows.core.errors import Refusal
+from workflows.core.errors import Refusal, first_line
 from workflows.datasets.paths import names_video, unquote
 from workflows.datasets.text import MOST_BYTES, tidy
 
@@ -27,6 +30,13 @@ CAPTION_COLUMNS = (
     ("caption", "text", "prompt", "captions", "prompts"),
     ("description", "videocaption", "textprompt"),
 )
+# A part of a clip, as Open-Sora-Plan, Panda-70M and others give it, in frames or in seconds.
+RANGE_COLUMNS = (("cut", "crop", "start", "end", "starttime", "endtime", "startframe", "endframe", "timestamp"),)
+TEXT_TYPE = r"((large_)?list<\w+: |dictionary<values=)?(large_)?string(_view)?(>|,.*)?"
+MOST_ROWS, MOST_PATH = 20_000_000, 4096
+# A list of texts as pandas or NumPy print it into a cell.
+_LITERAL = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+PRINTED_LIST = re.compile(rf"\s*+\[\s*+({_LITERAL})(?:[\s,]*+{_LITERAL})*+[\s,]*+\]\s*+")
 TITLE_LINES = 50
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A record is its place in the file, and its cells as (column, value) in order, so that a column given twice is seen.
@@ -44,11 +54,39 @@ class Listed(NamedTuple):
     path: str
     caption: str
     problem: str = ""
+    ignored: tuple[str, ...] = ()
+    """The columns that name a part of the clip."""
 
 
 def read_table(file: Path, text: str) -> list[Listed]:
     is_json = file.suffix.casefold() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    records: Records = list(_json_records(file, text) if is_json else _csv_records(file, text))
+    return _listed(file, list(_json_records(file, text) if is_json else _csv_records(file, text)))
+
+
+def read_parquet(file: Path) -> list[Listed]:
+    """Only its columns of text are read: the others may hold embeddings, or whole videos."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        opened = pq.ParquetFile(file)
+        texts = [each.name for each in opened.schema_arrow if re.fullmatch(TEXT_TYPE, str(each.type))]
+        if any(name.endswith("_bytes") for name in opened.schema_arrow.names):
+            raise NotAManifest(f"{file} holds encoded rows, not clips. Give its folder as data.preprocessed_dir.")
+        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
+        chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+        size = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema.partition(".")[0] in texts)
+        if size > MOST_BYTES or opened.metadata.num_rows > MOST_ROWS:
+            raise Refusal(f"{file} is past the limit of {MOST_BYTES:,} bytes of text or {MOST_ROWS:,} rows. Split it.")
+        if (held := columns_among(opened.schema_arrow.names, PATH_COLUMNS)) and not columns_among(texts, PATH_COLUMNS):
+            raise NotAManifest(f"{file}: the column {held[0]} holds no paths. Write its clips out as files.")
+        rows = opened.read(texts).to_pylist()
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise NotAManifest(f"{file} is not readable Parquet: {first_line(error)}") from None
+    return _listed(file, [(f"{file}, row {number}", list(row.items())) for number, row in enumerate(rows, 1)])
+
+
+def _listed(file: Path, records: Records) -> list[Listed]:
     if not records:
         raise NotAManifest(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
     cells = [cell for _, record in records for cell in record]
@@ -64,8 +102,15 @@ def read_table(file: Path, text: str) -> list[Listed]:
             raise NotAManifest(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
         log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, captions[0])
     paths = list({name for name, value in cells if name in paths and names_video(str(value))}) or paths
-    rows = (Listed(at, value_of(at, row, paths, "clip"), value_of(at, row, captions, "caption")) for at, row in records)
-    return [row for row in rows if row.path or row.caption]
+    ranges, rows = set(columns_among(names, RANGE_COLUMNS)), []
+    for at, record in records:
+        path, caption = value_of(at, record, paths, "clip"), value_of(at, record, captions, "caption")
+        if len(path) > MOST_PATH:
+            raise Refusal(f"{at}: the path has {len(path):,} characters, and the limit is {MOST_PATH:,}.")
+        if path or caption:
+            ignored = tuple(name for name, value in record if name in ranges and value)
+            rows.append(Listed(at, path, caption, ignored=ignored))
+    return rows
 
 
 def _key(name: str) -> str:
@@ -87,6 +132,9 @@ def value_of(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str
     for name, value in (cell for cell in cells if cell[0] in columns):
         if isinstance(value, list):
             value = value[0] if value else None
+        elif what != "clip" and isinstance(value, str) and (printed := PRINTED_LIST.fullmatch(value)):
+            with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+                value = ast.literal_eval(printed[1])
         if not isinstance(value, str | None):
             raise Refusal(f"{where}: {name} must be text, or a list whose first item is text.")
         if value and tidy(value):

@@ -10,7 +10,7 @@ from workflows.core.errors import Refusal
 _PADDING = "\0\ufeff\u200b" + "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 # The largest public manifests have about a million rows in 1 GB, and the longest captions about 5,000 characters.
-MOST_BYTES, MOST_CHARACTERS = 2**31, 2**15
+MOST_BYTES, MOST_CHARACTERS = 2**31, 100_000
 
 
 class NotText(Refusal):
@@ -19,14 +19,18 @@ class NotText(Refusal):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with every line end as \\n. Without `encoding`, it must be UTF-8, UTF-16 or UTF-32."""
-    way_out = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
     try:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise Refusal(f"{path} has {size:,} bytes, and the limit for a list is {MOST_BYTES:,}. Split it.")
-        data = path.read_bytes()
-        text = data.decode(encoding or json.detect_encoding(data))
+        return decode(path, path.read_bytes(), encoding)
     except OSError as error:
         raise NotText(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def decode(path: Path, data: bytes, encoding: str | None) -> str:
+    way_out = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line, tried = data.count(b"\n", 0, error.start) + 1, encoding or error.encoding.upper()
         raise NotText(f"{path}, line {line}: this is not {tried} text. {way_out}") from error

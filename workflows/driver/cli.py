@@ -58,7 +58,7 @@ def guarded(work: Callable[[], int]) -> int:
         logs.set_up()
         return work()
     except (RunError, OracleError, OSError) as error:
-        say(f"error: {error}", sys.stderr)
+        say(logs.plain(f"error: {error}", keep="\n"), sys.stderr)
         return error.exit_status if isinstance(error, RunError) else Refusal.exit_status
     except KeyboardInterrupt:
         say("error: interrupted", sys.stderr)

@@ -12,7 +12,7 @@ from workflows.stages.chain import TRAINING
 
 FILE = "settings.json"
 # These say what one command is to do, not what the run is.
-FORGOTTEN = ("root", "resume", "oracle.write_reference", "export.checkpoint")
+FORGOTTEN = ("root", "resume", "oracle.write_reference", "export.checkpoint", "data.prune")
 DATA = ("data.raw_dir", "data.preprocessed_dir")
 PROMPT = ("generation.prompt", "generation.prompt_file", "generation.prompt_count")
 PATHS: tuple[str, ...] = (

@@ -1,10 +1,15 @@
 """Model families, behind the protocols in `protocol.py`."""
 
+import math
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import cast
 
-from workflows.core.errors import require_choice
-from workflows.models.protocol import Family, Outline
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal, require_choice
+from workflows.core.geometry import Geometry
+from workflows.models.protocol import Architecture, Family, Outline
 
 # Each package has `outline.OUTLINE` and `family.FAMILY`.
 FAMILIES = {"kandinsky5": "workflows.models.kandinsky5"}
@@ -17,3 +22,17 @@ def outline(name: str) -> Outline:
 
 def family(name: str) -> Family:
     return cast(Family, import_module(f"{FAMILIES[name]}.family").FAMILY)
+
+
+def check_bucket(config: Config, bucket: Geometry) -> None:
+    """A model that samples no single frame still trains on one."""
+    frames = config.video.num_frames if bucket.num_frames == 1 else bucket.num_frames
+    try:
+        outline(config.model.family).check_geometry(replace(bucket, num_frames=frames))
+    except Refusal as error:
+        raise Refusal(f"The bucket of {bucket} has {str(error).removeprefix('video.')}") from None
+
+
+def largest(config: Config, architecture: Architecture) -> Geometry:
+    shapes = partial(outline(config.model.family).shapes, architecture)
+    return max((config.video, *config.buckets), key=lambda each: math.prod(shapes(each).latent))

@@ -61,6 +61,8 @@ def architecture(config: Config) -> Architecture:
     """For an estimate: it needs no weights, and for a published model that we know, no network."""
     outline, source = models.outline(config.model.family), config.model.init_from
     outline.check_geometry(config.video)
+    for bucket in config.buckets:
+        models.check_bucket(config, bucket)
     if source is None:
         return outline.mini_architecture(config.model.mini)
     if hub.is_folder(source):

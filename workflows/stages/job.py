@@ -13,6 +13,7 @@ from torch import Tensor
 from workflows import models
 from workflows.core import records
 from workflows.core.errors import Refusal, RunError
+from workflows.core.geometry import Geometry
 from workflows.datasets.encoded import EncodedTexts, PromptRows
 from workflows.datasets.preprocess import Encoders
 from workflows.datasets.schema import LATENT
@@ -47,7 +48,7 @@ class Job:
     def store(self) -> Store:
         return self.plan.open_store()
 
-    def encode_prompts(self) -> PromptRows:
+    def encode_prompts(self, prune: bool = False) -> PromptRows:
         """Those of `data.prompts`. Every rank calls this, and encodes its share of those that are new."""
         listed, world, encoders = prompts.for_training(self.config), self.world, self.encoders
         if content_key(listed) != self.plan.prompts:
@@ -59,8 +60,12 @@ class Job:
         if any(world.on_all(lambda: bool(encoded.missing(listed)))):
             raise RunError(f"What other ranks wrote to {encoded.folder} is not there. Use a folder that all share.")
         log.info("Prompts: %d encoded, %d cached.", len(missing), len(encoded) - len(missing))
-        *grid, channels = self.plan.shapes.latent
-        return PromptRows(listed, encoded, [Bucket(self.config.video, (channels, *grid))])
+        if prune:
+            world.on_main(encoded.prune)
+        latents = {
+            x: self.family.shapes(self.plan.architecture, x).latent for x in self.config.buckets or [self.config.video]
+        }
+        return PromptRows(listed, encoded, (Bucket(x, (shape[-1], *shape[:-1])) for x, shape in latents.items()))
 
     @cached_property
     def encoders(self) -> Encoders:
@@ -78,7 +83,13 @@ class Job:
                 family.video_encoder(pipeline, self.loading) as clip,
                 family.image_encoder(pipeline, self.loading) as image,
             ):
-                yield lambda pixels: {LATENT: clip(pixels), **image(pixels[:, 0], self.config.video)}
+
+                def encode(pixels: Tensor) -> Condition:
+                    _, frames, height, width = pixels.shape
+                    geometry = Geometry(height, width, frames, self.config.video.fps)
+                    return {LATENT: clip(pixels), **image(pixels[:, 0], geometry)}
+
+                yield encode
 
         return Encoders(
             Columns((LATENT, *family.image_keys), family.text_keys),
@@ -110,7 +121,8 @@ class Job:
 
     def rows_at_geometry(self, store: Store | PromptRows) -> list[int]:
         frames, rows, columns, channels = self.plan.shapes.latent
-        return store.buckets[channels, frames, rows, columns].rows
+        bucket = store.buckets.get((channels, frames, rows, columns))
+        return bucket.rows if bucket else []
 
     def image_for(self, prompt: str) -> Condition:
         """For a family that starts from an image: that of the prompt's first clip, or else of the first of all."""

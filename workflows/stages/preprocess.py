@@ -9,6 +9,7 @@ from workflows.core import records
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
 from workflows.datasets.sample import SAMPLES
+from workflows.datasets.windows import Cutting
 from workflows.stages.job import Job
 
 
@@ -18,11 +19,13 @@ def run(job: Job) -> dict[str, Any]:
         raw = Path(str(plan.raw_dir))
         if plan.embedded_sample:
             job.world.on_main(lambda: _write_sample(job, raw))
-        dataset = read_dataset(raw, config.data.encoding)
-        account = asdict(preprocess(dataset, Path(plan.data_dir), config.video, job.encoders, job.world))
+        dataset = read_dataset(raw, config.data.encoding, bool(config.buckets))
+        account = asdict(
+            preprocess(dataset, Path(plan.data_dir), Cutting.of(config), job.encoders, job.world, config.data.prune)
+        )
     rows = job.store.fingerprint() if config.has_clips else plan.prompts
     if config.data.prompts:
-        job.encode_prompts()
+        job.encode_prompts(config.data.prune)
 
     def portable(folder: str) -> str:
         """Relative to the root where it lies in it, so that a run can be moved."""

@@ -26,11 +26,16 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
             )
             del found[CLIPS_PER_CAPTION:]
 
-    entries = read_dataset(Path(raw), job.config.data.encoding).entries if raw and Path(raw).exists() else []
-    paths = {entry.id: entry.path for entry in entries}
     wanted = [row for found in rows.values() for row in found]
-    if all(store.ids[row] in paths for row in wanted):
-        clips = {row: load_clip(paths[store.ids[row]], job.config.video) for row in wanted}
+    is_there = wanted and raw and Path(raw).exists()
+    entries = (
+        read_dataset(Path(str(raw)), job.config.data.encoding, bool(job.config.buckets)).entries if is_there else []
+    )
+    paths = {entry.id: entry.path for entry in entries}
+    # A later window's id ends in its start.
+    places = {row: (name, "0") if (name := store.ids[row]) in paths else name.rpartition("@")[::2] for row in wanted}
+    if all(name in paths and start.isdecimal() for name, start in places.values()):
+        clips = {row: load_clip(paths[name], job.config.video, int(start)) for row, (name, start) in places.items()}
     else:
         log.warning("The raw clips are not here, so samples are compared with the decoded training latents.")
         normalise = job.family.normaliser(job.plan.pipeline)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from workflows.core import records
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
+from workflows.core.ownership import unused_name
 from workflows.debug import precision
 from workflows.stages.chain import STAGES
 from workflows.training import checkpoints
@@ -67,10 +67,17 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
 def begin(config: Config, folder: Path, dataset: str, start: str) -> None:
     """Make `folder` ready to train in. `start` names the weights that the stage starts from."""
     recorded = records.read_record(folder / SETTINGS)
-    if not config.resume:
-        records.discard(folder)
-    elif recorded and recorded["start"] != start and checkpoints.numbered(folder):
-        aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.superseded-{n}")).exists())
-        log.warning("%s started from other weights, so it starts again. Its checkpoints are now in %s.", folder, aside)
+    reached, why = max(checkpoints.numbered(folder), default=0), None
+    if config.resume and recorded and recorded["start"] != start:
+        why = "started from other weights"
+    elif not config.resume and reached != (recorded or {}).get("settings", {}).get(f"{folder.name}.steps"):
+        why = "is unfinished, and resume=true was not given"
+    if reached and why:
+        aside = unused_name(folder, "{}.superseded-{}")
+        log.warning("%s %s, so it starts again. Its checkpoints are now in %s.", folder, why, aside)
         folder.rename(aside)
+    elif not config.resume:
+        if reached:
+            log.info("Clearing the finished %s, to train it again.", folder)
+        records.discard(folder)
     records.write_record(folder / SETTINGS, {"settings": _settings(config, folder), "dataset": dataset, "start": start})

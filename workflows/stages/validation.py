@@ -103,7 +103,8 @@ class Validation:
     def _rows(self) -> list[int]:
         """Training captions from all over the dataset, so that the evaluation's prompts stay unseen."""
         store, wanted = self.store, self.config.validation
-        rows = list({store.captions[row]: row for row in self.job.rows_at_geometry(store)}.values())
+        fitting = self.job.rows_at_geometry(store) if self.job.family.image_keys else range(len(store))
+        rows = list({store.captions[row]: row for row in fitting}.values())
         chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
         return [row for row in chosen for _ in range(wanted.seeds * wanted.prompts // len(chosen))]
 

@@ -11,6 +11,7 @@ from workflows.datasets.preprocess import preprocess
 from workflows.datasets.schema import LATENT
 from workflows.datasets.shards import Columns
 from workflows.datasets.store import Store
+from workflows.datasets.windows import Cutting
 from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime.world import World
 
@@ -92,9 +93,11 @@ def encode_caption(caption):
     return torch.tensor([0, *caption.encode()], dtype=torch.float32)[:, None].expand(-1, 6)
 
 
-def run(raw, out, geometry=GEOMETRY, world=ALONE, **options):
+def run(raw, out, geometry=GEOMETRY, world=ALONE, buckets=(), windows=1, prune=False, **options):
     encoders = CountingEncoders(**options)
-    return preprocess(read_dataset(raw), out, geometry, encoders, world), encoders
+    return preprocess(
+        read_dataset(raw, stills=bool(buckets)), out, Cutting(geometry, buckets, windows), encoders, world, prune
+    ), encoders
 
 
 def open_store(folder):

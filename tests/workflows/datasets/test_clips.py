@@ -10,8 +10,9 @@ from oracle.video import read_video
 from tests.workflows.datasets.helpers import GEOMETRY, greys, make_dataset, noise, write_clip
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
-from workflows.datasets.clips import UnusableClip, first_usable, load_clip, resample
+from workflows.datasets.clips import UnusableClip, load_clip, resample
 from workflows.datasets.manifests import read_dataset
+from workflows.datasets.windows import Cutting, first_usable
 
 SEVENTEEN = Geometry(16, 32, 17, 24)
 
@@ -170,9 +171,9 @@ def test_sound_alone_and_a_cut_download_are_unusable(tmp_path):
 
 def test_first_usable_passes_over_bad_clips_or_gives_every_reason(tmp_path):
     (make_dataset(tmp_path) / "clip00.mov").write_bytes(b"")
-    assert first_usable(read_dataset(tmp_path), GEOMETRY).id == "clip01.mov"
+    assert first_usable(read_dataset(tmp_path), Cutting(GEOMETRY)).id == "clip01.mov"
     with pytest.raises(Refusal, match=r"(?s)clip00.mov: the file is empty.*clip02.mov: too short.*0.71 s"):
-        first_usable(read_dataset(tmp_path), SEVENTEEN)
+        first_usable(read_dataset(tmp_path), Cutting(SEVENTEEN))
 
 
 def test_a_real_clip(real_clips):

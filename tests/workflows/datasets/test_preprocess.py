@@ -34,6 +34,7 @@ from workflows.datasets import shards
 from workflows.datasets.folder import INDEX, WORK
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import check_output, preprocess
+from workflows.datasets.windows import Cutting
 
 
 @pytest.fixture
@@ -58,6 +59,7 @@ def parquet(folder):
 def assert_as_if_fresh(raw, out):
     fresh = out.with_name(f"fresh{len(os.listdir(out.parent))}")
     run(raw, fresh)
+    assert run(raw, out, prune=True)[1].opened == []
     assert parquet(out) == parquet(fresh)
     assert open_store(out).fingerprint() == open_store(fresh).fingerprint()
     assert set(os.listdir(out / WORK)) <= {"lock"}
@@ -170,7 +172,9 @@ def test_removing_renaming_and_copying_clips_encodes_nothing_and_leaves_no_stale
 
 def test_a_new_clip_changes_few_shards():
     def contents(ids):
-        return {name.split("-")[1] for name in shards.plan_shards([shards.Planned(i, "", "", "") for i in ids])}
+        return {
+            name.split("-")[1] for name in shards.plan_shards([shards.Planned(i, "", "", "", GEOMETRY) for i in ids])
+        }
 
     ids = [f"{number:04d}.mp4" for number in range(1000)]
     assert len(contents(ids)) > 15
@@ -254,7 +258,7 @@ def test_two_runs_cannot_write_one_folder(raw, out):
             return super().text()
 
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(preprocess, read_dataset(raw), out, GEOMETRY, Waiting(), ALONE)
+        first = pool.submit(preprocess, read_dataset(raw), out, Cutting(GEOMETRY), Waiting(), ALONE)
         started.wait(30)
         try:
             with pytest.raises(Refusal, match="Another run"):
@@ -330,7 +334,7 @@ def test_sigkill_at_every_moment_resumes_to_the_same_rows(raw, tmp_path, process
         else:
             with pytest.raises(Refusal):
                 open_store(out)
-        _, encoders = run(raw, out)
+        _, encoders = run(raw, out, prune=True)
         encoded.append(len(encoders.clips + encoders.captions))
         assert parquet(out) == parquet(tmp_path / "unbroken")
         assert open_store(out).fingerprint() == open_store(tmp_path / "unbroken").fingerprint()

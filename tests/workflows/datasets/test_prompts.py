@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_a_line_that_starts_with_a_bracket_is_a_prompt(tmp_path):
         ("p.json", '["\\ud800"]', "not valid Unicode"),
         ("p.csv", "1,a cat\n2,a dog\n", "no header says which column"),
         ("p.csv", "prompt,text\na cat,a dog\n", "line 2: the prompt is ambiguous"),
-        pytest.param("p.txt", "a\n" + "b" * (MOST_CHARACTERS + 1), "line 2: .* the limit is 32,768", id="long"),
+        pytest.param("p.txt", "a\n" + "b" * (MOST_CHARACTERS + 1), "line 2: .* the limit is 100,000", id="long"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, text, cause):
@@ -88,8 +89,6 @@ def test_any_bytes_give_prompts_or_a_refusal(tmp_path, content, suffix):
 
 
 def test_prompts_are_encoded_once_and_a_damaged_shard_again(tmp_path):
-    from contextlib import nullcontext
-
     texts, calls = [f"prompt {number}" for number in range(2 * SHARD_PROMPTS + 1)], []
 
     def encoded(key="encoder"):

@@ -20,6 +20,7 @@ from workflows.training.batches import Batches
 CPU, SDPA, FAMILY = torch.device("cpu"), through_diffusers("native"), rig.FAMILY
 CAPTIONS = ("A kite &amp; a  cloud, drifting slowly over a long, empty beach", "rain")
 SMALL = Geometry(32, 48, 5, 8)
+BUCKETS = (SMALL, Geometry(48, 32, 9, 8), Geometry(48, 32, 1, 8))
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,11 @@ def relative_error(ours, theirs):
     return float((ours.float() - theirs.float()).norm() / theirs.float().norm())
 
 
-@pytest.mark.parametrize(("geometry", "rope"), [(SMALL, (1, 3.16, 3.16)), (Geometry(480, 480, 5, 8), (1, 2, 2))])
+@pytest.mark.parametrize(
+    ("geometry", "rope"),
+    [(Geometry(480, 480, 5, 8), (1, 2, 2)), *((each, (1, 3.16, 3.16)) for each in BUCKETS)],
+    ids=str,
+)
 def test_the_transformer_gets_the_stock_inputs_and_gives_the_stock_output(both, folder, geometry, rope):
     stock, size = both.stock, {"height": geometry.height, "width": geometry.width, "num_frames": geometry.num_frames}
     theirs, expected = recorded(

@@ -40,6 +40,8 @@ ADDED_KEYS: dict[str, Any] = {
     "evaluation.prompts": "captions",
     "evaluation.prompt_model": None,
     "data.prompts": None,
+    "data.buckets": [],
+    "data.windows": 1,
     "export.lora_rank": 0,
     "attention.stage1": None,
 }

@@ -9,6 +9,7 @@ from workflows.core.config.schema import Config, StageConfig
 from workflows.core.errors import Refusal, require_choice
 
 DTYPES = ("float32", "bfloat16")
+MOST_BUCKETS = 256
 OPTIMIZERS = ("stage1.optimizer", "stage2.student", "stage2.critic")
 
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -33,7 +34,7 @@ AT_LEAST_ONE = (
     *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep", "validation.prompts", "validation.seeds"),
     *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
     *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
-    *("generation.prompt_count", "stage2.steps"),
+    *("generation.prompt_count", "stage2.steps", "data.windows"),
 )
 POSITIVE = (
     *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
@@ -49,7 +50,7 @@ BELOW_ONE = (
 
 def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> None:
     for key, value in settings_of(config).items():
-        for item in value if isinstance(value, list) else [value]:
+        for item in () if key == "data.buckets" else value if isinstance(value, list) else [value]:
             _check_value(key, item)
         if key.endswith(".betas") and len(value) != 2:
             raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
@@ -82,6 +83,8 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         raise Refusal("The mini VAE only works in float32. Set model.vae_dtype=float32.")
     if config.export.weights == "ema" and method.ema_decay == 0:
         raise Refusal("export.weights=ema, but method.ema_decay=0 keeps no average. Set export.weights=student.")
+    if len(config.buckets) > MOST_BUCKETS:
+        raise Refusal(f"data.buckets lists {len(config.buckets)} geometries, and the limit is {MOST_BUCKETS}.")
     _check_toy_world(config)
     if not config.root.strip():
         raise Refusal("root is empty. Give a folder for the run.")
@@ -112,6 +115,8 @@ def _check_toy_world(config: Config) -> None:
     if config.data.sample != "dots":
         if config.evaluation.checker:
             raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
+    elif set(config.buckets) - {dots.GEOMETRY}:
+        raise Refusal(f"The toy world has only {dots.GEOMETRY}. Leave data.buckets empty.")
     elif config.video != dots.GEOMETRY:
         raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
     elif config.data.raw_dir and config.has_clips:

@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from workflows.core.geometry import Geometry
+from workflows.core.geometry import Geometry, read_bucket
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class DataConfig:
     encoding: str | None = None
     sample: str = MISSING
     prompts: str | None = None
+    buckets: list[Any] = field(default_factory=list)
+    windows: int = 1
+    prune: bool = False
 
 
 @dataclass(frozen=True)
@@ -215,6 +218,10 @@ class Config:
     @property
     def has_clips(self) -> bool:
         return self.stage1.steps > 0 or not self.data.prompts
+
+    @property
+    def buckets(self) -> tuple[Geometry, ...]:
+        return tuple(dict.fromkeys(read_bucket(each, self.video) for each in self.data.buckets))
 
     @property
     def has_adapter(self) -> bool:

@@ -17,13 +17,14 @@ from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.evaluation import signature
 from workflows.stages import resume
+from workflows.stages.chain import CUTTING
 from workflows.stages.plan import Plan
 
 REFERENCES = Path("data", "references")
 _PACKAGE = Path(recipes.__file__).parent
 RECORD = "Record one with KANDINSKY5_E2E_WRITE_REFERENCE=1"
 WITHOUT = "or judge without one: oracle.reference=null"
-HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug")
+HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug", *CUTTING)
 
 
 def device_name(device: str) -> str:

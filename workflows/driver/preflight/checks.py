@@ -90,6 +90,8 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     plan.golden = str(golden) if golden else None
     root.check_usable(plan, config_dir)
     plan.outline.check_geometry(config.video)
+    for bucket in config.buckets:
+        models.check_bucket(config, bucket)
     tracking.requested_mode(config.wandb.mode)
     goldens.check_place(plan)
     root.check_inputs(plan)

@@ -4,13 +4,14 @@ import logging
 import math
 from pathlib import Path
 
+from workflows import models
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
-from workflows.datasets.clips import first_usable
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.sample import SAMPLES
 from workflows.datasets.shards import content_key
+from workflows.datasets.windows import Cutting, first_usable
 from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
 from workflows.stages import prompts
 from workflows.stages.plan import Plan
@@ -105,13 +106,13 @@ def _to_preprocess(plan: Plan) -> list[str]:
         return captions
     if config.data.prompts and not raw.exists():
         raise Refusal(f"Stage 1 needs clips, and {raw} does not exist. To distil on prompts alone, set stage1.steps=0.")
-    dataset = read_dataset(raw, config.data.encoding)
+    dataset = read_dataset(raw, config.data.encoding, bool(config.buckets))
     if run.root.resolve().is_relative_to(dataset.root.resolve()):
         raise Refusal(f"root={run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root.")
     check_output(out, dataset.root)
     if plan.judged:
         run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
-    plan.first_caption, plan.dataset = first_usable(dataset, config.video).caption, dataset.fingerprint()
+    plan.first_caption, plan.dataset = first_usable(dataset, Cutting.of(config)).caption, dataset.fingerprint()
     return [entry.caption for entry in dataset.entries]
 
 
@@ -126,21 +127,23 @@ def _preprocessed(plan: Plan) -> list[str]:
 
 
 def check_fit(plan: Plan) -> None:
-    """Of rows that this run does not encode itself. The memory estimate is for `video.*`, so none may be larger."""
+    """Of rows that this run does not encode itself. None may be larger than what the memory was estimated for."""
     if not (plan.data_dir and plan.config.has_clips) or ("preprocess" in plan.stages and not plan.foreign_parquet):
         return
     store, video = plan.open_store(), plan.config.video
     frames, rows, columns, channels = plan.shapes.latent
-    fits = (channels, frames, rows, columns) in store.buckets
+    fits = (channels, frames, rows, columns) in store.buckets or (plan.config.buckets and not plan.outline.image_keys)
+    largest = plan.outline.shapes(plan.architecture, models.largest(plan.config, plan.architecture))
     for bucket in store.buckets.values():
         shapes = plan.outline.shapes(plan.architecture, bucket.geometry)
-        is_smaller = math.prod(bucket.latent) <= math.prod(plan.shapes.latent)
+        is_smaller = math.prod(bucket.latent) <= math.prod(largest.latent)
         if not (fits and is_smaller and (*bucket.latent[1:], bucket.latent[0]) == shapes.latent):
             raise Refusal(
                 f"{store.folder} holds {bucket.geometry}, with latents of {list(bucket.latent)}; this run needs "
-                f"{video}, with {channels} latent channels.\nSet the video.* keys to match, or preprocess again."
+                f"{video}, with {channels} latent channels.\n"
+                "Set the video.* keys or data.buckets to match, or preprocess again."
             )
-        plan.outline.check_geometry(bucket.geometry)
+        models.check_bucket(plan.config, bucket.geometry)
         for column, shape in bucket.condition:
             if shape != shapes.condition[column][1:]:
                 raise Refusal(

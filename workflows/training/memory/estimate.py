@@ -1,7 +1,7 @@
 """From rehearsals of a shallow model to the footprint of the whole one."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -35,7 +35,8 @@ _known: dict[str, Footprint] = {}
 
 
 def estimate(config: Config, architecture: Architecture, stage: str) -> Footprint:
-    """`stage` is stage1 or stage2. It is for the largest condition, and for a GPU unless `config.device` is cpu."""
+    """`stage` is stage1 or stage2. It is for the largest bucket and condition, and a GPU unless the device is cpu."""
+    config = replace(config, video=models.largest(config, architecture))
     chosen = {key: value for key, value in settings_of(config, *_KEYS[stage]).items() if not key.endswith(_NO_EFFECT)}
     key = json.dumps([chosen, config.device == "cpu", architecture], sort_keys=True)
     if key not in _known:
