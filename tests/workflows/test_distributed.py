@@ -8,11 +8,17 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 from tests.workflows import tiny
+from tests.workflows.datasets.helpers import open_store, write_clip
+from workflows.core.geometry import Geometry
+from workflows.datasets.sample import SHOTS, film
+from workflows.training.batches import Batches
 from workflows.training.tracking import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -126,9 +132,44 @@ def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_ba
     ranks["1"].send_signal(signal.SIGKILL)
     said = finish(parent, log, [3])
     assert "Rank 1 was killed by SIGKILL" in said
-    assert "clips repeat" in said
+    assert "they repeat" in said
     assert not ranks["0"].is_running()
     assert json.loads((root / "summary.json").read_text())["verdict"] == "error"
 
     assert "Continuing from" in finish(start(command, log), log)
     assert_same_student(root, tiny.finish("e2e", tiny_base, tmp_path / "alone", *settings).root)
+
+
+def mixed_folder(raw):
+    """A landscape clip, a portrait one, a minute and a still."""
+    sizes = {"wide.mov": (36, 64, 8), "tall.mov": (64, 36, 12), "minute.mov": (32, 48, 720), "still.png": (60, 40, 1)}
+    for shot, (name, size) in zip(SHOTS, sizes.items(), strict=True):
+        frames = film(shot.photograph, shot.start, shot.end, Geometry(*size[:2], min(size[2], 12), 12))
+        there_and_back = np.resize(np.concatenate([frames, frames[::-1]]), (size[2], *frames.shape[1:]))
+        write_clip(raw / name, there_and_back, 12) if size[2] > 1 else Image.fromarray(frames[0]).save(raw / name)
+        (raw / name).with_suffix(".txt").write_text(shot.caption)
+    return raw
+
+
+def test_a_mixed_folder_trains_alike_on_one_rank_and_two_and_resumes_bit_for_bit(tiny_base, tmp_path, monkeypatch):
+    keys = (
+        *BATCH,
+        f"data.raw_dir={mixed_folder(tmp_path / 'raw')}",
+        "data.buckets=[48x32x5,32x48x9]",
+        "data.windows=2",
+    )
+    keys += ("stage1.steps=8", "stage2.steps=8", "checkpoint.every=3", "method.gan_weight=0.1", "seed=1")
+    seen, at = [], Batches.at
+    monkeypatch.setattr(Batches, "at", lambda *given: seen.append((made := at(*given))[0].shape[1:4]) or made)
+    one = tiny.finish("e2e", tiny_base, tmp_path / "one", *keys)
+    assert set(seen[:8]) == set(seen[8:]) == {(2, 4, 6), (3, 6, 4), (1, 6, 4)}
+    assert (one.summary["data"]["kept"], len(open_store(one.root / "preprocessed"))) == (4, 5)
+
+    log = tmp_path / "log"
+    finish(start(tiny.command("e2e", tiny_base, tmp_path / "two", *keys, "distributed.nproc=2"), log), log)
+    assert_same_student(tmp_path / "two", one.root)
+
+    unbroken = tiny.weights(one.root)
+    shutil.rmtree(one.root / "stage2" / "checkpoint-8")
+    assert "Continuing from" in tiny.call("e2e", [f"root={one.root}", "resume=true"]).out
+    assert tiny.largest_difference(tiny.weights(one.root), unbroken) == 0

@@ -91,7 +91,7 @@ def _listed(file: Path, records: Records) -> list[Listed]:
         raise NotAManifest(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
     cells = [cell for _, record in records for cell in record]
     names = list(dict.fromkeys(name for name, _ in cells))
-    where, fields = records[0][0], f"none of the fields ({', '.join(names)})"
+    where, fields = records[0][0], f"none of the fields ({', '.join(names)[:300]})"
     if not (paths := columns_among(names, PATH_COLUMNS)):
         raise NotAManifest(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
     if not (captions := columns_among(names, CAPTION_COLUMNS)):
@@ -202,6 +202,7 @@ def csv_rows(file: Path, lines: list[str], start: int, delimiter: str, header: l
     cell = rf'( *+"(?:[^"]|"")*+")[ \xa0]*+(?={separator}|\n|\Z)|([^{separator}\n]+)'
     body = re.sub(cell, lambda match: match[1] or match[2], body)
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
+    keys = list(map(_key, header))
     while True:
         where = f"{file}, line {start + reader.line_num + 1}"
         try:
@@ -215,7 +216,7 @@ def csv_rows(file: Path, lines: list[str], start: int, delimiter: str, header: l
             ) from error
         filled = [cell for cell in cells if cell.strip()]
         is_comment = len(filled) == 1 and filled[0].startswith("#") and not names_video(filled[0])
-        if not filled or is_comment or list(map(_key, cells)) == list(map(_key, header)):
+        if not filled or is_comment or (len(cells) == len(keys) and list(map(_key, cells)) == keys):
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise Refusal(
