@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from workflows.core import records
-from workflows.core.config.compose import ADDED_KEYS, KEYS, Composed, flatten
+from workflows.core.config.cases import CASES
+from workflows.core.config.compose import ADDED_KEYS, KEYS, Composed, flatten, settings_of
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
 from workflows.stages.chain import TRAINING
@@ -42,6 +43,11 @@ class Memory:
         given = composed.given | {key for key, value in composed.own.items() if (key, value) not in self.own.items()}
         given |= set(PROMPT) if given & set(PROMPT[:2]) else set()
         followers = {key for key, led in composed.follows.items() if led in given and stored[key] == stored[led]}
+        for name, keys in composed.cases.items():
+            if CASES[name].key in given and CASES[name].holds(stored) != CASES[name].holds(
+                settings_of(composed.config)
+            ):
+                followers |= set(keys)
         taken = {key: value for key, value in stored.items() if key in KEYS and key not in followers}
         # A stage keeps the batch that it began with, whatever the ranks are now.
         for stage in set(TRAINING.values()) - {restarted}:

@@ -36,9 +36,24 @@ def test_the_real_scales_have_the_published_numbers():
     nightly, full = (compose(["+recipe=kandinsky5", f"scale={scale}"]) for scale in ("nightly", "full"))
     assert str(nightly.video) == "121 frames of 768x512 at 24 fps"
     assert (nightly.stage1.steps, nightly.stage2.steps, nightly.method.generator_update_interval) == (3, 3, 1)
-    assert (full.stage1.steps, full.stage2.steps, full.method.generator_update_interval) == (2000, 4000, 5)
+    assert (full.stage1.steps, full.stage2.steps, full.method.generator_update_interval) == (2000, 2000, 2)
+    assert (full.attention.backend, full.method.schedule_shift, full.stage2.global_batch) == ("TORCH_SDPA", 5, 8)
+    assert compose(["+recipe=kandinsky5", "scale=full", "distributed.nproc=3"]).stage2.global_batch == 9
     assert full.resume
     assert full.root != nightly.root
+
+
+def test_a_case_changes_defaults_and_nothing_that_was_given(tmp_path):
+    lora = ["scale=full", "model.lora_rank=8"]
+    assert compose(lora[:1]).stage2.student.lr == 2e-6
+    stage2 = compose([*lora, "stage2.critic.lr=0.5"]).stage2
+    assert (stage2.student.lr, stage2.critic.lr) == (1e-4, 0.5)
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe" / "mine.yaml").write_text(
+        "# @package _global_\ndefaults: [kandinsky5, _self_]\nstage2: {student: {lr: 5e-5}}\nwhen: {lora: {seed: 7}}\n"
+    )
+    config = compose(["+recipe=mine", *lora], tmp_path)
+    assert (config.stage2.student.lr, config.stage2.critic.lr, config.seed) == (5e-5, 2e-4, 7)
 
 
 def test_a_users_recipe_builds_on_ours(tmp_path):

@@ -62,6 +62,13 @@ def test_a_key_that_follows_another_still_does_but_a_begun_stage_keeps_its_batch
     assert keys("generate", copied_run, "seed=5")["generation.seed"] == 3
 
 
+def test_another_kind_of_student_brings_its_own_defaults(copied_run):
+    (copied_run / "run.json").write_text(json.dumps({"version": 1, "scale": "full"}))
+    rewrite(copied_run, settings={"stage2.student.lr": 0.25})
+    assert keys("distill", copied_run, "resume=false", "model.lora_rank=0")["stage2.student.lr"] == 0.25
+    assert keys("distill", copied_run, "resume=false", "model.lora_rank=4")["stage2.student.lr"] == 1e-4
+
+
 def test_a_prompt_replaces_the_roots_prompt_file(copied_run):
     rewrite(copied_run, settings={"generation.prompt_file": "prompts.txt"})
     assert keys("generate", copied_run, "generation.prompt=rain")["generation.prompt_file"] is None

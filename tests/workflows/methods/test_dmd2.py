@@ -14,7 +14,10 @@ from workflows.methods.protocol import Batch
 from workflows.methods.sampling import euler_path, few_step
 
 CONFIG = replace(
-    compose(["+recipe=kandinsky5", "scale=full"]).config.method, teacher_guidance=1.0, score_shift=1.0, student_steps=1
+    compose(["+recipe=kandinsky5", "scale=nightly"]).config.method,
+    teacher_guidance=1.0,
+    score_shift=1.0,
+    student_steps=1,
 )
 TEXT, NO_CAPTION = {"text": torch.tensor([2.0])}, {"text": torch.tensor([1.0])}
 

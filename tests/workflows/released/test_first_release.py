@@ -49,3 +49,12 @@ def test_a_check_that_the_sidecar_lacks_is_skipped_with_a_note():
 def test_its_stages_run_alone():
     assert [tiny.call(entry, ["root=run"]).status for entry in ("generate", "export", "generate")] == [2, 0, 0]
     resume()
+
+
+def test_a_full_root_keeps_its_settings_though_the_defaults_have_changed():
+    for path in (Path("run/run.json"), Path("run/plan.json")):
+        path.write_text(path.read_text().replace('"scale": "mini"', '"scale": "full"'))
+    began = json.loads(Path("run/stage2/settings.json").read_text())["settings"]
+    outcome = tiny.call("e2e", ["+recipe=kandinsky5", "scale=full", "root=run"], "run")
+    assert outcome.status == 0 and "Continuing from run/stage2/checkpoint-3" in outcome.out, outcome.out + outcome.err
+    assert began.items() <= json.loads(Path("run/stage2/settings.json").read_text())["settings"].items()

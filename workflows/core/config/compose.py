@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,8 +18,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from workflows.core.config.cases import CASES
 from workflows.core.config.schema import Config
-from workflows.core.errors import Refusal, first_line, suggest
+from workflows.core.errors import Refusal, first_line, require_choice, suggest
 from workflows.core.torchrun import under_torchrun
 
 VARIABLES = {
@@ -58,6 +60,8 @@ class Composed:
     """What the user's own recipe and scale files set."""
     follows: dict[str, str]
     """Keys that only repeat another, as `generation.seed` does `seed`."""
+    cases: dict[str, list[str]]
+    """The keys that each case of the `when:` section sets, whether or not it holds."""
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -113,7 +117,10 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Compose
         with hydra.initialize_config_module("recipes", version_base="1.3"):
             tree = _plain(hydra.compose("config", arguments))
             own = dict(_own_settings(config_dir, arguments)) if config_dir else {}
-        for key in flatten(tree):
+        cases = {name: flatten(dict(values or {})) for name, values in dict(tree.pop("when", None) or {}).items()}
+        for name in cases:
+            require_choice("A case under when", name, tuple(CASES))
+        for key in chain(flatten(tree), *cases.values()):
             _require_known(key)
         merged = OmegaConf.merge(_writable(OmegaConf.structured(Config)), tree)
         for variable, key in list(_variables(given)):
@@ -122,9 +129,15 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Compose
             except OmegaConfBaseException as error:
                 raise Refusal(f"{variable}={os.environ[variable]} cannot set {key}: {first_line(error)}") from None
             given.add(key)
+        for name, case in CASES.items():
+            if case.holds_for(OmegaConf.select(merged, case.key)):
+                for key in cases.get(name, {}).keys() - given - own.keys():
+                    OmegaConf.update(merged, key, cases[name][key])
         repeats = {key: re.fullmatch(r"\$\{([\w.]+)\}", str(value)) for key, value in flatten(_plain(merged)).items()}
         follows = {key: match[1] for key, match in repeats.items() if match and match[1] in KEYS}
-        return Composed(cast(Config, OmegaConf.to_object(merged)), given, own, follows)
+        return Composed(
+            cast(Config, OmegaConf.to_object(merged)), given, own, follows, {k: [*v] for k, v in cases.items()}
+        )
     except MissingConfigException as error:
         choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
         raise Refusal(f"There is no {error.missing_cfg_file}.{choices}") from None

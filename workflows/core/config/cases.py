@@ -1,0 +1,20 @@
+"""A recipe's `when:` section: defaults that hold only for one kind of student."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Case(NamedTuple):
+    key: str
+    holds_for: Callable[[int], bool]
+
+    def holds(self, settings: Mapping[str, Any]) -> bool:
+        return self.holds_for(settings[self.key])
+
+
+# Of two that hold, the later wins.
+CASES = {
+    "two_steps": Case("method.student_steps", lambda steps: steps == 2),
+    "one_step": Case("method.student_steps", lambda steps: steps == 1),
+    "lora": Case("model.lora_rank", lambda rank: rank > 0),
+}
