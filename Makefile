@@ -8,13 +8,14 @@ EXTRAS := dev
 ifneq ($(findstring newest,$(CONSTRAINTS)),)
 EXTRAS := dev,peers
 endif
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 WITH_ARGS := $(BIN)/python -c 'import os, shlex, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:], *shlex.split(os.environ["ARGS"])])'
 RECIPE := +recipe=kandinsky5
 # With both variables unset, the raw and the preprocessed data lie under the root.
 OWN_DATA := env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
 
-.PHONY: demo e2e nightly test test-quick test-cuda lint bench studies install constraints
+.PHONY: demo e2e nightly test test-quick test-cuda gpu-check lint bench studies install constraints
 
 # With CAPTION="green and blue dots drift up", it draws that too, and trains only if it has not yet.
 ifdef CAPTION
@@ -33,14 +34,17 @@ nightly: install
 	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly
 
 test: install
-	$(WITH_ARGS) -m pytest -n 2
+	$(WITH_ARGS) -m pytest -n 2 -m 'not long'
 
 test-quick: install
-	$(WITH_ARGS) -m pytest -n 2 -m 'not slow'
+	$(WITH_ARGS) -m pytest -n 2 -m 'not slow and not long'
 
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-cuda needs an NVIDIA GPU")'
 	$(WITH_ARGS) -m pytest -m cuda
+
+gpu-check: install
+	$(WITH_ARGS) -m tests.gpu_check
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,7 +53,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.dmd_step
+	$(BIN)/python -m tests.benchmarks.dmd_step model.compile=true
 	$(BIN)/python -m tests.benchmarks.data
+	$(BIN)/python -m tests.benchmarks.loading
 	$(BIN)/python -m tests.benchmarks.attention
 	$(BIN)/python -m tests.benchmarks.debug_logging
 	$(BIN)/python -m tests.benchmarks.oracle_speed
@@ -57,17 +63,18 @@ bench: install
 # What the gate catches. Slower than the benchmarks, and needs a finished `make demo` and `make e2e`.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md.
 studies: install
+	$(BIN)/python -m pytest -n 2 -m long
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.oracle_power
 	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
 
-install: .venv/installed
+install: $(VENV)/installed
 
-.venv/installed: pyproject.toml $(CONSTRAINTS)
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distillgate needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.[$(EXTRAS)]'
 	touch $@
 

@@ -13,7 +13,8 @@ offload: {components: [], exclude_modules: [], level: block, blocks_per_group: 1
 export: {weights: ema, checkpoint: null, lora_rank: 0}
 validation: {every: 0, prompts: 6, seeds: 2, patience: 2}
 checkpoint: {every: 500, keep: 2}
-distributed: {nproc: 1, shard_size: null}
+distributed: {nproc: 1, shard_size: null, sequence_parallel: 1}
+cost: {gpu: null}
 attention: {backend: TORCH_SDPA, sampling: null, teacher: TORCH_SDPA, critic: TORCH_SDPA, stage1: null}
 debug: {config: null, recipe: null}
 wandb: {mode: auto, project: distillgate}

@@ -73,9 +73,13 @@ def gpus() -> dict[str, Any]:
 def attention_backends() -> dict[str, Any]:
     import torch
 
-    from workflows.runtime.attention import availability
+    from workflows.runtime.attention import availability, trial
+    from workflows.runtime.attention.backends import TRITON
 
     found = availability("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16, HEAD_DIM)
+    if found["ATTN_QAT_TRAIN"] == (True, TRITON):
+        fault = trial.fault("cuda", "bfloat16", HEAD_DIM)
+        found["ATTN_QAT_TRAIN"] = not fault, fault or f"{TRITON}, compiled and checked"
     return {name: f"{'available' if usable else 'unavailable'}: {reason}" for name, (usable, reason) in found.items()}
 
 

@@ -24,6 +24,8 @@ concurrency:
 
 jobs:
   nightly:
+    # With no runner, a scheduled run would queue for a day and be cancelled.
+    if: github.event_name != 'schedule' || vars.NIGHTLY_ENABLED == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 300
     env:
@@ -39,11 +41,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - name: Keep the environment outside the checkout, one for each set of pins
+        run: echo "VENV=$RUNNER_TOOL_CACHE/distillgate-${{ hashFiles('pyproject.toml', '.ci/constraints/*.txt') }}" >> "$GITHUB_ENV"
       - name: Install
         id: install
         run: make install
       - name: Describe the machine
-        run: .venv/bin/python -m workflows.collect_env
+        run: '"$VENV/bin/python" -m workflows.collect_env'
 
       - name: Distil and judge
         id: run

@@ -17,6 +17,7 @@ model:
   activation_checkpointing: true
   compile: false
   lora_rank: 0
+  lora_layers: blocks
 
 stage1:
   steps: 2000
@@ -53,6 +54,8 @@ method:
   ema_decay: 0.98
   regression_steps: 0
   regression_substeps: 4
+  regression_lr: 0.0
+  regression_huber: 0.0
 
 generation:
   prompt: null

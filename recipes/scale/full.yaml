@@ -25,4 +25,5 @@ oracle: {reference: null}
 
 when:
   lora:
+    model: {lora_layers: all}
     stage2: {student: {lr: 1.0e-4}, critic: {lr: 2.0e-4}}

@@ -39,3 +39,19 @@ validation: {every: 130, prompts: 8, seeds: 4, patience: 1}
 # The seed is fixed so that a run with another training seed is still judged against the golden.
 generation: {negative_prompt: "", seed: 0}
 evaluation: {samples_per_clip: 20, teacher_steps: 30, teacher_guidance: [1.75], feature_model: null, checker: true}
+
+# docs/method.md has the ablation behind these.
+when:
+  two_steps:
+    stage2: {steps: 700, student: {lr: 7.0e-4}, critic: {name: muon, lr: 3.0e-3}}
+    method:
+      {schedule_shift: 1.0, teacher_guidance: 1.3, ema_decay: 0.95, regression_steps: 120, regression_substeps: 3, regression_lr: 3.0e-3, regression_huber: 0.05}
+    validation: {every: 350}
+  one_step:
+    stage2: {steps: 660, student: {lr: 8.0e-4}, critic: {name: muon, lr: 3.0e-3}}
+    method:
+      {score_shift: 5.0, teacher_guidance: 1.35, ema_decay: 0.9, regression_steps: 260, regression_substeps: 6, regression_lr: 4.0e-3, regression_huber: 0.05}
+    validation: {every: 330}
+  lora:
+    model: {lora_layers: all}
+    stage2: {student: {lr: 2.0e-3}, critic: {name: muon, lr: 4.0e-3}}

@@ -90,7 +90,7 @@ class PlainLoop:
         return inputs[index] - sigmas[index] * self.velocity(self.student, inputs[index], sigmas[index], self.text)
 
     def velocity(self, model, noisy, sigma, text):
-        tokens, pooled = unpack(text.to(self.dtype), model.config.in_text_dim2)
+        tokens, pooled = unpack({TEXT: text.to(self.dtype)}, model.config.in_text_dim2)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return model(
                 hidden_states=F.pad(noisy, (0, noisy.shape[-1] + 1)).to(self.dtype),
@@ -163,7 +163,7 @@ def race(config, architecture, cycles):
         rig.train(loop)
     for name in ("plain", "ours"):
         print(f"{name:8} {seconds[name] / cycles:7.3f} s a cycle, {passes[name] / cycles:.1f} forward passes")
-    print(f"A DMD cycle is {seconds['plain'] / seconds['ours']:.2f}x as fast as the plain loop (target: 1.4x).")
+    print(f"A DMD cycle is {seconds['plain'] / seconds['ours']:.2f}x as fast as the plain loop (target: 2.2x).")
     return plain
 
 
@@ -194,7 +194,8 @@ def main():
     config = rig.configure(*SETTINGS, *arguments.overrides)
     torch.manual_seed(0)
     tune(torch.device(config.device), config.model.dtype, threads=1)
-    print(f"{config.video}, {config.model.dtype} on {config.device}, {arguments.cycles} cycles of {CYCLE} steps")
+    how = f"{config.model.dtype} on {config.device}{', ours compiled' * config.model.compile}"
+    print(f"{config.video}, {how}, {arguments.cycles} cycles of {CYCLE} steps")
     sampling(race(config, source.architecture(config), arguments.cycles))
 
 

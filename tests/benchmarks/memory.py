@@ -1,4 +1,4 @@
-"""The memory estimate against the allocator's own record, then the estimates that docs/memory.md lists.
+"""The memory estimate against the allocator's own record.
 
 python -m tests.benchmarks.memory
 """
@@ -28,14 +28,6 @@ MEASURED = [
     ("stage2", "attention.backend=ATTN_QAT_TRAIN"),
     ("stage2", "model.activation_checkpointing=false"),
     ("stage2", "distributed.nproc=4"),
-]
-REAL = [
-    (),
-    ("offload.components=[all]",),
-    ("method.gan_weight=0.03",),
-    ("distributed.nproc=2",),
-    ("distributed.nproc=8",),
-    ("model.lora_rank=64",),
 ]
 
 
@@ -75,11 +67,6 @@ def main():
         measured, estimated = measure(config, architecture, stage), estimate(config, architecture, stage).peak
         label = " ".join([stage, *overrides])
         print(f"{label:46} measured {size(measured)}, estimated {size(estimated)} ({estimated / measured - 1:+.1%})")
-    for overrides in REAL:
-        config = rig.configure("scale=nightly", *overrides)
-        one, two = (estimate(config, source.architecture(config), stage) for stage in ("stage1", "stage2"))
-        label = " ".join(["nightly", *overrides])
-        print(f"{label:46} stage 1 {size(one.peak)}, stage 2 {size(two.peak)} and {size(two.host)} on the host")
 
 
 if __name__ == "__main__":

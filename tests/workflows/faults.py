@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
 
-import torch
-from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
+from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline
 from safetensors.torch import load_file, save_file
 
 from workflows.datasets.sample import SHOTS
 from workflows.datasets.store import Store
 from workflows.methods import dmd2
+from workflows.models import weights
 from workflows.stages import export, generate
 from workflows.training.roles import Cast
 
@@ -46,16 +46,16 @@ def never_steps(has_average):
     return broken
 
 
-def drops_a_tensor(real, transformer, folder):
-    real(transformer, folder)
-    file = f"{folder}/diffusion_pytorch_model.safetensors"
+def drops_a_tensor(real, file, *arguments):
+    sums = real(file, *arguments)
     tensors = {name: value.clone() for name, value in load_file(file).items()}
     del tensors["visual_transformer_blocks.1.cross_attention.out_layer.bias"]
     save_file(tensors, file)
+    return sums
 
 
 def exports_the_teacher(real, job, start, *_):
-    return job.family.load_transformer(start, torch.float32)
+    return weights.Stored(start).get
 
 
 def skips_the_scaling(real, vae, latents):
@@ -70,11 +70,9 @@ FAULTS = {
     "a flipped DMD gradient": Fault("distill", dmd2, "dmd_gradient", lambda real, *scores: -real(*scores)),
     "the student's optimiser never steps": Fault("distill", Cast, "trainee", never_steps(True)),
     "the critic never trains": Fault("distill", Cast, "trainee", never_steps(False)),
-    "teacher weights exported": Fault("export", export, "trained_transformer", exports_the_teacher),
+    "teacher weights exported": Fault("export", export, "Trained", exports_the_teacher),
     "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
-    "a tensor dropped from the export": Fault(
-        "export", Kandinsky5Transformer3DModel, "save_pretrained", drops_a_tensor
-    ),
+    "a tensor dropped from the export": Fault("export", weights, "_write_file", drops_a_tensor),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
     "the prompt swapped for another caption": Fault("generate", Kandinsky5T2VPipeline, "encode_prompt", other_caption),
     "captions swapped in training": Fault(

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from workflows import models
 from workflows.core.config.compose import compose
@@ -12,8 +13,10 @@ from workflows.datasets.store import Bucket, Row
 from workflows.models.kandinsky5.outline import TEXT
 from workflows.runtime import attention, sharding
 from workflows.runtime.offloading import Loading
+from workflows.runtime.sequence import Split
 from workflows.runtime.world import World
 from workflows.training.batches import Batches, on_device
+from workflows.training.cost import Meter
 from workflows.training.loop import Loop
 from workflows.training.roles import Cast
 from workflows.training.tracking import Tracker
@@ -27,17 +30,17 @@ def configure(*overrides):
     return compose(list(by_key.values())).config
 
 
-def random_transformer(architecture, dtype=torch.float32, seed=0):
+def random_transformer(architecture, dtype=torch.float32, seed=0, device="cpu"):
     """As the stock loader leaves one. No weight is zero: shut gates would hide the blocks."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
         transformer = FAMILY.new_transformer(architecture)
-    generator, weights = torch.Generator().manual_seed(seed), {}
+    generator, weights = torch.Generator(device).manual_seed(seed), {}
     for name, meta in transformer.named_parameters():
         exact = set(name.split(".")) & set(transformer._keep_in_fp32_modules)
         bound = meta.shape[-1] ** -0.5
-        weight = torch.empty(meta.shape).uniform_(-bound, bound, generator=generator)
+        weight = torch.empty(meta.shape, device=device).uniform_(-bound, bound, generator=generator)
         weights[name] = (weight + 1 if name.endswith("norm.weight") else weight).to(torch.float32 if exact else dtype)
     transformer.load_state_dict(weights, assign=True)
     return transformer.eval().requires_grad_(False)
@@ -57,12 +60,19 @@ def channels_last(latent):
 
 
 class Rig:
-    def __init__(self, config, architecture, caption_tokens=24, world=None, scratch=Path()):
+    def __init__(self, config, architecture, caption_tokens=24, world=None, scratch=Path(), weights_on="cpu"):
         self.config, self.shapes = config, FAMILY.shapes(architecture, config.video)
         self.world = world or World(torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu"))
-        loading, load = Loading.of(config, self.world.device, scratch), partial(random_transformer, architecture)
+        loading, load = (
+            Loading.of(config, self.world.device, scratch),
+            partial(random_transformer, architecture, device=weights_on),
+        )
         mesh = sharding.mesh_of(self.world, config.distributed.shard_size)
-        self.cast = Cast(config, FAMILY, [self.shapes], load, self.attend, loading, mesh)
+        split, meter = (
+            Split.of(self.world, config.distributed.sequence_parallel),
+            Meter(config, architecture, self.world),
+        )
+        self.cast = Cast(config, FAMILY, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, meter)
         generator, width = torch.Generator().manual_seed(1), self.shapes.condition[TEXT][1]
         latent = torch.randn(self.shapes.latent, generator=generator).permute(3, 0, 1, 2)
         text, negative = (torch.randn(n + 1, width, generator=generator) for n in (caption_tokens, caption_tokens // 2))
@@ -90,11 +100,21 @@ class Rig:
             steps=stage.steps,
             method=method,
             trainees=trainees,
-            batches=Batches(self.rows, channels_last, self.negative, stage, self.config.seed, folder.name, self.world),
+            batches=Batches(
+                self.rows,
+                channels_last,
+                self.negative,
+                stage,
+                self.config.seed,
+                folder.name,
+                self.world,
+                self.cast.split.degree,
+            ),
             checkpoint=self.config.checkpoint,
             tracker=Tracker(folder.parent, config={}, mode="disabled", project="", enabled=self.world.is_main),
             world=self.world,
             validate=lambda step: {},
+            meter=self.cast.meter,
         )
 
 

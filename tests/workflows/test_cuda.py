@@ -98,8 +98,7 @@ def test_the_real_architecture_takes_what_was_estimated(overrides, most, tmp_pat
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     loop = rig.Rig(config, architecture, caption_tokens=512).stage2(tmp_path)
-    for phase in loop.method.phases(1):  # Not the whole loop, whose checkpoint would take 37 GiB of disk.
-        loop._update(phase, loop.batches.at(1), 1)
+    loop.step(1, loop.method.phases(1))  # Not the whole loop, whose checkpoint would take 37 GiB of disk.
     measured = torch.cuda.max_memory_allocated() - before
     assert estimated == pytest.approx(measured, rel=0.15)
     assert measured <= most * GIB

@@ -19,7 +19,6 @@ from tests.workflows.datasets.helpers import open_store, write_clip
 from workflows.core.geometry import Geometry
 from workflows.datasets.sample import SHOTS, film
 from workflows.training.batches import Batches
-from workflows.training.tracking import read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +64,7 @@ def assert_same_student(one, other):
         errors = torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).square().sort().values
         error = errors[: round(share * len(errors))].sum()
         assert (error / sum(value.square().sum() for value in ours.values())).sqrt() < 0.01
-    for ours, theirs in zip(read_metrics(one), read_metrics(other), strict=True):
+    for ours, theirs in zip(tiny.figures(one), tiny.figures(other), strict=True):
         assert ours.pop("stage") == theirs.pop("stage")
         assert ours == pytest.approx(theirs, rel=2e-3)
 
@@ -75,20 +74,68 @@ def alone(tiny_base, tmp_path_factory):
     return tiny.finish("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
 
 
-def test_two_ranks_train_the_student_of_one_and_one_resumes_their_checkpoint(tiny_base, alone, tmp_path):
+@pytest.mark.parametrize(("ranks", "then"), [(4, 1), pytest.param(2, 4, marks=pytest.mark.long)])
+def test_ranks_that_split_a_sample_train_the_same_student_and_hand_on_their_checkpoint(
+    tiny_base, alone, tmp_path, ranks, then
+):
     root, log = tmp_path / "run", tmp_path / "log"
-    finish(
-        start(tiny.command("e2e", tiny_base, root, *EVERYTHING, "distributed.nproc=2", "checkpoint.every=2"), log), log
-    )
-    assert len(list((root / "stage2" / "checkpoint-4").glob("*.safetensors"))) == 2
-    assert_same_student(root, alone)
 
+    def run(count):
+        keys = (
+            f"distributed.nproc={count}",
+            f"distributed.sequence_parallel={min(count, 2)}",
+            "checkpoint.every=2",
+            "resume=true",
+        )
+        if count == 1:
+            return tiny.finish("e2e", tiny_base, root, *EVERYTHING, *keys).out
+        return finish(start(tiny.command("e2e", tiny_base, root, *EVERYTHING, *keys), log), log)
+
+    assert ("sum their gradients once a step" in run(ranks)) == (ranks == 2)
+    assert len(list((root / "stage2" / "checkpoint-4").glob("*.safetensors"))) == ranks
+    assert_same_student(root, alone)
     shutil.rmtree(root / "stage2" / "checkpoint-4")
-    (root / "manifests" / "distill.json").unlink()
-    assert "checkpoint-2" in tiny.finish("e2e", tiny_base, root, *EVERYTHING, "resume=true", "distributed.nproc=1").out
+    assert "checkpoint-2" in run(then)
     assert_same_student(root, alone)
 
 
+def test_adapters_train_alike_on_a_split_sample_and_save_on_sigusr1(tiny_base, tmp_path):
+    keys = (
+        *EVERYTHING,
+        "model.lora_rank=4",
+        "model.lora_layers=all",
+        "stage2.steps=12",
+        "checkpoint.every=2",
+        "validation.every=0",
+        "resume=true",
+    )
+    root, log = tmp_path / "run", tmp_path / "log"
+    parent = start(
+        tiny.command("e2e", tiny_base, root, *keys, "distributed.nproc=2", "distributed.sequence_parallel=2"), log
+    )
+    while not (root / "stage2" / "checkpoint-2").exists() and parent.poll() is None:
+        time.sleep(0.01)
+    parent.send_signal(signal.SIGUSR1)
+    assert "Stopped by SIGUSR1, after saving stage2" in finish(parent, log, [3])
+    tiny.finish("e2e", tiny_base, root, *keys, "distributed.nproc=1", "distributed.sequence_parallel=1")
+    assert_same_student(root, tiny.finish("e2e", tiny_base, tmp_path / "alone", *keys).root)
+
+
+@pytest.mark.parametrize(
+    ("keys", "undivided", "fitting"),
+    [
+        (("distributed.nproc=3", "distributed.sequence_parallel=2"), "the 3 rank(s) of distributed.nproc.", "1."),
+        (("distributed.nproc=4", "distributed.sequence_parallel=4"), "the 2 attention heads.", "1, 2."),
+        (("distributed.nproc=2", "distributed.sequence_parallel=2", "data.buckets=[48x48x9]"), "the 27 tokens", "1."),
+    ],
+)
+def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(tiny_base, tmp_path, keys, undivided, fitting):
+    outcome = tiny.run("e2e", tiny_base, tmp_path / "run", *keys)
+    assert outcome.status == 2 and f"does not divide {undivided}" in outcome.err, outcome.err
+    assert outcome.err.strip().endswith(f"the tokens: {fitting}") and not (tmp_path / "run").exists()
+
+
+@pytest.mark.long
 def test_two_nodes_under_the_users_torchrun_with_hybrid_sharding(tiny_base, alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -104,13 +151,21 @@ def test_two_nodes_under_the_users_torchrun_with_hybrid_sharding(tiny_base, alon
 
 
 def test_the_nightly_recipe_runs_on_two_ranks_in_bfloat16(tiny_base, tmp_path):
-    nightly = ("scale=nightly", "stage1.steps=2", "stage2.steps=2", "video.fps=12", "distributed.nproc=2")
+    nightly = (
+        "scale=nightly",
+        "stage1.steps=2",
+        "stage2.steps=2",
+        "video.fps=12",
+        "distributed.nproc=2",
+        "distributed.sequence_parallel=2",
+    )
     log = tmp_path / "log"
     assert "Verdict:" in finish(start(tiny.command("e2e", tiny_base, tmp_path / "run", *nightly), log), log)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["attention"]["student"]["name"], summary["stage2"]["student_updates"]) == ("ATTN_QAT_TRAIN", 1)
 
 
+@pytest.mark.long
 def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_base, finished_run, tmp_path):
     raw = shutil.copytree(finished_run / "raw", tmp_path / "raw")
     (raw / "videos2caption.json").write_text(json.dumps([{"path": "cat.mp4", "cap": "A cat."}]))

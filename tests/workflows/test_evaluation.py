@@ -168,6 +168,7 @@ def test_the_feature_measures_have_their_closed_form_values():
     assert subject_consistency(torch.cat([one, other, other])) == 0.25
 
 
+@pytest.mark.long
 def test_the_feature_measures_rank_harmless_copies_first(real_clips, tmp_path):
     try:
         model = FeatureModel("facebook/dinov2-small")

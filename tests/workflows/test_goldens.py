@@ -71,7 +71,7 @@ def test_several_prompts_each_have_a_golden_and_any_can_fail_the_run(attempt, co
     assert (outcome.status, "at fault in video-2.mp4" in outcome.out) == (1, True)
     (home / "video-2.mp4").unlink()
     assert "no golden at" in attempt().err
-    assert "needs as many lines" in attempt("generation.prompt_count=3").err
+    assert "needs as many prompts" in attempt("generation.prompt_count=3").err
 
 
 def test_recording_again_keeps_the_previous_golden_to_review(attempt, golden, copied_run):

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from tests.workflows import tiny
-from workflows.stages.chain import MADE_BY, STAGES
+from tests.workflows import rig, tiny
+from workflows.stages.chain import MADE_BY, STAGES, reads
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,10 @@ def test_each_manifest_reads_the_digest_that_its_source_wrote(finished_run):
     summary = json.loads((finished_run / "summary.json").read_text())
     for name, stage in STAGES.items():
         if name != "evaluate":
-            wrote = {part: manifest(finished_run, MADE_BY[part])["wrote"][part] for part in stage.reads}
+            wrote = {
+                part: manifest(finished_run, MADE_BY[part])["wrote"][part]
+                for part in reads(name, rig.configure("scale=mini"))
+            }
             assert manifest(finished_run, name)["read"] == wrote
             assert summary["read"][stage.writes] == manifest(finished_run, name)["wrote"][stage.writes]
     assert len(set(summary["read"].values())) == 6

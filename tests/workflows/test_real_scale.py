@@ -8,6 +8,7 @@ import torch
 
 from tests.workflows import rig, tiny
 from workflows.core.config.schema import MiniSize
+from workflows.models.adapters import Lora
 from workflows.training import checkpoints
 from workflows.training.roles import add_lora
 from workflows.training.trainee import trainable
@@ -79,14 +80,15 @@ def test_lora_roles_share_one_base_and_train_only_their_own_adapters(tmp_path):
     assert [torch.equal(*pair) for pair in zip(before, outputs(), strict=True)] == [False, False, True]
 
 
-def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tmp_path):
-    keys = ("model.lora_rank=4", "stage2.student.lr=1e-2", "export.weights=student")
+@pytest.mark.parametrize("layers", ["blocks", "all"])
+def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tmp_path, layers):
+    keys = ("model.lora_rank=4", f"model.lora_layers={layers}", "stage2.student.lr=1e-2", "export.weights=student")
     root = tiny.finish("e2e", tiny_base, tmp_path / "run", *keys).root
     assert tiny.weights(root).keys() == tiny.weights(tiny_base, "").keys()
     assert not [path for path in (root / "student").rglob("*.json") if "lora" in path.read_text().lower()[:2000]]
 
     teacher, adapted = (rig.FAMILY.load_transformer(root / "teacher", torch.float32) for _ in range(2))
-    add_lora(adapted, rig.FAMILY, 4)
+    add_lora(adapted, rig.FAMILY, Lora(4, layers))
     adapters = {f"student.model.{name}": weight.detach() for name, weight in trainable(adapted).items()}
     checkpoints.latest(root / "stage2").load(adapters)
     merged = rig.FAMILY.load_transformer(root / "student", torch.float32)

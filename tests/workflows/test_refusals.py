@@ -35,7 +35,7 @@ def refused(tiny_base, tmp_path, monkeypatch):
         ("++method.generator_interval=1", "method.generator_update_interval"),
         ("+stage1.optimizer={lrr:1}", "stage1.optimizer.lr"),
         ("stage1.steps=many", "stage1.steps"),
-        ("stage1.steps=0", "at least 1"),
+        ("stage2.steps=0", "at least 1"),
         ("stage1.optimizer.lr=nan", "finite"),
         ("stage1.optimizer.betas=[0.9]", "two values"),
         ("stage1.optimizer.name=adam", "Did you mean adamw?"),
@@ -140,7 +140,7 @@ def test_a_root_that_holds_an_input(refused, copied_run, tmp_path, override):
 
 
 def test_a_root_that_holds_another_run(refused, copied_run):
-    with RunFolder(copied_run / "full").claim("full", clear=False):
+    with RunFolder(copied_run / "stage2" / "full").claim("full", clear=False):
         assert "holds another run" in refused()
 
 

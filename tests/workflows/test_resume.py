@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 from unittest import mock
@@ -59,7 +60,7 @@ def unbroken(processes, tiny_base, tmp_path_factory):
 
 def assert_same_run(root, unbroken):
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(unbroken)) == 0
-    assert read_metrics(root) == read_metrics(unbroken)
+    assert tiny.figures(root) == tiny.figures(unbroken)
     assert (
         records.read_record(root / "summary.json")["stage2"] == records.read_record(unbroken / "summary.json")["stage2"]
     )
@@ -75,10 +76,13 @@ def test_sigkill_in_every_stage_and_in_the_middle_of_saves(processes, tiny_base,
     assert_same_run(tmp_path, unbroken)
 
 
-def test_sigterm_saves_and_exits(processes, tiny_base, unbroken, tmp_path):
-    assert run_until(processes, tiny_base, tmp_path, "stage2/checkpoint-3", signal.SIGTERM) == 3
+@pytest.mark.parametrize("sent", ["SIGTERM", "SIGUSR1", "SIGHUP"])
+def test_a_signal_saves_and_exits(processes, tiny_base, unbroken, tmp_path, sent):
+    assert run_until(processes, tiny_base, tmp_path, "stage2/checkpoint-3", signal.Signals[sent]) == 3
     reached = read_metrics(tmp_path)[-1]["step"]
-    assert f"after saving stage2/checkpoint-{reached}" in records.read_record(tmp_path / "summary.json")["message"]
+    assert (
+        f"{sent}, after saving stage2/checkpoint-{reached}" in records.read_record(tmp_path / "summary.json")["message"]
+    )
     assert run_until(processes, tiny_base, tmp_path, "") in (0, 1)
     assert_same_run(tmp_path, unbroken)
 
@@ -134,3 +138,20 @@ def test_batch_2_gives_the_gradients_of_two_accumulations(tiny_base, tmp_path, m
     assert len(gradients) == 6  # critic, student, critic; twice
     for accumulated, batched in zip(gradients[:3], gradients[3:], strict=True):
         assert (accumulated - batched).norm() / accumulated.norm() < 2e-3  # RoPE rounds through bfloat16
+
+
+def test_the_warm_up_has_its_own_rate_and_resumes_bit_for_bit(tiny_base, tmp_path):
+    keys = (
+        "method.regression_steps=4",
+        "method.regression_lr=0.01",
+        "stage2.steps=6",
+        "checkpoint.every=2",
+        "checkpoint.keep=3",
+    )
+    unbroken = tiny.weights(tiny.finish("e2e", tiny_base, tmp_path, *keys).root)
+    rates = [row.get("regression/lr") for row in read_metrics(tmp_path) if row["stage"] == "stage2"]
+    assert rates[:2] == pytest.approx([0.001, 0.002]) and rates[4:] == [None, None]
+    for step in (4, 6):
+        shutil.rmtree(tmp_path / f"stage2/checkpoint-{step}")
+    assert "checkpoint-2" in tiny.finish("e2e", tiny_base, tmp_path, *keys, "resume=true").out
+    assert tiny.largest_difference(tiny.weights(tmp_path), unbroken) == 0

@@ -13,6 +13,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from workflows.driver import cli
+from workflows.training.tracking import read_metrics
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 SMALL = (
@@ -97,6 +98,11 @@ def feature_model(folder):
 
 def weights(root, pipeline="student"):
     return load_file(Path(root, pipeline, "transformer", "diffusion_pytorch_model.safetensors"))
+
+
+def figures(root):
+    """The metrics that do not depend on the clock."""
+    return [{name: x for name, x in row.items() if not name.startswith("speed/")} for row in read_metrics(root)]
 
 
 def largest_difference(one, other):

@@ -54,6 +54,7 @@ def execute(plan: Plan, world: World) -> int:
     logs.quieten_libraries()
     job = Job(plan, world, tracker)
     process.tune(world.device, config.model.dtype, plan.threads, config.deterministic)
+    last_shared = next((name for name in reversed(plan.stages) if STAGES[name].on_all_ranks), None)
     with process.stop_at_once(), tracker:
         if mode != "disabled":
             log.info(tracker.description)
@@ -61,6 +62,10 @@ def execute(plan: Plan, world: World) -> int:
             for name in plan.stages:
                 with explained(name, config):
                     _run_stage(job, name)
+                    if name == last_shared:
+                        job.world = world.disband()
+                if name == last_shared and not world.is_main:
+                    return 0
             if world.is_main and "evaluate" in plan.stages:
                 say(report.evaluation_text(plan.run.result("evaluate") or {}, with_findings=not plan.judged))
             if not (world.is_main and plan.judged):

@@ -39,6 +39,9 @@ def launch(work: Callable[[Any, World], Any], task: Any) -> Any:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     options: dict[str, Any] = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     options |= {"shutdown_timeout": SHUTDOWN_SECONDS} if hasattr(LaunchConfig, "shutdown_timeout") else {}
+    # The agent hands each of these on to the ranks, and waits for them.
+    signals = ",".join(each.name for each in (signal.SIGINT, signal.SIGQUIT, *process.stop_signals()))
+    options |= {"signals_to_handle": signals} if hasattr(LaunchConfig, "signals_to_handle") else {}
     config = LaunchConfig(1, 1, task.config.distributed.nproc, run_id=uuid.uuid4().hex, max_restarts=0, **options)
     # With -P, ranks import what this process does, whatever lies in the working directory.
     variables = {"OMP_NUM_THREADS": str(task.threads), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -17,12 +17,23 @@ from workflows.methods.flow import flow_loss, guided, per_sample, renoise, sampl
 from workflows.methods.protocol import Batch, Loss, Phase
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Denoiser
+from workflows.runtime.process import send
 
 
 def dmd_gradient(sample: Tensor, clean_by_critic: Tensor, clean_by_teacher: Tensor) -> Tensor:
     """g = (x0_critic - x0_teacher) / mean|x - x0_teacher|, with the mean taken for each sample."""
     scale = sample_mean((sample - clean_by_teacher).abs()).clamp(min=1e-8)
     return (clean_by_critic - clean_by_teacher) / per_sample(scale, sample)
+
+
+def distance(sample: Tensor, target: Tensor, huber: float) -> Tensor:
+    """mean (x - y)^2; or with c > 0, the mean over places of sqrt(mean over channels (x - y)^2 + c^2) - c.
+
+    Where a student cannot tell which of two ends a path will reach, the first is least at their blend, and the second
+    at the likelier one.
+    """
+    squares = (sample - target).square()
+    return sample_mean((squares.mean(-1) + huber**2).sqrt() - huber if huber else squares)
 
 
 @dataclass
@@ -90,7 +101,9 @@ class DMD2:
         index = batch.draws.shared_index("regression", config.student_steps) * config.regression_substeps
         noisy, end = euler_path(self.teacher, batch, sigmas, config.teacher_guidance, keep=index)
         sigma = noisy.new_full((len(noisy),), sigmas[index])
-        loss = sample_mean((to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma) - end).square())
+        loss = distance(
+            to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma), end, config.regression_huber
+        )
         return Loss(loss, {"loss": loss})
 
     def _rollout(self, batch: Batch) -> Tensor:
@@ -106,7 +119,7 @@ class DMD2:
             # The sampler re-noises this sample to the next sigma: what shows only below it never reaches the video.
             following = [*self.sigmas, 0.0][self._calls(batch)]
             lowest = shifted(following, 1 / config.score_shift)
-        levels = lowest + (1 - lowest) * torch.tensor(batch.draws.uniform(purpose), device=batch.device)
+        levels = lowest + (1 - lowest) * send(torch.tensor(batch.draws.uniform(purpose)), batch.device)
         return shifted(levels, config.score_shift).clamp(config.sigma_min, config.sigma_max)
 
     def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workflows.runtime.process import send
+
 
 def generator(*key: object) -> torch.Generator:
     """On the CPU, so that every device sees the same numbers."""
@@ -26,8 +28,8 @@ class Draws:
     samples: tuple[int, ...]  # Places in the global batch.
 
     def normal(self, purpose: str, like: Tensor) -> Tensor:
-        return torch.stack([torch.randn(like.shape[1:], generator=g) for g in self._generators(purpose)]).to(
-            like.device
+        return send(
+            torch.stack([torch.randn(like.shape[1:], generator=g) for g in self._generators(purpose)]), like.device
         )
 
     def uniform(self, purpose: str) -> list[float]:

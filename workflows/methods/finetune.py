@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from workflows.core.config.schema import Stage1Config
 from workflows.methods.flow import flow_loss, renoise, shifted
 from workflows.methods.protocol import Batch, Loss, Phase
 from workflows.models.protocol import Condition, Denoiser
+from workflows.runtime.process import send
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Finetune:
         return Loss(loss, {"loss": loss})
 
     def sigma(self, batch: Batch) -> Tensor:
-        return shifted(batch.clips.new_tensor(batch.draws.uniform("sigma")), self.config.shift)
+        return shifted(send(torch.tensor(batch.draws.uniform("sigma")), batch.device), self.config.shift)
 
     def dropped(self, batch: Batch) -> list[bool]:
         return [chance < self.config.caption_dropout for chance in batch.draws.uniform("dropout")]

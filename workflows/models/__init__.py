@@ -1,6 +1,7 @@
 """Model families, behind the protocols in `protocol.py`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -10,6 +11,7 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, require_choice
 from workflows.core.geometry import Geometry
 from workflows.models.protocol import Architecture, Family, Outline
+from workflows.runtime import sequence
 
 # Each package has `outline.OUTLINE` and `family.FAMILY`.
 FAMILIES = {"kandinsky5": "workflows.models.kandinsky5"}
@@ -36,3 +38,9 @@ def check_bucket(config: Config, bucket: Geometry) -> None:
 def largest(config: Config, architecture: Architecture) -> Geometry:
     shapes = partial(outline(config.model.family).shapes, architecture)
     return max((config.video, *config.buckets), key=lambda each: math.prod(shapes(each).latent))
+
+
+def check_split(config: Config, architecture: Architecture, geometries: Iterable[Geometry]) -> None:
+    shapes, ranks = [outline(config.model.family).shapes(architecture, x) for x in geometries], config.distributed
+    heads = shapes[0].width // shapes[0].head_dim
+    sequence.check(ranks.sequence_parallel, ranks.nproc, heads, (each.tokens for each in shapes))

@@ -1,7 +1,7 @@
 """Low-rank adapters as files: finding their factors, and loading one so that nothing is dropped in silence."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,23 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from workflows.core.config.schema import ModelConfig
 from workflows.core.errors import Refusal, first_line
 from workflows.models.protocol import Family
 
 # With these, the randomised SVD keeps the energy that the exact one does.
 OVERSAMPLING, ITERATIONS = 2, 4
+
+
+class Lora(NamedTuple):
+    """What is trained. With a rank of 0, that is every weight."""
+
+    rank: int = 0
+    layers: str = "blocks"
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "Lora":
+        return cls(model.lora_rank, model.lora_layers)
 
 
 class Factors(NamedTuple):
@@ -36,11 +48,15 @@ def factorise(change: Tensor, rank: int) -> Factors:
     return Factors(left[:, :rank] * root, (right[:, :rank] * root).T)
 
 
-@torch.no_grad()
-def extract(model: nn.Module, base: nn.Module, rank: int) -> dict[str, Factors]:
-    """Of every linear layer that differs. Both are float32: bfloat16 would round much of a small change away."""
-    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
-    changes = ((name, layer.weight - base.get_parameter(f"{name}.weight")) for name, layer in layers)
+def linear_layers(transformer: nn.Module) -> list[str]:
+    return [name for name, layer in transformer.named_modules() if isinstance(layer, nn.Linear)]
+
+
+def extract(
+    layers: Iterable[str], model: Mapping[str, Tensor], base: Mapping[str, Tensor], rank: int
+) -> dict[str, Factors]:
+    """Of those that differ. In float32: bfloat16 would round much of a small change away."""
+    changes = ((name, model[f"{name}.weight"].float() - base[f"{name}.weight"].float()) for name in layers)
     return {name: factorise(change, rank) for name, change in changes if change.any()}
 
 

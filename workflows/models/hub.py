@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 
@@ -20,16 +20,28 @@ SECONDS = 10.0
 
 
 def is_folder(source: str) -> bool:
-    return Path(source).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    return Path(source).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", source)
+
+
+def split(source: str) -> tuple[str, str | None]:
+    """NAME or NAME@REVISION."""
+    name, _, revision = source.partition("@")
+    return name, revision or None
+
+
+def download(source: str, patterns: Sequence[str], **options: Any) -> Any:
+    name, revision = split(source)
+    return huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns), **options)
 
 
 def reach(source: str, patterns: Sequence[str]) -> tuple[Path, Exception | None]:
     """A folder with the small files that match: the hub's, or else the cache's, with the reason."""
     huggingface_hub.utils.disable_progress_bars()
     try:
-        return Path(promptly(lambda: huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))), None
+        return Path(promptly(lambda: download(source, patterns))), None
     except Exception as error:  # The client raises its own, httpx's and the system's.
-        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(source, patterns[0]), str):
+        name, revision = split(source)
+        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(name, patterns[0], revision=revision), str):
             raise
         log.warning("The hub does not serve %s (%s), so its cached copy is used.", source, first_line(error))
         return Path(cached).parent, error

@@ -1,10 +1,11 @@
 """What the stages and methods need of a model. Latents are [B, T, H, W, C], as the transformer takes them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager as Opened
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, dtype, nn
 
@@ -12,6 +13,7 @@ from workflows.core.config.schema import MiniSize
 from workflows.core.geometry import Geometry
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
+from workflows.runtime.sequence import Split
 
 # What one sample is conditioned on, by Parquet column. Only its family knows what the tensors mean.
 Condition = Mapping[str, Tensor]
@@ -38,6 +40,17 @@ class Shapes:
     head_dim: int
     condition: Mapping[str, tuple[int, ...]]
     """At its largest. Only the first axis may be shorter."""
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.token_grid)
+
+
+class Flops(NamedTuple):
+    """Of one sample's forward pass. A multiplication and an addition count as two."""
+
+    linear: float
+    attention: float
 
 
 class Sampler(Protocol):
@@ -85,6 +98,8 @@ class Outline(Protocol):
 
     def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes: ...
 
+    def flops(self, architecture: Architecture, shapes: Shapes) -> Flops: ...
+
 
 def with_weights(outline: Outline) -> list[str]:
     return [name for name, kind in outline.components.items() if kind not in ("tokenizer", "other")]
@@ -101,14 +116,13 @@ class Family(Outline, Protocol):
 
     def new_transformer(self, architecture: Architecture) -> nn.Module: ...
 
-    def load_transformer(self, pipeline: Path, dtype: dtype) -> nn.Module: ...
-
     def blocks(self, transformer: nn.Module) -> list[nn.Module]: ...
 
     def hidden_matrices(self, transformer: nn.Module) -> list[nn.Parameter]:
         """The weights that Muon trains."""
 
-    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: dtype) -> Denoiser: ...
+    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: dtype, split: Split = ...) -> Denoiser:
+        """It takes and gives whole samples. Between its first block and its last, it holds only `split.mine`."""
 
     def normaliser(self, pipeline: Path) -> Callable[[Tensor], Tensor]:
         """From a stored latent, [C, T, H, W], to the transformer's, [T, H, W, C]."""
@@ -120,6 +134,9 @@ class Family(Outline, Protocol):
         """The transformer's latents to [B, T, H, W, 3] in 0..1."""
 
     def text_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[str], Condition]]: ...
+
+    def text_template(self) -> str:
+        """What `text_encoder` does to a prompt besides running its models. It is part of the cache's key."""
 
     def count_tokens(self, pipeline: Path, texts: Sequence[str]) -> list[int]:
         """As `text_limit` counts them. It needs only the pipeline's tokenizers."""

@@ -1,10 +1,10 @@
 """`model.init_from`: a pipeline folder, or the name of one on the Hugging Face hub."""
 
 import json
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
 from workflows import models
@@ -22,20 +22,24 @@ class Survey:
     architecture: Architecture
     size: int
     to_download: int = 0
+    parts: dict[str, int] = field(default_factory=dict)
+    """The bytes of each component's weights."""
+    pinned: str | None = field(default=None, compare=False)
+    """Of a hub model, NAME@COMMIT."""
 
 
 def survey(source: str, outline: Outline, key: str = "model.init_from") -> Survey:
     """Refuses what is not a whole pipeline within reach. Downloads no weights."""
     name, wanted = f"{key}={source}", _wanted(outline)
+    pinned = None
     if hub.is_folder(source):
         _refuse_other_folders(folder := Path(source), name)
     else:
         try:
             folder, silence = hub.reach(source, ["model_index.json", "*/config.json"])
+            pinned = f"{hub.split(source)[0]}@{folder.name}"  # The cache names a snapshot by its commit.
             if not silence:
-                files = hub.promptly(
-                    lambda: huggingface_hub.snapshot_download(source, allow_patterns=wanted, dry_run=True)
-                )
+                files = hub.promptly(lambda: hub.download(source, wanted, dry_run=True))
             elif damage(folder, outline):
                 raise silence
         except Exception as error:
@@ -47,14 +51,20 @@ def survey(source: str, outline: Outline, key: str = "model.init_from") -> Surve
         if not silence:
             if not any(file.filename.endswith(".safetensors") for file in files):
                 raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
-            sizes = [
-                sum(file.file_size or 0 for file in part) for part in (files, [f for f in files if f.will_download])
-            ]
-            return Survey(describe(folder, outline, name), *sizes)
+            parts: Counter[str] = Counter()
+            for file in files:
+                parts[file.filename.partition("/")[0]] += file.file_size or 0
+            absent = sum(file.file_size or 0 for file in files if file.will_download)
+            return Survey(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
     architecture = describe(folder, outline, name)
     if fault := damage(folder, outline):
         raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
-    return Survey(architecture, sum(path.stat().st_size for pattern in wanted for path in folder.glob(pattern)))
+    total = sum(path.stat().st_size for pattern in wanted for path in folder.glob(pattern))
+    return Survey(architecture, total, 0, sizes(folder), pinned)
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    return {part.name: sum(path.stat().st_size for path in part.glob("*.safetensors")) for part in folder.glob("*/")}
 
 
 def architecture(config: Config) -> Architecture:
@@ -67,7 +77,7 @@ def architecture(config: Config) -> Architecture:
         return outline.mini_architecture(config.model.mini)
     if hub.is_folder(source):
         return describe(Path(source), outline, f"model.init_from={source}")
-    return outline.published.get(source) or survey(source, outline).architecture
+    return outline.published.get(hub.split(source)[0]) or survey(source, outline).architecture
 
 
 def describe(folder: Path, outline: Outline, name: str) -> Architecture:
@@ -108,7 +118,7 @@ def fetch(source: str, outline: Outline, *more: str) -> Path:
     try:
         folder, silence = hub.reach(source, ["model_index.json"])
         wanted = [*_wanted(outline), *more]
-        return folder if silence else Path(huggingface_hub.snapshot_download(source, allow_patterns=wanted))
+        return folder if silence else Path(hub.download(source, wanted))
     except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
 

@@ -1,4 +1,4 @@
-"""What is set for the whole process: speed, exactness, and what SIGTERM from a pre-empted machine does."""
+"""What is set for the whole process: speed, exactness, and what a signal from a pre-empted machine does."""
 
 import ctypes
 import gc
@@ -14,6 +14,7 @@ from functools import cache
 import torch
 
 RESUME = "Run the same command with resume=true to continue."
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
@@ -49,30 +50,41 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pageable memory, a copy would first wait for all that the GPU has queued."""
+    is_upload = device.type == "cuda" and tensor.is_cpu
+    return (tensor.pin_memory() if is_upload else tensor).to(device, non_blocking=is_upload)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, SIGHUP stays ignored."""
+    return [each for each in STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
+
+
 @contextmanager
-def _handling(action: Callable[[], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: action())
+def _handling(action: Callable[[str], None]) -> Iterator[None]:
+    handled = stop_signals() if threading.current_thread() is threading.main_thread() else []
+    previous = {each: signal.signal(each, lambda number, _: action(signal.Signals(number).name)) for each in handled}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
 
 
 @contextmanager
 def stop_at_once() -> Iterator[None]:
-    def stop() -> None:
+    def stop(name: str) -> None:
         # Not an Exception, which a library on the way up could take for a failure of its own.
-        raise KeyboardInterrupt("SIGTERM")
+        raise KeyboardInterrupt(name)
 
     with _handling(stop):
         yield
 
 
 @contextmanager
-def stop_when_ready() -> Iterator[threading.Event]:
-    asked = threading.Event()
-    with _handling(asked.set):
+def stop_when_ready() -> Iterator[list[str]]:
+    """The names of the signals that have come."""
+    asked: list[str] = []
+    with _handling(asked.append):
         yield asked

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from workflows.runtime.world import World
 
@@ -21,20 +21,24 @@ def mesh_of(world: World, shard_size: int | None) -> DeviceMesh | None:
     return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
-def place(
-    module: nn.Module, blocks: Iterable[nn.Module], device: torch.device, mesh: DeviceMesh | None, shared: bool = False
+def kept_in_float32(module: nn.Module) -> list[nn.Module]:
+    """The layers that diffusers loads in float32, whatever the model's dtype."""
+    names = getattr(module, "_keep_in_fp32_modules", None) or ()
+    return [layer for name, layer in module.named_modules() if name.rpartition(".")[2] in names]
+
+
+def shard(
+    module: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, shared: bool = False
 ) -> None:
-    """Put `module` on the device, sharded if there is a mesh. With `shared`, its frozen weights stay whole."""
-    if mesh is None or shared:
-        module.to(device)
-    if mesh is None:
-        return
-    frozen = {parameter for parameter in module.parameters() if not parameter.requires_grad} if shared else None
-    if frozen is not None and len(frozen) == len(list(module.parameters())):
-        return
-    for block in blocks:
-        fully_shard(block, mesh=mesh, ignored_params=frozen)
-    fully_shard(module, mesh=mesh, ignored_params=frozen, reshard_after_forward=True)
+    """Weights are gathered in `dtype`, and gradients summed in float32. With `shared`, frozen weights stay whole."""
+    whole = {weight for weight in module.parameters() if shared and not weight.requires_grad}
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    for layer in kept_in_float32(module) if dtype != torch.float32 else ():
+        if set(layer.parameters()) - whole:
+            fully_shard(layer, mesh=mesh, ignored_params=whole)
+    if set(module.parameters()) - whole:
+        for unit in (*blocks, module):
+            fully_shard(unit, mesh=mesh, ignored_params=whole, mp_policy=policy, reshard_after_forward=True)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -46,8 +50,10 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def share_of(tensor: Tensor, like: Tensor) -> Tensor:
-    """This rank's part of a whole `tensor`, cut as `like` is."""
+    """This rank's rows of a whole `tensor`, cut as `like` is. The others are not touched."""
     if not isinstance(like, DTensor):
         return tensor
-    replicated = DTensor.from_local(tensor, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
-    return replicated.redistribute(placements=like.placements).to_local()
+    mesh = like.device_mesh
+    rows = -(-len(tensor) // mesh.size(mesh.ndim - 1))
+    start = rows * mesh.get_local_rank(mesh.ndim - 1)
+    return tensor[start : start + rows]

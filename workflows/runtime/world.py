@@ -56,6 +56,13 @@ class World:
             results.append(result)
         return results
 
+    def disband(self) -> "World":
+        """All ranks must call this together: NCCL lets none leave before the last. Each is then a world of its own."""
+        if self.size > 1 and dist.is_initialized():
+            self.barrier()
+            dist.destroy_process_group()
+        return World(self.device)
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and every rank gets its result or its error."""
         return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
@@ -67,7 +74,8 @@ def join(device_type: str) -> Iterator[World]:
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+        if under_torchrun():  # A process that only starts the ranks must not take memory on a GPU.
+            torch.cuda.set_device(device)
     if not under_torchrun() or int(os.environ["WORLD_SIZE"]) == 1:
         yield World(device)
         return
@@ -76,4 +84,5 @@ def join(device_type: str) -> Iterator[World]:
         device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=SOLO_WORK_TIMEOUT)
     )
     # Not in a `finally`: tearing the group down after an error can wait for ranks that are stuck in a collective.
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,7 +1,6 @@
 """`lora/`: the student as an adapter over `model.init_from`, reloaded as a user would load it, and scored."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,11 +15,11 @@ from workflows.core.folder import ADAPTER
 from workflows.core.usage import Usage
 from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule
-from workflows.models import adapters
+from workflows.models import adapters, weights
 from workflows.models.adapters import Factors
 from workflows.stages import model_card, subjects
 from workflows.stages.job import Job
-from workflows.stages.pipelines import with_checkpoint
+from workflows.stages.pipelines import Trained
 from workflows.stages.subjects import Subject
 from workflows.training.checkpoints import Checkpoint
 
@@ -31,8 +30,8 @@ SEEDS = 4
 LARGE_GAP = 0.5
 
 
-def write(job: Job, checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
-    layers = _factors(job, checkpoint, prefix)
+def write(job: Job, checkpoint: Checkpoint, student: Trained) -> dict[str, Any]:
+    layers = _factors(job, student)
     found: dict[str, Any] = {"rank": max(len(down) for _, down in layers.values()), "layers": len(layers)}
     with records.atomic_folder(job.run.adapter.parent) as folder:
         tensors = adapters.as_tensors(job.family, layers, job.loading.dtype)
@@ -49,20 +48,14 @@ def write(job: Job, checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
     return found
 
 
-def _factors(job: Job, checkpoint: Checkpoint, prefix: str) -> dict[str, Factors]:
+def _factors(job: Job, student: Trained) -> dict[str, Factors]:
     """A LoRA student keeps its own factors, beside those of what stage 1 changed."""
     trained, asked = job.config.model.lora_rank, job.config.export.lora_rank
-    model, load = (
-        job.run / ("student" if asked else "teacher"),
-        partial(job.family.load_transformer, dtype=torch.float32),
-    )
-    layers = adapters.extract(load(model), load(job.run / "base"), asked or trained)
-    if asked:
-        return layers
-    weights = with_checkpoint(job, model, checkpoint, prefix, trained).state_dict()
-    for key in weights:
-        if (name := key.removesuffix(".lora_A.default.weight")) != key:
-            own = Factors(weights[f"{name}.lora_B.default.weight"], weights[key])
+    model, base = (weights.Stored(job.run / name) for name in ("student" if asked else "teacher", "base"))
+    names = sorted(adapters.linear_layers(weights.empty(job.family, job.run / "base", torch.float32)))
+    layers = adapters.extract(names, model, base, asked or trained)
+    for name in () if asked else names:
+        if own := student.factors(name):
             layers[name] = layers[name] | own if name in layers else own
     return layers
 

@@ -20,8 +20,10 @@ def run(job: Job) -> dict[str, Any]:
         if model.init_from is None:
             build_mini(job.config, partial)
         else:
-            copy_components(source.fetch(model.init_from, job.family), partial, job.family.components)
-    return {}
+            copy_components(
+                source.fetch(job.plan.source or model.init_from, job.family), partial, job.family.components
+            )
+    return {"source": job.plan.source}
 
 
 def build_mini(config: Config, folder: Path) -> None:

@@ -23,8 +23,9 @@ class Stage:
 
 MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
 CUTTING = ("data.buckets", "data.windows")
+LORA = ("model.lora_rank", "model.lora_layers")
 _PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
-_TRAINING = (*MODEL, *_PRECISION, "seed", "video", "model.lora_rank", "attention.teacher", "debug", *CUTTING)
+_TRAINING = (*MODEL, *_PRECISION, "seed", "video", *LORA, "attention.teacher", "debug", *CUTTING)
 _PRETRAINING = (*_TRAINING, "stage1", "attention.stage1")
 _DISTILLING = (*_TRAINING, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic")
 _SAMPLING = (*_PRECISION, "video", "generation", "attention")

@@ -4,17 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from workflows.core import records
 from workflows.core.errors import JudgedBad, Refusal
 from workflows.core.usage import Usage
 from workflows.evaluation.watch import BEST
 from workflows.methods.flow import Schedule
+from workflows.models.adapters import Lora
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
 from workflows.stages import adapter, model_card
 from workflows.stages.job import Job
-from workflows.stages.pipelines import differing, trained_transformer, write_pipeline
+from workflows.stages.pipelines import Trained, same_weights, write_pipeline
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -24,24 +23,23 @@ def run(job: Job) -> dict[str, Any]:
     config, teacher = job.config, job.run / "teacher"
     checkpoint = _checkpoint(job)
     prefix = "student.ema" if config.export.weights == "ema" else "student.model"
-    student = trained_transformer(job, teacher, checkpoint, prefix, config.model.lora_rank)
-    if not differing(student, job.family.load_transformer(teacher, torch.float32)):
-        raise JudgedBad(
-            f"The student's weights in {checkpoint.folder} equal the teacher's: stage 2 changed nothing.\n"
-            "Look at student/grad_norm and student/lr in metrics.jsonl."
-        )
+    student = Trained(job, teacher, checkpoint, prefix, Lora.of(config.model))
     with records.atomic_folder(job.run / "student") as partial:
         schedule = Schedule.of(config.method)
         write_pipeline(job, teacher, partial, student, few_step_scheduler(*schedule))
+        if same_weights(partial, teacher):
+            raise JudgedBad(
+                f"The student's weights in {checkpoint.folder} equal the teacher's: stage 2 changed nothing.\n"
+                "Look at student/grad_norm and student/lr in metrics.jsonl."
+            )
         require_student_scheduler(partial, schedule.sigmas)
         (partial / "README.md").write_text(model_card.of_student(job, checkpoint), encoding="utf-8")
         Usage.of(config).write(partial)
         if job.run.adapter.exists():  # It is of the student that this one replaces.
             log.info("Removing the earlier student's adapter, %s.", job.run.adapter)
             records.discard(job.run.adapter.parent)
-    del student
     log.info("Exported the %s weights of %s to %s.", config.export.weights, checkpoint.folder, job.run / "student")
-    written = adapter.write(job, checkpoint, prefix) if config.has_adapter else None
+    written = adapter.write(job, checkpoint, student) if config.has_adapter else None
     return {"step": checkpoint.step, "num_inference_steps": schedule.steps, "adapter": written}
 
 

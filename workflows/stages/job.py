@@ -94,7 +94,7 @@ class Job:
         return Encoders(
             Columns((LATENT, *family.image_keys), family.text_keys),
             content_key(digest("vae", "image_encoder"), model.vae_dtype, model.vae_tiling),
-            content_key(digest("text_encoder", "tokenizer"), model.dtype),
+            content_key(digest("text_encoder", "tokenizer"), model.dtype, *filter(None, [family.text_template()])),
             video,
             lambda: family.text_encoder(pipeline, self.loading),
         )

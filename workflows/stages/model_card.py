@@ -3,6 +3,7 @@
 from typing import Any
 
 from workflows.methods.flow import Schedule
+from workflows.models import hub
 from workflows.models.schedulers import scheduler_arguments
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint
@@ -46,6 +47,8 @@ def _code(job: Job, pipeline: str, adapting: str = "") -> str:
     dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
     tiling = "pipe.vae.enable_tiling()\n" if config.model.vae_tiling else ""
     source = f'"{pipeline}"' if pipeline.isalpha() else repr(pipeline)
+    if adapting and job.plan.source:
+        source = "{!r}, revision={!r}".format(*hub.split(job.plan.source))
     return f"""import torch
 from diffusers import DiffusionPipeline{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
 

@@ -3,15 +3,15 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from workflows.core.errors import RunError
-from workflows.models import adapters
+from workflows.models import weights
+from workflows.models.adapters import Factors, Lora
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint
@@ -21,6 +21,7 @@ from workflows.training.trainee import trainable
 log = logging.getLogger(__name__)
 
 LINK_ABOVE_BYTES = 64 * 2**20
+READ_VALUES = 2**24
 
 
 def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
@@ -38,37 +39,52 @@ def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
             shutil.copyfile(path, target / name / path.name)
 
 
-def with_checkpoint(job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora_rank: int) -> nn.Module:
-    """The weights under `prefix`, in an unwrapped float32 model."""
-    transformer = job.family.load_transformer(start, torch.float32)
-    if lora_rank:
-        add_lora(transformer, job.family, lora_rank)
-    else:
-        transformer.requires_grad_()
-    checkpoint.load({f"{prefix}.{name}": weight.detach() for name, weight in trainable(transformer).items()})
-    return transformer
+class Trained:
+    """A stage's float32 weights, by name: those under `prefix` in its checkpoint, or `start`'s with the adapters'."""
+
+    def __init__(self, job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora: Lora) -> None:
+        self.start, self.checkpoint, self.prefix = weights.Stored(start), checkpoint, prefix
+        skeleton = weights.empty(job.family, start, torch.float32)
+        if lora.rank:
+            add_lora(skeleton, job.family, lora)
+        else:
+            skeleton.requires_grad_()
+        self._shapes = {name: weight.shape for name, weight in sorted(trainable(skeleton).items())}
+        self._held: dict[str, Tensor] = {}
+
+    def __call__(self, name: str) -> Tensor:
+        if name in self._shapes:
+            return self._read(name)
+        weight = self.start[name].float()
+        factors = self.factors(name.removesuffix(".weight"))
+        return weight + factors.up @ factors.down if factors else weight
+
+    def factors(self, layer: str) -> Factors | None:
+        down, up = (f"{layer}.lora_{side}.default.weight" for side in "AB")
+        return Factors(down=self._read(down), up=self._read(up)) if down in self._shapes else None
+
+    def _read(self, name: str) -> Tensor:
+        """With those that follow it, as each opening of a checkpoint reads all its headers."""
+        if name not in self._held:
+            names = list(self._shapes)
+            self._held, room = {}, READ_VALUES
+            for following in names[names.index(name) :]:
+                self._held[following] = torch.empty(self._shapes[following])
+                if (room := room - self._shapes[following].numel()) <= 0:
+                    break
+            self.checkpoint.load({f"{self.prefix}.{key}": tensor for key, tensor in self._held.items()})
+        return self._held[name]
 
 
-def trained_transformer(job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora_rank: int) -> nn.Module:
-    """With its adapters merged into it."""
-    transformer = with_checkpoint(job, start, checkpoint, prefix, lora_rank)
-    if lora_rank:
-        adapters.merge(transformer)
-    return transformer
-
-
-def write_pipeline(job: Job, start: Path, folder: Path, transformer: Any, scheduler: Any = None) -> None:
-    """`start` with another transformer and, if given, another scheduler. What was written is read back and compared."""
-    replaced = {"transformer": transformer} | ({"scheduler": scheduler} if scheduler else {})
+def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], Tensor], scheduler: Any = None) -> None:
+    """`start` with other weights in its transformer and, if given, another scheduler."""
+    replaced = ("transformer", "scheduler") if scheduler else ("transformer",)
     copy_components(start, folder, [name for name in job.family.components if name not in replaced])
-    transformer.register_to_config(_name_or_path="")
-    for name, part in replaced.items():
-        part.save_pretrained(str(folder / name))
-    if changed := differing(transformer, job.family.load_transformer(folder, torch.float32)):
-        raise RunError(f"The exported transformer does not reload as it was saved: {', '.join(changed[:5])}.")
+    weights.write(folder, weights.empty(job.family, start, torch.float32), weight)
+    if scheduler:
+        scheduler.save_pretrained(str(folder / "scheduler"))
 
 
-def differing(one: nn.Module, other: nn.Module) -> list[str]:
-    ours, theirs = one.state_dict(), other.state_dict()
-    both = ours.keys() & theirs.keys()
-    return sorted(name for name in ours | theirs if name not in both or not torch.equal(ours[name], theirs[name]))
+def same_weights(one: Path, other: Path) -> bool:
+    ours, theirs = weights.Stored(one), weights.Stored(other)
+    return all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours)

@@ -36,6 +36,10 @@ class Plan:
     unseen_prompts: int = 0
     """How many of those are no training caption."""
     golden: str | None = None
+    source: str | None = None
+    """Where `base/` is from the hub, NAME@COMMIT."""
+    reduce_once: list[str] = field(default_factory=list)
+    """The training stages that have the memory to sum their gradients over the ranks only once a step."""
     attention: dict[str, dict[str, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

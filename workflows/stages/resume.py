@@ -11,7 +11,7 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.ownership import unused_name
 from workflows.debug import precision
-from workflows.stages.chain import STAGES
+from workflows.stages.chain import LORA, STAGES
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
         return
     if recorded["start"] != records.digest(teacher / "transformer"):
         raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
-    now = settings_of(config, "method.student_steps", "method.schedule_shift", "model.lora_rank")
+    now = settings_of(config, "method.student_steps", "method.schedule_shift", *LORA)
     if changed := changes(recorded["settings"], now):
         raise Refusal(f"{folder} was trained with other settings ({'; '.join(changed)}). Export with the same ones.")
 

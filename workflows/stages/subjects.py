@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
@@ -13,10 +13,11 @@ from workflows.core.errors import Refusal
 from workflows.datasets.shards import content_key
 from workflows.methods.flow import Schedule
 from workflows.models import adapters
+from workflows.models.adapters import Lora
 from workflows.models.protocol import Sampler
 from workflows.runtime.attention.external import Attend
 from workflows.stages.job import Job
-from workflows.stages.pipelines import trained_transformer
+from workflows.stages.pipelines import Trained
 from workflows.training import checkpoints
 
 
@@ -31,7 +32,7 @@ class Subject:
     adapter: Path | None = None
     checkpoint: Path | None = None
     prefix: str = ""
-    lora_rank: int = 0
+    lora: Lora = field(default_factory=Lora)
     """These two say which of the checkpoint's weights are meant, and what they are."""
 
     def digest(self) -> str:
@@ -71,5 +72,6 @@ def _put_weights(job: Job, subject: Subject, transformer: nn.Module) -> None:
     elif subject.checkpoint:
         if not (found := checkpoints.read(subject.checkpoint)):
             raise Refusal(f"{subject.checkpoint} is damaged or half-written.")
-        trained = trained_transformer(job, subject.pipeline, found, subject.prefix, subject.lora_rank)
-        transformer.load_state_dict(trained.state_dict())
+        trained = Trained(job, subject.pipeline, found, subject.prefix, subject.lora)
+        for name, weight in sorted(transformer.state_dict().items()):
+            weight.copy_(trained(name))

@@ -6,16 +6,21 @@ from typing import Any
 
 from torch import nn
 
+from workflows import models
 from workflows.core import records
 from workflows.debug import precision
+from workflows.models import weights
+from workflows.models.adapters import Lora
 from workflows.models.loading import release_memory
 from workflows.runtime import sharding
+from workflows.runtime.sequence import Split
 from workflows.stages import resume
 from workflows.stages.job import Job
-from workflows.stages.pipelines import copy_components, trained_transformer, write_pipeline
+from workflows.stages.pipelines import Trained, copy_components, write_pipeline
 from workflows.stages.validation import Validation
 from workflows.training import checkpoints
 from workflows.training.batches import Batches, on_device
+from workflows.training.cost import Meter
 from workflows.training.loop import Loop
 from workflows.training.roles import Cast
 
@@ -33,7 +38,7 @@ def pretrain(job: Job) -> dict[str, Any]:
     def export() -> None:
         checkpoint = checkpoints.Checkpoint(job.run / "stage1" / f"checkpoint-{steps}", steps, updates)
         with records.atomic_folder(job.run / "teacher") as folder:
-            teacher = trained_transformer(job, base, checkpoint, "teacher.model", job.config.model.lora_rank)
+            teacher = Trained(job, base, checkpoint, "teacher.model", Lora.of(job.config.model))
             write_pipeline(job, base, folder, teacher)
 
     job.world.on_main(export)
@@ -58,26 +63,38 @@ class Training:
         self.probe: precision.Probe | None = None
         config, family, world = job.config, job.family, job.world
         self.rows = job.encode_prompts() if name == "stage2" and config.data.prompts else job.store
+        geometries = [bucket.geometry for bucket in self.rows.buckets.values()]
+        models.check_split(config, job.plan.architecture, [config.video, *geometries])
         dataset = job.plan.trained_on(name)
         world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / "transformer")))
         texts = world.on_main(lambda: dict(job.texts(["", config.generation.negative_prompt, job.plan.prompt])))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
-        shapes = [family.shapes(job.plan.architecture, bucket.geometry) for bucket in self.rows.buckets.values()]
-        load, mesh = (
-            partial(family.load_transformer, self.start),
-            sharding.mesh_of(world, config.distributed.shard_size),
+        shapes = [family.shapes(job.plan.architecture, geometry) for geometry in geometries]
+        self.cast = Cast(
+            config,
+            family,
+            shapes,
+            empty=partial(weights.empty, family, self.start),
+            fill=weights.Stored(self.start).fill,
+            attend=job.attend,
+            loading=job.loading,
+            mesh=sharding.mesh_of(world, config.distributed.shard_size),
+            split=Split.of(world, config.distributed.sequence_parallel),
+            meter=Meter(config, job.plan.architecture, world),
+            watch=self._attach_probe,
         )
-        self.cast = Cast(config, family, shapes, load, job.attend, job.loading, mesh, self._attach_probe)
 
     def run(self, negative: str) -> dict[str, int]:
         job, config, stage, name = self.job, self.job.config, self.stage, self.folder.name
         if len(self.rows) < stage.global_batch and job.world.is_main:
             log.warning("%d row(s) for a batch of %d: they repeat within it.", len(self.rows), stage.global_batch)
         normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
-        batches = Batches(self.rows, normalise, self.texts[negative], stage, config.seed, name, job.world)
+        batches = Batches(
+            self.rows, normalise, self.texts[negative], stage, config.seed, name, job.world, self.cast.split.degree
+        )
         method, trainees = self.cast.build(name, partial(batches.rivals, count) if count else None)
         validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts, self.rows)
-        watching = job.tracker, job.world, validate, self.probe
+        watching = job.tracker, job.world, validate, self.probe, self.cast.meter, name in job.plan.reduce_once
         return Loop(self.folder, stage.steps, method, trainees, batches, config.checkpoint, *watching).run()
 
     def _attach_probe(self, transformer: nn.Module) -> None:

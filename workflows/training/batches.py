@@ -15,6 +15,7 @@ from workflows.datasets.store import Store
 from workflows.methods.draws import Draws, generator
 from workflows.methods.protocol import Batch
 from workflows.models.protocol import Condition
+from workflows.runtime import process
 from workflows.runtime.world import World
 
 
@@ -24,7 +25,7 @@ def _order(seed: int, stream: str, epoch: int, rows: int) -> Tensor:
 
 
 def on_device(condition: Condition, device: torch.device) -> dict[str, Tensor]:
-    return {key: tensor.to(device) for key, tensor in condition.items()}
+    return {key: process.send(tensor, device) for key, tensor in condition.items()}
 
 
 @dataclass
@@ -38,9 +39,11 @@ class Batches:
     seed: int
     stream: str
     world: World
+    together: int = 1
+    """Neighbouring ranks that work on the same samples."""
 
     def at(self, step: int) -> list[Batch]:
-        mine = range(self.world.rank, self.config.global_batch, self.world.size)
+        mine = range(self.world.rank // self.together, self.config.global_batch, self.world.size // self.together)
         size = self.config.micro_batch
         return [self._batch(step, tuple(mine[start : start + size])) for start in range(0, len(mine), size)]
 
@@ -72,7 +75,7 @@ class Batches:
         numbers = tuple(bucket.rows[_order(self.seed, self.stream, epoch, count)[place]] for epoch, place in places)
         rows = [self.store[number] for number in numbers]
         has_clips, (channels, *grid) = rows[0].latent.numel(), bucket.latent
-        latents = torch.stack([self.normalise(row.latent.to(device)) for row in rows]) if has_clips else None
+        latents = torch.stack([self.normalise(process.send(row.latent, device)) for row in rows]) if has_clips else None
         conditions: list[Condition] = [on_device(row.condition, device) for row in rows]
         negatives: list[Condition] = [{**condition, **self.negative_text} for condition in conditions]
         ids, shape = [row.id for row in rows], (len(rows), *grid, channels)

@@ -3,12 +3,13 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from workflows.core.config.schema import CheckpointConfig
@@ -20,6 +21,7 @@ from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.training import checkpoints
 from workflows.training.batches import Batches
+from workflows.training.cost import Meter
 from workflows.training.optimizer import learning_rate
 from workflows.training.tracking import Tracker
 from workflows.training.trainee import Trainee
@@ -29,10 +31,16 @@ log = logging.getLogger(__name__)
 Samples = list[tuple[str, dict[str, float]]]
 
 
-def accumulate(phase: Phase, batches: list[Batch]) -> list[dict[str, Tensor]]:
-    """Leave the mean gradient on the role's weights, with one graph alive at a time. Returns the losses to log."""
+def accumulate(
+    phase: Phase, batches: list[Batch], summing: Callable[[bool], None] = lambda _: None
+) -> list[dict[str, Tensor]]:
+    """Leave the mean gradient on the role's weights, with one graph alive at a time. Returns the losses to log.
+
+    Before each microbatch, `summing` is told whether it is the last.
+    """
     logged = []
     for batch in batches:
+        summing(batch is batches[-1])
         loss = phase.loss(batch)
         (loss.total.mean() / len(batches)).backward()
         logged.append({name: values.detach() for name, values in loss.parts.items()})
@@ -51,6 +59,9 @@ class Loop:
     world: World
     validate: Callable[[int], None]
     probe: Probe | None = None
+    meter: Meter | None = None
+    reduce_once: bool = False
+    """Whether ranks keep whole gradients until the last microbatch, and sum them only then."""
 
     def run(self) -> dict[str, int]:
         """Train from the newest whole checkpoint in `folder`, if any. Returns the number of updates of each phase."""
@@ -60,25 +71,20 @@ class Loop:
         before, updated = {role: trainee.checksum() for role, trainee in self.trainees.items()}, set()
         with process.stop_when_ready() as asked, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
-                if self.probe:
-                    self.probe.begin_step(step)
-                batches = self.batches.at(step)
-                figures: dict[str, float] = {}
-                for phase in self.method.phases(step):
-                    figures |= self._update(phase, batches, step)
-                    updates[phase.name] += 1
-                    updated.add(phase.role)
-                figures |= self.probe.end_step() if self.probe else {}
+                phases = list(self.method.phases(step))
+                figures = self.step(step, phases)
+                updates.update(phase.name for phase in phases)
+                updated.update(phase.role for phase in phases)
                 self.tracker.log(stage, step, figures)
                 losses = (f"{name} {value:.4g}" for name, value in figures.items() if name.endswith("/loss"))
                 bar.set_postfix_str(", ".join(losses), refresh=False)
                 bar.update()
 
-                stopping = any(self.world.gather(asked.is_set()))
+                stopping = self._asked_to_stop(asked)
                 every = self.checkpoint.every
                 if step == self.steps:
                     self._require_learning(before, updated)
-                if is_saved := stopping or step == self.steps or bool(every and step % every == 0):
+                if is_saved := bool(stopping) or step == self.steps or bool(every and step % every == 0):
                     self._save(step, updates)
                 # After the save: decoding a video needs memory of its own, and a failure must not cost the steps.
                 try:
@@ -89,24 +95,41 @@ class Loop:
                     if not is_saved:  # The user may disagree, and go on from here.
                         self._save(step, updates)
                     raise
-                if stopping or (step == self.steps and any(self.world.gather(asked.is_set()))):
-                    raise RunError(f"Stopped by SIGTERM, after saving {stage}/checkpoint-{step}. {process.RESUME}")
+                if signal := stopping or (step == self.steps and self._asked_to_stop(asked)):
+                    raise RunError(f"Stopped by {signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}")
         return dict(updates)
+
+    def step(self, step: int, phases: Iterable[Phase]) -> dict[str, float]:
+        """Make its updates. Returns what is to be logged."""
+        if self.probe:
+            self.probe.begin_step(step)
+        if self.meter:
+            self.meter.start()
+        batches = self.batches.at(step)
+        figures: dict[str, float] = {}
+        for phase in phases:
+            figures |= self._update(phase, batches, step)
+        return figures | (self.probe.end_step() if self.probe else {}) | (self.meter.figures() if self.meter else {})
+
+    def _asked_to_stop(self, signals: list[str]) -> str | None:
+        return next((name for rank in self.world.gather(signals[:1]) for name in rank), None)
 
     def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:
         trainee = self.trainees[phase.role]
-        logged = accumulate(phase, batches)
-        norm = trainee.optimizer.clip().item()
+        logged = accumulate(phase, batches, lambda is_last: trainee.sum_gradients(is_last or not self.reduce_once))
+        columns = {name: torch.cat([parts[name] for parts in logged]) for name in logged[0]}
+        # In one transfer, as each waits for the device.
+        norm, *values = torch.cat([trainee.optimizer.clip()[None], *columns.values()]).tolist()
+        ids = [sample for batch in batches for sample in batch.ids]
         mine: Samples = [
-            (sample, {name: values[index].item() for name, values in parts.items()})
-            for batch, parts in zip(batches, logged, strict=True)
-            for index, sample in enumerate(batch.ids)
+            (sample, dict(zip(columns, values[n :: len(ids)], strict=True))) for n, sample in enumerate(ids)
         ]
         samples = [sample for rank in self.world.gather(mine) for sample in rank]
         self._require_finite(phase, step, samples, norm)
 
-        lr = learning_rate(trainee.optimizer.config, step, self.steps)
-        trainee.step(lr)
+        optimizer = trainee.optimizer_at(step)
+        lr = learning_rate(optimizer.config, step, optimizer.last_step or self.steps)
+        trainee.step(lr, optimizer)
         figures = defaultdict(list, {"grad_norm": [norm], "lr": [lr]})
         for _, losses in samples:
             for name, value in losses.items():

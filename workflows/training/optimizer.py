@@ -42,8 +42,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, weights: dict[str, nn.Parameter], hidden: Collection[Tensor]) -> None:
-        self.config, self.weights = config, weights
+    def __init__(
+        self, config: OptimizerConfig, weights: dict[str, nn.Parameter], hidden: Collection[Tensor], last_step: int = 0
+    ) -> None:
+        """`last_step` is given if its work ends before the stage does."""
+        self.config, self.weights, self.last_step = config, weights, last_step
         muon_ids = {id(matrix) for matrix in hidden} if config.name == "muon" else set()
         self.by_muon = [name for name, weight in weights.items() if id(weight) in muon_ids]
         self.by_adamw = [name for name, weight in weights.items() if id(weight) not in muon_ids]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,12 @@ from workflows.methods.draws import generator
 from workflows.methods.finetune import Finetune
 from workflows.methods.from_scratch import FromScratch, PositionHead, Rivals, has_aids
 from workflows.methods.protocol import Method
+from workflows.models.adapters import Lora, linear_layers
 from workflows.models.protocol import Denoiser, Family, Shapes
 from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
+from workflows.runtime.sequence import UNSPLIT, Split
+from workflows.training.cost import Meter
 from workflows.training.trainee import Trainee
 
 # All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
@@ -47,13 +50,23 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(forward)
 
 
-def add_lora(transformer: Any, family: Family, rank: int) -> None:
+def add_lora(transformer: Any, family: Family, lora: Lora) -> None:
     from peft import LoraConfig
 
-    transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(family.lora_targets)))
+    targets = linear_layers(transformer) if lora.layers == "all" else list(family.lora_targets)
+    transformer.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.rank, target_modules=targets))
     for parameter in transformer.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+
+
+def warm_up(config: Config) -> tuple[OptimizerConfig, int] | None:
+    """Regression has a fixed target. So it can take long steps, with momentum, which would upset the critic's game."""
+    method = config.method
+    if not (method.regression_lr and method.regression_steps):
+        return None
+    faster = replace(config.stage2.student, lr=method.regression_lr, betas=[0.9, 0.99])
+    return replace(faster, schedule="linear", warmup_steps=10), method.regression_steps
 
 
 @dataclass
@@ -64,11 +77,15 @@ class Cast:
     family: Family
     shapes: Sequence[Shapes]
     """Of each geometry in the data."""
-    load: Callable[[torch.dtype], nn.Module]
+    empty: Callable[[torch.dtype], nn.Module]
+    fill: Callable[[nn.Module, torch.device], None]
+    """A transformer gets its weights only once it is sharded, so that no rank holds them all."""
     attend: Callable[[str], Attend]
     """By role."""
     loading: offloading.Loading
     mesh: DeviceMesh | None = None
+    split: Split = UNSPLIT
+    meter: Meter | None = None
     watch: Callable[[nn.Module], None] = lambda _: None
     """Gets the model that the stage is for, before it is sharded."""
     roles: dict[str, Role] = field(default_factory=dict)
@@ -87,7 +104,7 @@ class Cast:
         teacher = self.role("teacher", learns=False)
         head = self.head("discriminator", lambda: Discriminator(width)) if config.method.gan_weight else None
         return DMD2(config.method, student, teacher, critic, head), {
-            "student": self.trainee("student", None, config.stage2.student, config.method.ema_decay),
+            "student": self.trainee("student", None, config.stage2.student, config.method.ema_decay, warm_up(config)),
             "critic": self.trainee("critic", head, config.stage2.critic),
         }
 
@@ -97,34 +114,41 @@ class Cast:
         if watched:
             self.watch(transformer)
         attention = "stage1" if name == "teacher" and learns else name
-        denoiser = self.family.denoiser(transformer, self.attend(attention), self.loading.dtype)
+        denoiser = self.family.denoiser(transformer, self.attend(attention), self.loading.dtype, self.split)
+        if self.meter:
+            denoiser = self.meter.watching(denoiser)
         blocks = self.family.blocks(transformer)
         for block in blocks if model.compile else []:
             block.forward = compiled(block.forward)  # type: ignore[method-assign]
         if not learns and offloading.offloads_teacher(self.config):
+            self.fill(transformer, torch.device("cpu"))
             self.loading.place("transformer", transformer)
         else:
-            sharding.place(transformer, blocks, self.loading.device, self.mesh, shared=model.lora_rank > 0)
+            if self.mesh:
+                sharding.shard(transformer, blocks, self.mesh, self.loading.dtype, shared=model.lora_rank > 0)
+            if not model.lora_rank:
+                self.fill(transformer, self.loading.device)
         self.roles[name] = Role(transformer, denoiser)
         return denoiser
 
     def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         with seeded(self.config.seed, name):
-            head = build()
-        sharding.place(head, [], self.loading.device, self.mesh)
+            head = build().to(self.loading.device)
+        if self.mesh:
+            sharding.shard(head, [], self.mesh, torch.float32)
         return head
 
-    def trainee(self, name: str, head: nn.Module | None, config: OptimizerConfig, ema_decay: float = 0.0) -> Trainee:
+    def trainee(self, name: str, head: nn.Module | None, config: OptimizerConfig, *more: Any) -> Trainee:
         transformer = self.roles[name].transformer
-        return Trainee(transformer, head, config, self.family.hidden_matrices(transformer), ema_decay)
+        return Trainee(transformer, head, config, self.family.hidden_matrices(transformer), *more)
 
     def _learner(self, name: str) -> nn.Module:
         """Float32 master weights, or float32 adapters over the shared base."""
         model = self.config.model
-        transformer: Any = self._frozen() if model.lora_rank else self.load(torch.float32).requires_grad_()
+        transformer: Any = self._frozen() if model.lora_rank else self.empty(torch.float32).requires_grad_()
         if model.lora_rank:
             with seeded(self.config.seed, name, "lora"):
-                add_lora(transformer, self.family, model.lora_rank)
+                add_lora(transformer, self.family, Lora.of(model))
         if model.activation_checkpointing:
             transformer.enable_gradient_checkpointing()
         return transformer
@@ -132,9 +156,10 @@ class Cast:
     def _frozen(self) -> nn.Module:
         """With LoRA, modules of its own around shared tensors, so no role ever has to switch another's adapter off."""
         if not self.config.model.lora_rank:
-            return self.load(self.loading.dtype)
+            return self.empty(self.loading.dtype)
         return copy.deepcopy(self._base, {id(parameter): parameter for parameter in self._base.parameters()})
 
     @cached_property
     def _base(self) -> nn.Module:
-        return self.load(self.loading.dtype)
+        self.fill(base := self.empty(self.loading.dtype), self.loading.device)
+        return base

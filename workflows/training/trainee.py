@@ -4,9 +4,11 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from workflows.core.config.schema import OptimizerConfig
 from workflows.runtime.sharding import local
+from workflows.training.average import Average
 from workflows.training.optimizer import Optimizer
 
 
@@ -22,20 +24,36 @@ class Trainee:
         config: OptimizerConfig,
         hidden: Collection[Tensor],
         ema_decay: float = 0.0,
+        warm_up: tuple[OptimizerConfig, int] | None = None,
     ) -> None:
+        """`warm_up` is another optimiser, for that many first steps."""
         own = trainable(transformer)
         self.weights = {f"model.{name}": weight for name, weight in own.items()}
         self.weights |= {f"head.{name}": weight for name, weight in trainable(head).items()} if head is not None else {}
         self.optimizer = Optimizer(config, self.weights, hidden)
-        self.ema_decay = ema_decay
-        # On the CPU: it is touched once an update, and would be a whole model's worth of device memory.
-        self.ema = {name: weight.detach().to("cpu", copy=True) for name, weight in own.items() if ema_decay > 0}
+        self.warm_up = Optimizer(warm_up[0], self.weights, hidden, warm_up[1]) if warm_up else None
+        self.average = Average(own, ema_decay)
+        self._sharded: list[FSDPModule] = [module for module in (transformer, head) if isinstance(module, FSDPModule)]
+        self._sums = True
+
+    @property
+    def ema(self) -> dict[str, Tensor]:
+        return self.average.settled()
+
+    def sum_gradients(self, now: bool) -> None:
+        """Whether the next backward pass sums its gradients over the ranks, or leaves them for a later one to."""
+        for module in self._sharded if now != self._sums else ():
+            module.set_requires_gradient_sync(now)
+        self._sums = now
+
+    def optimizer_at(self, step: int) -> Optimizer:
+        return self.warm_up if self.warm_up and step <= self.warm_up.last_step else self.optimizer
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        self.optimizer.step(lr)
-        for name, average in self.ema.items():
-            local(average).lerp_(local(self.weights[f"model.{name}"]).cpu(), 1 - self.ema_decay)
+    def step(self, lr: float, optimizer: Optimizer | None = None) -> None:
+        self.average.settled()
+        (optimizer or self.optimizer).step(lr)
+        self.average.update()
 
     @torch.no_grad()
     def checksum(self) -> list[float]:
@@ -47,5 +65,6 @@ class Trainee:
         return {
             **{name: weight.detach() for name, weight in self.weights.items()},
             **{f"optimizer.{name}": value for name, value in self.optimizer.state().items()},
+            **{f"optimizer.warm_up.{name}": x for name, x in (self.warm_up.state() if self.warm_up else {}).items()},
             **{f"ema.{name}": average for name, average in self.ema.items()},
         }

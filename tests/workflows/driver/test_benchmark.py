@@ -85,6 +85,7 @@ def test_cudas_range_closes_after_a_failure(monkeypatch, tmp_path):
     assert calls == ["start", "stop"]
 
 
+@pytest.mark.long
 def test_every_rank_is_profiled(tiny_base, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     file = write(tmp_path, tiny_base, run_config={"num_warmup_runs": 0, "required_gpus": 2})

@@ -43,6 +43,7 @@ def test_the_script_passes_exit_statuses_on(distillgate):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_scripts_ranks_are_not_misled_either(distillgate, tiny_base, copied_run):
     done = distillgate("preprocess", f"root={copied_run}", "distributed.nproc=2")
     assert (done.returncode, "4 kept" in done.stdout) == (0, True), done.stderr

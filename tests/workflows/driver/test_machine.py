@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests.workflows import rig, tiny
 from workflows.core.errors import Refusal
@@ -16,6 +17,7 @@ from workflows.driver.gate import goldens
 from workflows.driver.preflight import hardware, machine
 from workflows.evaluation.features import FeatureModel
 from workflows.models import hub, source
+from workflows.runtime.attention import backends
 from workflows.stages.plan import Plan
 
 pytestmark = pytest.mark.slow
@@ -128,8 +130,61 @@ def test_gpu_memory(here):
 
 def test_host_memory(here):
     here.gpus, here.memory = cards(80), 4 * GIB
-    with pytest.raises(Refusal, match=r"stage2 needs about 7.5 GiB of this computer's 4.0 GiB"):
+    with pytest.raises(Refusal, match=r"stage2 needs about 9.5 GiB of this computer's 4.0 GiB"):
         checked()
+
+
+def test_frozen_models_that_pass_the_hosts_memory_are_named(here):
+    here.gpus, here.memory = cards(80, count=2), 24 * GIB
+    config = settle("scale=nightly", "model.lora_rank=64", "distributed.nproc=2")
+    plan = Plan(config, CHAIN[:2], True, architecture=source.architecture(config))
+    machine.check(plan, source.Survey(plan.architecture, 0, 0, {"text_encoder": 15 * GIB, "transformer": 4 * GIB}))
+    assert [note[:36] for note in plan.notes if "will pass" in note] == ["The text encoders will pass 30.0 GiB"]
+
+
+@pytest.mark.parametrize(("total", "said"), [(80, "once a step, which takes 7.5 GiB"), (40, "after each microbatch")])
+def test_gradients_are_summed_once_where_they_fit(here, total, said):
+    here.gpus = cards(total, count=2)
+    assert f"In stage2 the ranks sum their gradients {said}" in checked(
+        "distributed.nproc=2", "stage2.global_batch=4", "stage1.steps=0"
+    )
+
+
+def test_an_old_driver_and_an_old_card_are_named(here, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(hardware, "_nvidia_smi", lambda fields: ["550.54.15"])
+    with pytest.raises(Refusal, match=r"driver is 550.54.15, .* CUDA 13.0, which needs 580 .*oldest.txt"):
+        settle("scale=nightly")
+    here.gpus = cards(32)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 0))
+    with pytest.raises(Refusal, match=r"it is sm_70, .* needs sm_75"):
+        settle("scale=nightly")
+
+
+def test_a_triton_kernel_that_cannot_run_is_refused_before_any_work(tiny_base, tmp_path, monkeypatch):
+    monkeypatch.setattr(backends.Target, "need_ampere", lambda target: None)
+    outcome = tiny.run("e2e", tiny_base, "run", "attention.backend=ATTN_QAT_TRAIN")
+    assert outcome.status == 2 and "did not run" in outcome.err and "C headers" in outcome.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_golden_pins_the_hubs_commit(silent_hub, tiny_base, trained_run, tmp_path):
+    repository, old, new = tmp_path / "hub" / "models--some--model", "0" * 40, "1" * 40
+    shutil.copytree(trained_run / "teacher", repository / "snapshots" / old)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(old)
+    keys = (*tiny.TRAINED, "stage1.steps=0", "oracle.reference=golden.mp4", "export.lora_rank=2")
+    assert tiny.run("e2e", "some/model", "run", *keys, "oracle.write_reference=true").status == 0
+    assert f"some/model@{old}" in (tmp_path / "golden.json").read_text()
+
+    shutil.copytree(tiny_base, repository / "snapshots" / new)
+    (repository / "refs/main").write_text(new)
+    outcome = tiny.run("e2e", "some/model", "run", *keys)
+    assert outcome.status == 0 and f"The base is some/model@{old}." in outcome.out, outcome.out + outcome.err
+    assert f"'some/model', revision='{old}'" in (tmp_path / "run/lora/README.md").read_text()
+    assert source.survey("some/model", rig.FAMILY).pinned == f"some/model@{new}"
 
 
 def test_disk(here):
@@ -198,7 +253,7 @@ def test_cached_weights_need_no_hub_and_a_cached_config_is_not_enough(silent_hub
 
 
 def test_the_download_is_sized_from_the_hubs_listing_and_leaves_pickles_out(tiny_base, monkeypatch):
-    def download(name, allow_patterns, dry_run=False):
+    def download(name, revision, allow_patterns, dry_run=False):
         files = [("vae/a.safetensors", 4, False), ("text_encoder/b.safetensors", 20, True), ("vae/a.bin", 4, True)]
         wanted = huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns, key=lambda f: f[0])
         listing = [SimpleNamespace(filename=f, file_size=size, will_download=absent) for f, size, absent in wanted]

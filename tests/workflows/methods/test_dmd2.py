@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from workflows.core.config.compose import compose
-from workflows.methods.dmd2 import DMD2, dmd_gradient
+from workflows.methods.dmd2 import DMD2, distance, dmd_gradient
 from workflows.methods.draws import Draws
 from workflows.methods.flow import guided, per_sample, renoise, schedule, to_clean
 from workflows.methods.protocol import Batch
@@ -175,3 +175,9 @@ def test_the_gan_term_pulls_the_student_towards_what_the_discriminator_calls_rea
     method.student_loss(batch(1, values=20_000)).total.mean().backward()
     assert student.mean.grad.item() == pytest.approx(0.1 * -0.25, rel=0.02)
     assert critic.mean.grad is None
+
+
+@pytest.mark.parametrize(("huber", "best"), [(0.0, 0.25), (0.01, 0.0)])
+def test_the_huber_distance_is_least_at_the_likelier_end_and_the_square_at_the_blend(huber, best):
+    ends, guesses = torch.tensor([0.0, 0.0, 0.0, 1.0]).view(4, 1, 1), torch.linspace(0, 1, 21)
+    assert min(guesses, key=lambda guess: distance(guess.expand_as(ends), ends, huber).sum()) == pytest.approx(best)

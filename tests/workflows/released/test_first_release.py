@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from tests.workflows import tiny
-from workflows.training.tracking import read_metrics
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +32,7 @@ def test_a_stopped_run_resumes_with_no_key_retyped_and_passes_its_golden():
     assert "Continuing from run/stage2/checkpoint-3" in out and "Judged against golden/video.mp4" in out
     assert parquet and all(path.read_bytes() == content for path, content in parquet.items())
     unbroken = map(json.loads, Path("unbroken.jsonl").read_text().splitlines())
-    for ours, theirs in zip(read_metrics("run"), unbroken, strict=True):
+    for ours, theirs in zip(tiny.figures("run"), unbroken, strict=True):
         assert ours.pop("stage") == theirs.pop("stage")
         assert ours == pytest.approx(theirs, rel=0.02)
 

@@ -139,13 +139,13 @@ def test_the_real_size_takes_few_operations_on_meta_and_fake_tensors(kernel, fak
 class TestSelfCheck:
     @pytest.fixture
     def install(self, monkeypatch):
-        qat._checked_triton.cache_clear()
+        qat.checked_triton.cache_clear()
         yield lambda **parts: monkeypatch.setitem(
             sys.modules,
             "workflows.runtime.attention.qat_triton",
             SimpleNamespace(**{"forward": qat_torch.forward, "backward": qat_torch.backward} | parts),
         )
-        qat._checked_triton.cache_clear()
+        qat.checked_triton.cache_clear()
 
     def test_it_runs_once_and_draws_no_global_random_number(self, install):
         lengths = []

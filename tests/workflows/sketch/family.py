@@ -114,8 +114,11 @@ class Sketch(SketchOutline):
     def hidden_matrices(self, transformer):
         return [block.qkv.weight for block in transformer.blocks]
 
-    def denoiser(self, transformer, attend, dtype):
+    def denoiser(self, transformer, attend, dtype, split):
         return Denoiser(transformer, attend)
+
+    def text_template(self):
+        return ""
 
     def normaliser(self, pipeline):
         vae = load_strictly(Vae, pipeline / "vae", torch.float32)

@@ -1,7 +1,7 @@
 from types import MappingProxyType
 
 from workflows.core.errors import Refusal
-from workflows.models.protocol import Shapes
+from workflows.models.protocol import Flops, Shapes
 
 SPACE, TIME, CHANNELS, WORDS, LETTERS = 4, 2, 3, 8, 64
 
@@ -30,6 +30,10 @@ class SketchOutline:
         width = architecture["transformer"]["width"]
         condition = {"letters": (LETTERS, WORDS), "first_frame": (*grid[1:], CHANNELS)}
         return Shapes((*grid, CHANNELS), grid, width, width // 2, condition)
+
+    def flops(self, architecture, shapes):
+        work = architecture["transformer"]["depth"] * shapes.tokens * shapes.width
+        return Flops(8 * work * shapes.width, 4 * work * shapes.tokens)
 
 
 OUTLINE = SketchOutline()

@@ -37,10 +37,20 @@ def test_ledger_counts_a_storage_once_and_until_it_is_freed():
     assert (ledger.live, max(ledger.peaks.values())) == (0, 8000)
 
 
-def test_published_architecture_is_the_real_one():
+@pytest.mark.parametrize(("name", "count"), [("Lite", 2_007_702_848), ("Pro", 19_311_325_248)])
+def test_published_architecture_is_the_real_one(name, count):
+    config = rig.configure("scale=nightly", f"model.init_from=kandinskylab/Kandinsky-5.0-T2V-{name}-sft-5s-Diffusers")
     with torch.device("meta"):
-        transformer = rig.FAMILY.new_transformer(source.architecture(rig.configure("scale=nightly")))
-    assert sum(weight.numel() for weight in transformer.parameters()) == 2_007_702_848
+        transformer = rig.FAMILY.new_transformer(source.architecture(config))
+    assert sum(weight.numel() for weight in transformer.parameters()) == count
+
+
+def test_splitting_the_sequence_splits_what_is_not_weights():
+    whole, split = (
+        footprint("stage1", "scale=nightly", "distributed.nproc=4", f"distributed.sequence_parallel={n}")
+        for n in (1, 4)
+    )
+    assert 0.25 < (split.peak - split.resident) / (whole.peak - whole.resident) < 0.6
 
 
 @pytest.mark.parametrize(("rank", "least", "most"), [(0, 34, 56), (64, 9, 22)])

@@ -46,6 +46,10 @@ ADDED_KEYS: dict[str, Any] = {
     "data.windows": 1,
     "export.lora_rank": 0,
     "attention.stage1": None,
+    "distributed.sequence_parallel": 1,
+    "model.lora_layers": "blocks",
+    "method.regression_lr": 0.0,
+    "method.regression_huber": 0.0,
 }
 
 OmegaConf.register_new_resolver("round_up", lambda least, unit: -(-least // max(unit, 1)) * unit, replace=True)

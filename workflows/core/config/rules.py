@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection
 
-from workflows.core import dots
+from workflows.core import dots, gpus
 from workflows.core.config.compose import settings_of
-from workflows.core.config.schema import Config, StageConfig
+from workflows.core.config.schema import Config, DistributedConfig, StageConfig
 from workflows.core.errors import Refusal, require_choice
 
 DTYPES = ("float32", "bfloat16")
@@ -17,6 +17,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "model.dtype": DTYPES,
     "model.vae_dtype": DTYPES,
     "model.mini.attention": ("nearby", "along_time"),
+    "model.lora_layers": ("blocks", "all"),
     "data.sample": ("photos", "dots"),
     "oracle.tolerance": ("auto", "exact", "rerun"),
     "evaluation.prompts": ("held_out", "captions"),
@@ -34,7 +35,7 @@ AT_LEAST_ONE = (
     *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep", "validation.prompts", "validation.seeds"),
     *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
     *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
-    *("generation.prompt_count", "stage2.steps", "data.windows"),
+    *("generation.prompt_count", "stage2.steps", "data.windows", "distributed.sequence_parallel"),
 )
 POSITIVE = (
     *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
@@ -55,8 +56,11 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         if key.endswith(".betas") and len(value) != 2:
             raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
     for name in trained:
-        if getattr(config, name).steps:
-            _check_batch(name, getattr(config, name), config.distributed.nproc)
+        # A degree that does not divide the ranks is refused later, when the model's own limits can be named too.
+        if getattr(config, name).steps and not config.distributed.nproc % config.distributed.sequence_parallel:
+            _check_batch(name, getattr(config, name), config.distributed)
+    if config.cost.gpu is not None:
+        gpus.named(config.cost.gpu)
     if trained and not config.stage1.steps and config.model.init_from is None:
         raise Refusal("stage1.steps=0 distils model.init_from as it is, and that is null. Name a trained pipeline.")
     if "stage2" in trained:
@@ -126,11 +130,11 @@ def _check_toy_world(config: Config) -> None:
         )
 
 
-def _check_batch(name: str, stage: StageConfig, ranks: int) -> None:
-    together = ranks * stage.micro_batch
+def _check_batch(name: str, stage: StageConfig, ranks: DistributedConfig) -> None:
+    together, unit = ranks.replicas * stage.micro_batch, "rank(s)" if ranks.sequence_parallel == 1 else "group(s)"
     if stage.global_batch % together:
         raise Refusal(
-            f"{name}.global_batch={stage.global_batch} does not divide over {ranks} rank(s) with "
+            f"{name}.global_batch={stage.global_batch} does not divide over {ranks.replicas} {unit} with "
             f"{name}.micro_batch={stage.micro_batch}.\nMake it a multiple of {together}."
         )
 

@@ -27,6 +27,7 @@ class ModelConfig:
     activation_checkpointing: bool = MISSING
     compile: bool = MISSING
     lora_rank: int = MISSING
+    lora_layers: str = "blocks"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class MethodConfig:
     ema_decay: float = MISSING
     regression_steps: int = MISSING
     regression_substeps: int = MISSING
+    regression_lr: float = 0.0
+    regression_huber: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,17 @@ class CheckpointConfig:
 class DistributedConfig:
     nproc: int = MISSING
     shard_size: int | None = None
+    sequence_parallel: int = 1
+
+    @property
+    def replicas(self) -> int:
+        """How many samples are worked on side by side."""
+        return self.nproc // self.sequence_parallel
+
+
+@dataclass(frozen=True)
+class CostConfig:
+    gpu: str | None = None
 
 
 @dataclass(frozen=True)
@@ -210,6 +224,7 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    cost: CostConfig = field(default_factory=CostConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)

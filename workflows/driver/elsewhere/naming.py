@@ -8,6 +8,7 @@ import torch
 
 from workflows import models
 from workflows.core import records, usage
+from workflows.core.config.compose import ADDED_KEYS
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
@@ -17,6 +18,7 @@ from workflows.evaluation.watch import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, hub, source
 from workflows.models.protocol import Architecture
+from workflows.stages.chain import LORA
 from workflows.stages.resume import SETTINGS
 from workflows.stages.subjects import Subject, renoises
 from workflows.training import checkpoints
@@ -131,8 +133,8 @@ def _of_checkpoint(named: Named, bare: Subject, config: Config) -> Subject:
         raise Refusal(f"{named} was distilled from another teacher than {bare.pipeline}.")
     if not checkpoints.read(named.path):
         raise Refusal(f"{named} is damaged or half-written.")
-    settings = began["settings"]
+    settings = ADDED_KEYS | began["settings"]
     schedule = Schedule(settings[STEPS], settings[SHIFT])
     prefix = "student.ema" if config.export.weights == "ema" and settings["method.ema_decay"] else "student.model"
-    weights = {"checkpoint": named.path, "prefix": prefix, "lora_rank": settings["model.lora_rank"]}
-    return replace(bare, steps=schedule.steps, schedule=schedule, **weights)
+    lora = adapters.Lora(*(settings[key] for key in LORA))
+    return replace(bare, steps=schedule.steps, schedule=schedule, checkpoint=named.path, prefix=prefix, lora=lora)

@@ -55,10 +55,19 @@ def provenance(plan: Plan) -> dict[str, Any]:
         "geometry": asdict(config.video),
         "dataset": plan.dataset,
         "prompts": plan.prompts,
+        "source": plan.source,
         "device": device_name(config.device),
         "settings": chosen,
         "libraries": {name: version(name) for name in ("torch", "diffusers", "transformers")},
     }
+
+
+def pinned_source(plan: Plan) -> str | None:
+    """The golden's commit of the hub model, so that no upload can turn the gate red. Recording takes the newest."""
+    if not plan.golden or plan.config.oracle.write_reference:
+        return None
+    pinned = (load_golden(Path(plan.golden)).provenance or {}).get("source")
+    return pinned if isinstance(pinned, str) and pinned.startswith(f"{plan.config.model.init_from}@") else None
 
 
 def first_release_settings(config: Config) -> dict[str, Any]:

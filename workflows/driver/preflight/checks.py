@@ -23,7 +23,8 @@ from workflows.evaluation import features, watch
 from workflows.models import source
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading
-from workflows.runtime.attention.backends import BACKENDS
+from workflows.runtime.attention import trial
+from workflows.runtime.attention.backends import BACKENDS, TRITON
 from workflows.stages import lineage
 from workflows.stages.plan import Plan
 from workflows.training import tracking
@@ -108,7 +109,9 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     traces = trace.check_environment()
 
     logs.quieten_libraries()
-    data.check_lengths(plan, config.model.init_from if _builds_base(plan) else str(plan.pipeline), *texts)
+    data.check_lengths(
+        plan, plan.source or config.model.init_from if _builds_base(plan) else str(plan.pipeline), *texts
+    )
     if probes or traces:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
@@ -116,6 +119,9 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         if probes:
             probes.rules_by_layer(transformer)
     machine.check(plan, survey)
+    uses_triton = any(each["reason"].endswith(f"runs {TRITON}") for each in plan.attention.values())
+    if uses_triton and (fault := trial.fault(config.device, config.model.dtype, plan.shapes.head_dim)):
+        raise Refusal(fault)
     if "evaluate" in plan.stages or ("distill" in plan.stages and watch.is_on(config)):
         features.load(config.evaluation, torch.device("cpu"))
 
@@ -131,11 +137,13 @@ def _settle_architecture(plan: Plan) -> source.Survey | None:
     model, outline = plan.config.model, plan.outline
     if not _builds_base(plan):
         plan.architecture = source.describe(plan.pipeline, outline, str(plan.pipeline))
+        plan.source = (plan.run.result("base") or {}).get("source")
     elif model.init_from is None:
         plan.architecture = outline.mini_architecture(model.mini)
     else:
-        survey = source.survey(model.init_from, outline)
-        plan.architecture = survey.architecture
+        survey = source.survey(goldens.pinned_source(plan) or model.init_from, outline)
+        plan.architecture, plan.source = survey.architecture, survey.pinned
+        plan.notes += [f"The base is {survey.pinned}."] * bool(survey.pinned)
         return survey
     return None
 

@@ -96,6 +96,7 @@ def _to_preprocess(plan: Plan) -> list[str]:
     if plan.judged and is_foreign(out):
         plan.foreign_parquet, plan.raw_dir, store = True, config.data.raw_dir, plan.open_store()
         plan.notes.append(f"{out} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.")
+        plan.notes.append("Its captions may have been encoded with another prompt template: see docs/datasets.md.")
         plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
         return store.captions
     plan.raw_dir = str(raw := raw or defaults[0])

@@ -1,6 +1,7 @@
 """Facts about this machine. Nothing here takes memory on a GPU."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ import torch
 from workflows.core.folder import nearest_existing
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# By CUDA's major version.
+LEAST_DRIVER = {"12": 525, "13": 580}
+OLDER_TORCH = "An older torch may do: remove .venv, and run make with CONSTRAINTS=.ci/constraints/oldest.txt"
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,40 @@ def gpus() -> list[Gpu]:
 
 def _free_by_uuid() -> dict[str, int]:
     """Asking torch would leave a context of this process on every card. Without nvidia-smi, cards count as idle."""
-    command = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
-    try:
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return {}
-    rows = (line.partition(", ") for line in lines)
+    rows = (line.partition(", ") for line in _nvidia_smi("uuid,memory.free"))
     return {uuid: int(mebibytes) * 2**20 for uuid, _, mebibytes in rows if mebibytes.isdigit()}
+
+
+def _nvidia_smi(fields: str) -> list[str]:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def why_unusable() -> str | None:
+    """PyTorch lists a card that is older than all its kernels, and fails only at the first of them."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    for index in range(torch.cuda.device_count() if built else 0):
+        major, minor = torch.cuda.get_device_capability(index)
+        if 10 * major + minor < min(built):
+            return (
+                f"it is sm_{major}{minor}, and torch {torch.__version__} needs sm_{min(built)} or later. {OLDER_TORCH}"
+            )
+    return None
 
 
 def why_no_gpu() -> str:
     if torch.version.cuda is None and torch.version.hip is None:
         return "this build of PyTorch has no CUDA"
+    driver, cuda = "".join(_nvidia_smi("driver_version")[:1]), torch.version.cuda or ""
+    least, release = LEAST_DRIVER.get(cuda.partition(".")[0], 0), driver.partition(".")[0]
+    if release.isdecimal() and int(release) < least:
+        return (
+            f"the NVIDIA driver is {driver}, and torch {torch.__version__} is built for CUDA {cuda}, which needs "
+            f"{least} or later. {OLDER_TORCH}"
+        )
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return f"PyTorch finds none with CUDA_VISIBLE_DEVICES={visible!r}"
     return "PyTorch finds none; see what nvidia-smi says"

@@ -11,6 +11,7 @@ from workflows.driver.preflight import disk, hardware
 from workflows.models import source
 from workflows.stages.chain import TRAINING, trained_by
 from workflows.stages.plan import Plan
+from workflows.training import checkpoints, cost
 from workflows.training.memory.estimate import Footprint, advice, describe, estimate, size
 
 # CUDA's context, and the libraries' workspaces.
@@ -37,6 +38,8 @@ def on_device(config: Config, ranks: int) -> Config:
             f"Set distributed.nproc={count} (or KANDINSKY5_E2E_NUM_GPUS, or torchrun's --nproc-per-node), "
             "widen CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
+    if count and (obstacle := hardware.why_unusable()):
+        raise Refusal(f"The GPU cannot be used: {obstacle}. Or set device=cpu.")
     return replace(config, device="cuda" if count else "cpu")
 
 
@@ -63,15 +66,19 @@ def why_not_nightly(nightly: Config) -> str | None:
 
 
 def check(plan: Plan, survey: source.Survey | None) -> None:
-    """Adds the memory estimate to the plan's notes, or refuses a run that cannot fit."""
+    """Adds the estimates to the plan's notes, or refuses a run that cannot fit."""
     config = plan.config
     footprints = {stage: estimate(config, plan.architecture, stage) for stage in plan.training_folders}
-    plan.notes += [describe(config, stage, footprint) for stage, footprint in footprints.items()]
+    for stage, footprint in footprints.items():
+        work = cost.estimate(config, plan.architecture, stage)
+        plan.notes += [describe(config, stage, footprint), cost.describe(config, stage, work, cost.speed_of(config))]
     if footprints:
         stage = max(footprints, key=lambda name: footprints[name].peak)
         if config.device == "cuda":
             plan.notes += _check_gpu(config, stage, footprints[stage].peak)
         _check_host(config, footprints)
+        _choose_reduction(plan, footprints)
+    plan.notes += _host_notes(plan, survey)
     disk.check(plan, footprints, survey)
 
 
@@ -98,10 +105,44 @@ def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
 def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
     on_cpu, ranks, available = config.device == "cpu", local_ranks(config.distributed.nproc), hardware.host_memory()
     for stage, footprint in footprints.items():
-        needed = ranks * (footprint.peak if on_cpu else footprint.host)
+        saving = 2 * min(checkpoints.FILE_BYTES, footprint.checkpoint / config.distributed.nproc)
+        needed = ranks * (max(footprint.peak, footprint.resident + saving) if on_cpu else footprint.host + saving)
         if needed > available:
             way_out = advice(config) if on_cpu else "Set model.lora_rank=64, or offload less, or use a larger machine."
             raise Refusal(
                 f"Too little memory: {stage} needs about {size(needed)} of this computer's {size(available)}.\n"
                 f"{way_out}"
             )
+
+
+def _choose_reduction(plan: Plan, footprints: dict[str, Footprint]) -> None:
+    config, ranks = plan.config, plan.config.distributed
+    for name, footprint in footprints.items():
+        stage = getattr(config, name)
+        if ranks.nproc == 1 or stage.global_batch == ranks.replicas * stage.micro_batch:
+            continue
+        on_gpu = config.device == "cuda"
+        room = (
+            _tightest_gpu(config).free - CONTEXT_BYTES if on_gpu else hardware.host_memory() / local_ranks(ranks.nproc)
+        )
+        more = size(footprint.gradients)
+        if (footprint.peak + footprint.gradients) * HEADROOM <= room:
+            plan.reduce_once.append(name)
+            plan.notes.append(f"In {name} the ranks sum their gradients once a step, which takes {more} more on each.")
+        else:
+            plan.notes.append(f"In {name} the ranks sum their gradients after each microbatch, to save {more} on each.")
+
+
+def _host_notes(plan: Plan, survey: source.Survey | None) -> list[str]:
+    """The stock loaders read a frozen model through the host. Its pages are the file's, so too little only slows it."""
+    parts, ranks = survey.parts if survey else source.sizes(plan.pipeline), local_ranks(plan.config.distributed.nproc)
+    texts = sum(count for name, count in parts.items() if plan.outline.components.get(name) == "text_encoder")
+    needs = {"The text encoders": texts * (ranks if "preprocess" in plan.stages else 1)}
+    needs["The transformer that samples"] = parts.get("transformer", 0) * ("generate" in plan.stages)
+    available = hardware.host_memory()
+    return [
+        f"{name} will pass {size(count)} through this computer's {size(available)} of memory. Loading may be slow, or "
+        "be killed."
+        for name, count in needs.items()
+        if count > available
+    ]

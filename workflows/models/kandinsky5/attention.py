@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workflows.runtime.attention.external import Attend
+from workflows.runtime.sequence import UNSPLIT, Split
 
 
 @dataclass
@@ -17,9 +18,9 @@ class CaptionLengths:
 
 
 class Processor:
-    def __init__(self, attend: Attend, lengths: CaptionLengths | None) -> None:
+    def __init__(self, attend: Attend, lengths: CaptionLengths | None, split: Split = UNSPLIT) -> None:
         """`lengths` is given where the keys are text. Kandinsky has no mask, so padding would change the result."""
-        self.attend, self.lengths = attend, lengths
+        self.attend, self.lengths, self.split = split.across(attend), lengths, split
 
     def __call__(
         self,
@@ -36,7 +37,7 @@ class Processor:
         query = attn.query_norm(query.float()).type_as(value)
         key = attn.key_norm(key.float()).type_as(value)
         if rotary_emb is not None:
-            query, key = _rotate(query, rotary_emb), _rotate(key, rotary_emb)
+            query, key = (_rotate(x, self.split.mine(rotary_emb)) for x in (query, key))
 
         if self.lengths is None or self.lengths.values is None:
             attended = self.attend(query, key, value)
@@ -57,11 +58,13 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return rotated.flatten(-2).to(torch.bfloat16).type_as(x)
 
 
-def install(transformer: Any, attend: Attend) -> CaptionLengths:
+def install(transformer: Any, attend: Attend, split: Split = UNSPLIT) -> CaptionLengths:
     lengths = CaptionLengths()
     transformer.set_attn_processor(
         {
-            name: Processor(attend, lengths if name.startswith("text_") or "cross_attention" in name else None)
+            name: Processor(attend, lengths)
+            if name.startswith("text_") or "cross_attention" in name
+            else Processor(attend, None, split)
             for name in transformer.attn_processors
         }
     )

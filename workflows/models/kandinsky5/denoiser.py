@@ -13,6 +13,7 @@ from workflows.models.kandinsky5 import attention
 from workflows.models.kandinsky5.outline import SPACE_STRIDE, TEXT
 from workflows.models.protocol import Condition
 from workflows.runtime.attention.external import Attend
+from workflows.runtime.sequence import UNSPLIT, Split
 
 
 def pack(tokens: Tensor, pooled: Tensor) -> Condition:
@@ -24,9 +25,13 @@ def unpack(condition: Condition, pooled_width: int) -> tuple[Tensor, Tensor]:
 
 
 class KandinskyDenoiser:
-    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype) -> None:
-        self.transformer, self.dtype = transformer, dtype
-        self.lengths = attention.install(transformer, attend)
+    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> None:
+        self.transformer, self.dtype, self.split = transformer, dtype, split
+        self.lengths = attention.install(transformer, attend, split)
+        if split.degree > 1:
+            blocks = transformer.visual_transformer_blocks
+            blocks[0].register_forward_pre_hook(lambda _, given: (split.mine(given[0]), *given[1:]))
+            blocks[-1].register_forward_hook(lambda _, __, tokens: split.whole(tokens))
         if dtype != torch.float32:
             for name, module in transformer.named_modules():
                 if name.rpartition(".")[2] in transformer._keep_in_fp32_modules:
@@ -59,7 +64,8 @@ class KandinskyDenoiser:
         seen: list[Tensor] = []
         with blocks[(len(blocks) - 1) // 2].register_forward_hook(lambda _, __, output: seen.append(output)):
             velocity = self(noisy, sigma, conditions)
-        return velocity, seen[0].unflatten(1, self._grid(noisy))
+        features = seen[0] if len(blocks) == 1 else self.split.whole(seen[0])
+        return velocity, features.unflatten(1, self._grid(noisy))
 
     def _grid(self, latents: Tensor) -> list[int]:
         return [side // patch for side, patch in zip(latents.shape[1:4], self.transformer.patch_size, strict=True)]

@@ -31,6 +31,7 @@ class Kandinsky5(Kandinsky5Outline):
     video_decoder = staticmethod(parts.video_decoder)
     text_encoder = staticmethod(parts.text_encoder)
     sampler = staticmethod(parts.sampler)
+    text_template = staticmethod(parts.text_template)
     count_tokens = staticmethod(parts.count_tokens)
 
     def adapter_key(self, layer: str) -> str:
@@ -46,6 +47,7 @@ class Kandinsky5(Kandinsky5Outline):
         return Kandinsky5Transformer3DModel.from_config(architecture["transformer"])
 
     def load_transformer(self, pipeline: Path, dtype: torch.dtype) -> nn.Module:
+        """By the stock loader."""
         return load_strictly(Kandinsky5Transformer3DModel, pipeline / "transformer", dtype)
 
     def blocks(self, transformer: Any) -> list[nn.Module]:

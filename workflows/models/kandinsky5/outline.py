@@ -6,7 +6,7 @@ from typing import Any
 from workflows.core.config.schema import MiniSize
 from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.geometry import Geometry
-from workflows.models.protocol import Architecture, Kind, Outline, Shapes
+from workflows.models.protocol import Architecture, Flops, Kind, Outline, Shapes
 
 SPACE_STRIDE, TIME_STRIDE, PATCH, LATENT_CHANNELS = 8, 4, 2, 16
 ROPE_POSITIONS = 128
@@ -33,6 +33,14 @@ _LITE = _EVERY_SIZE | {
     "num_visual_blocks": 32,
     "axes_dims": [16, 24, 24],
 }
+_PRO = _LITE | {
+    "time_dim": 1024,
+    "model_dim": 4096,
+    "ff_dim": 16384,
+    "num_text_blocks": 4,
+    "num_visual_blocks": 60,
+    "axes_dims": [32, 48, 48],
+}
 
 
 class Kandinsky5Outline:
@@ -41,7 +49,8 @@ class Kandinsky5Outline:
     image_keys: tuple[str, ...] = ()
     text_limit = TEXT_ROWS - 1
     published: Mapping[str, Architecture] = {
-        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": _LITE}
+        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": _LITE},
+        "kandinskylab/Kandinsky-5.0-T2V-Pro-sft-5s-Diffusers": {"transformer": _PRO},
     }
 
     def check_geometry(self, geometry: Geometry) -> None:
@@ -81,6 +90,17 @@ class Kandinsky5Outline:
             head_dim=sum(config["axes_dims"]),
             condition={TEXT: (TEXT_ROWS, config["in_text_dim"])},
         )
+
+    def flops(self, architecture: Architecture, shapes: Shapes) -> Flops:
+        """Without the layers that run once a sample, such as modulation."""
+        config, video, text = architecture["transformer"], shapes.tokens, shapes.condition[TEXT][0] - 1
+        width, blocks, text_blocks = shapes.width, config["num_visual_blocks"], config["num_text_blocks"]
+        encoder = 4 * width + 2 * config["ff_dim"]
+        patches = PATCH**2 * shapes.latent[-1] * 2 + PATCH**2 * (shapes.latent[-1] + 1) * config.get("visual_cond", 0)
+        linear = video * (blocks * (encoder + 2 * width) + patches)
+        linear += text * (text_blocks * encoder + blocks * 2 * width + config["in_text_dim"])
+        pairs = blocks * video * (video + text) + text_blocks * text**2
+        return Flops(2.0 * width * linear, 4.0 * width * pairs)
 
     def mini_architecture(self, size: MiniSize) -> Architecture:
         head, least = sum(MINI_AXES), PATCH**2 * LATENT_CHANNELS

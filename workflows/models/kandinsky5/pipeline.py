@@ -1,6 +1,7 @@
 """The stock pipeline, one part at a time, so that only the part at work holds memory."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,8 @@ from workflows.models.protocol import Condition
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
 
+# The CRC-32 of the template of diffusers 0.43. The first release left it out of its keys, which must stay valid.
+FIRST_TEMPLATE = 0xC765AD1C
 MODELS = {
     "transformer": Kandinsky5Transformer3DModel,
     "vae": AutoencoderKLHunyuanVideo,
@@ -72,6 +75,13 @@ def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Con
             return pack(tokens[0], pooled[0])
 
         yield encode
+
+
+def text_template() -> str:
+    """The stock pipeline's, since that is what samples the student. diffusers has changed it before."""
+    stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    template = f"{stock.prompt_template_encode_start_idx} {stock.prompt_template}"
+    return "" if zlib.crc32(template.encode()) == FIRST_TEMPLATE else template
 
 
 def count_tokens(folder: Path, texts: Sequence[str]) -> list[int]:

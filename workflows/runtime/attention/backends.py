@@ -16,6 +16,7 @@ from workflows.core.errors import Refusal, suggest
 from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
 
+TRITON = "the Triton kernel"
 HALF_PRECISION = (torch.bfloat16, torch.float16)
 CONSUMER_BLACKWELL = (120, 121)
 DATACENTRE_BLACKWELL = (100, 103)
@@ -118,7 +119,7 @@ def _qat_train(target: Target) -> tuple[Attend, str]:
         if wanted:
             raise Unavailable(f"{qat.KERNEL_VARIABLE} asks for the Triton kernel, but {cause}") from cause
         return qat.attend, f"the PyTorch version (no Triton kernel: {cause})"
-    return functools.partial(qat.attend, kernel="triton"), "the Triton kernel"
+    return functools.partial(qat.attend, kernel="triton"), TRITON
 
 
 def _qat_infer(target: Target) -> tuple[Attend, str]:

@@ -87,11 +87,11 @@ def _backward_shapes(grad: Tensor, saved: list[Tensor], kernel: str) -> list[Ten
 
 
 def _implementation(kernel: str, like: Tensor) -> ModuleType:
-    return _checked_triton(like.device, like.dtype, like.shape[-1]) if kernel == "triton" else qat_torch
+    return checked_triton(like.device, like.dtype, like.shape[-1]) if kernel == "triton" else qat_torch
 
 
 @functools.cache
-def _checked_triton(device: torch.device, dtype: torch.dtype, head_dim: int) -> ModuleType:
+def checked_triton(device: torch.device, dtype: torch.dtype, head_dim: int) -> ModuleType:
     subject = f"The Triton kernel of ATTN_QAT_TRAIN ({device}, {dtype}, head size {head_dim})"
     way_out = f"Set {KERNEL_VARIABLE}=torch to run the slower PyTorch version, and report this as a bug."
     try:

@@ -29,6 +29,8 @@ class Footprint:
     host: int
     """What a rank with a GPU keeps in the computer's own memory: the moving average, and an offloaded teacher."""
     checkpoint: int
+    gradients: int = 0
+    """Of one role, unsharded. They come on top of `peak` where the ranks sum them only once a step."""
 
 
 _known: dict[str, Footprint] = {}
@@ -36,6 +38,7 @@ _known: dict[str, Footprint] = {}
 
 def estimate(config: Config, architecture: Architecture, stage: str) -> Footprint:
     """`stage` is stage1 or stage2. It is for the largest bucket and condition, and a GPU unless the device is cpu."""
+    models.check_split(config, architecture, (config.video, *config.buckets))
     config = replace(config, video=models.largest(config, architecture))
     chosen = {key: value for key, value in settings_of(config, *_KEYS[stage]).items() if not key.endswith(_NO_EFFECT)}
     key = json.dumps([chosen, config.device == "cpu", architecture], sort_keys=True)
@@ -68,6 +71,7 @@ def _trace(config: Config, architecture: Architecture, stage: str) -> Footprint:
         resident=at_depth(shallow.resident, deep.resident),
         host=at_depth(shallow.host, deep.host),
         checkpoint=at_depth(shallow.checkpoint, deep.checkpoint),
+        gradients=at_depth(shallow.gradients, deep.gradients),
     )
 
 
@@ -93,6 +97,7 @@ def advice(config: Config) -> str:
         "model.activation_checkpointing=true": not model.activation_checkpointing,
         "offload.components=[all]": unsharded and not offloading.offloads_teacher(config),
         "more GPUs, with distributed.nproc": unsharded,
+        "a sample split over several, with distributed.sequence_parallel": config.distributed.replicas > 1,
         "model.dtype=bfloat16": model.dtype == "float32",
         "model.lora_rank=64": not model.lora_rank,
         "method.gan_weight=0": config.method.gan_weight > 0,

@@ -21,10 +21,12 @@ from workflows.core.config.compose import with_settings
 from workflows.core.config.schema import Config
 from workflows.methods.draws import Draws
 from workflows.methods.protocol import Batch
+from workflows.models import weights
 from workflows.models.protocol import Condition, Denoiser, Shapes
 from workflows.runtime import attention, offloading
 from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
+from workflows.runtime.sequence import Split
 from workflows.training.loop import accumulate
 from workflows.training.memory.ledger import Ledger
 from workflows.training.roles import Cast
@@ -41,6 +43,7 @@ class Tally:
     resident: float = 0
     host: float = 0
     checkpoint: float = 0
+    gradients: float = 0
 
 
 def stack_of(transformer: nn.Module) -> nn.ModuleList:
@@ -65,7 +68,10 @@ class Rehearsal(Cast):
         brief = {"method.regression_substeps": 1, "method.student_steps": min(config.method.student_steps, 2)}
         config = with_settings(config, brief | {"model.compile": False})
         loading = replace(offloading.Loading.of(config, META, Path()), place=lambda *_: None)
-        super().__init__(config, models.family(config.model.family), [shapes], self._load, self._attend, loading)
+        super().__init__(
+            config, models.family(config.model.family), [shapes], self._load, lambda *_: None, self._attend, loading
+        )
+        self.split = Split(config.distributed.sequence_parallel)
         self.skeleton, self.on_gpu = skeleton, config.device != "cpu"
         self._share = 1 / (config.distributed.shard_size or config.distributed.nproc)
         self.ledger, self.tally = Ledger(), Tally()
@@ -81,7 +87,7 @@ class Rehearsal(Cast):
             method, trainees = self.build(name)
             for trainee in trainees.values():
                 self._place(trainee)
-            count = stage.global_batch // (self.config.distributed.nproc * stage.micro_batch)
+            count = stage.global_batch // (self.config.distributed.replicas * stage.micro_batch)
             batches = [self._batch(stage.micro_batch, index) for index in range(count)]
             self.tally.resident = self.ledger.live
             for phase in (phase for step in steps for phase in method.phases(step)):
@@ -106,6 +112,7 @@ class Rehearsal(Cast):
     def _place(self, trainee: Trainee) -> None:
         state = trainee.state()
         self.tally.checkpoint += bytes_of(state.values())
+        self.tally.gradients = max(self.tally.gradients, bytes_of(trainee.weights.values()))
         self.ledger.charge(state.values(), self._share)
         if self.on_gpu:
             self.ledger.charge(trainee.ema.values(), 0)
@@ -133,7 +140,8 @@ class Rehearsal(Cast):
     def _shard(self, transformer: nn.Module) -> None:
         """FSDP holds whole: what lies outside the blocks, and its gradient; and four blocks' worth of buffers.
 
-        Those are the block at work, the next one, the block's gradient, and the last gradient on its way out.
+        Those are the block at work, the next one, the block's gradient, and the last gradient on its way out. All are
+        counted at the weights' own size, which is an upper bound where they are gathered in bfloat16.
         """
         split = {
             weight for weight in transformer.parameters() if weight.requires_grad or not self.config.model.lora_rank
@@ -157,12 +165,7 @@ class Rehearsal(Cast):
         transformer.register_forward_hook(lambda *_: loaded.clear())
 
     def _load(self, dtype: torch.dtype) -> nn.Module:
-        """As diffusers loads it, with some layers kept in float32."""
-        transformer = copy.deepcopy(self.skeleton).eval().requires_grad_(False)
-        for name, weight in transformer.named_parameters():
-            if not set(name.split(".")) & set(transformer._keep_in_fp32_modules or ()):
-                weight.data = weight.data.to(dtype)
-        return transformer
+        return weights.as_loaded(copy.deepcopy(self.skeleton), dtype)
 
     def _attend(self, role: str) -> Attend:
         """Every other backend keeps what PyTorch's fused attention keeps."""

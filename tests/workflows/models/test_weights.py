@@ -1,0 +1,56 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.workflows import tiny
+from tests.workflows.rig import FAMILY
+from workflows.core.errors import RunError
+from workflows.models import weights
+
+FILE = "transformer/diffusion_pytorch_model.safetensors"
+
+
+def loaded(pipeline, dtype=torch.float32):
+    weights.Stored(pipeline).fill(transformer := weights.empty(FAMILY, pipeline, dtype), torch.device("cpu"))
+    return transformer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_loading_gives_what_the_stock_loader_gives(tiny_base, dtype):
+    ours, stock = (
+        {**x.state_dict(), **dict(x.named_buffers())}
+        for x in (loaded(tiny_base, dtype), FAMILY.load_transformer(tiny_base, dtype))
+    )
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
+def test_writing_gives_the_bytes_that_the_stock_writer_gives(tiny_base, tmp_path):
+    stock = FAMILY.load_transformer(tiny_base, torch.float32)
+    stock.register_to_config(_name_or_path="")
+    stock.save_pretrained(tmp_path / "stock/transformer")
+    weights.write(tmp_path / "ours", weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
+    assert tiny.snapshot(tmp_path / "ours") == tiny.snapshot(tmp_path / "stock")
+
+
+def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "FILE_BYTES", 300_000)
+    weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
+    assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
+    for again in (FAMILY.load_transformer(tmp_path, torch.float32), loaded(tmp_path)):
+        assert tiny.largest_difference(again.state_dict(), tiny.weights(tiny_base, "")) == 0
+
+
+@pytest.mark.parametrize("fault", ["missing", "mismatched", "unexpected"])
+def test_weights_that_do_not_fit_are_named(tiny_base, tmp_path, fault):
+    shutil.copytree(tiny_base / "transformer", tmp_path / "transformer")
+    tensors, name = load_file(tiny_base / FILE), "out_layer.out_layer.bias"
+    changed = {
+        "missing": {},
+        "mismatched": {name: torch.zeros(1)},
+        "unexpected": {name: tensors[name], "more": torch.zeros(1)},
+    }
+    save_file({key: x for key, x in tensors.items() if key != name} | changed[fault], tmp_path / FILE)
+    with pytest.raises(RunError, match=f"{fault} keys"):
+        loaded(tmp_path)

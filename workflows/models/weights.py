@@ -1,0 +1,138 @@
+"""A transformer's weights, read and written one tensor at a time, so that the host never holds a whole model."""
+
+import json
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from workflows.core.errors import RunError
+from workflows.models.protocol import Family
+from workflows.runtime import sharding
+
+STEM = "diffusion_pytorch_model"
+# As diffusers splits a model. Kandinsky Lite is then one file, which ComfyUI needs.
+FILE_BYTES = 10 * 10**9
+
+
+class Stored(Mapping[str, Tensor]):
+    """The files in `transformer/`. Each tensor maps its file anew, so its pages are let go with it."""
+
+    def __init__(self, pipeline: Path) -> None:
+        self.folder = pipeline / "transformer"
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        with _reading(self.folder):
+            index = self.folder / f"{STEM}.safetensors.index.json"
+            names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [f"{STEM}.safetensors"]
+            for path in (self.folder / name for name in dict.fromkeys(names)):
+                with safe_open(path, "pt") as file:
+                    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                self.shapes |= shapes
+                self.files |= dict.fromkeys(shapes, path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        path = self.files[name]
+        with _reading(self.folder), safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.files))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def require_fit(self, transformer: nn.Module) -> None:
+        wanted = {name: tuple(tensor.shape) for name, tensor in transformer.state_dict().items()}
+        faults = {
+            "missing": wanted.keys() - self.shapes.keys(),
+            "mismatched": {name for name, shape in wanted.items() if self.shapes.get(name, shape) != shape},
+            "unexpected": self.shapes.keys() - wanted.keys(),
+        }
+        for fault, names in faults.items():
+            if names:
+                raise RunError(f"{self.folder} does not fit its config: {fault} keys {', '.join(sorted(names)[:5])}.")
+
+    @torch.no_grad()
+    def fill(self, transformer: nn.Module, device: torch.device) -> None:
+        """Give an `empty` transformer its weights. Of a sharded one, only this rank's rows are read."""
+        tables = {name: buffer.to(device) for name, buffer in transformer.named_buffers()}
+        transformer.to_empty(device=device)
+        for name, table in tables.items():
+            transformer.get_buffer(name).copy_(table)
+        for name, weight in transformer.state_dict().items():
+            sharding.local(weight).copy_(sharding.share_of(self[name], weight))
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise RunError(f"Cannot load {folder}: {error}") from error
+
+
+def empty(family: Family, pipeline: Path, dtype: torch.dtype) -> Any:
+    """With its weights on the meta device. Its tables, such as RoPE's, are in no file, and so are real."""
+    from accelerate import init_empty_weights
+
+    with _reading(pipeline / "transformer"):
+        config = json.loads((pipeline / "transformer" / "config.json").read_bytes())
+    with init_empty_weights(include_buffers=False):
+        transformer = family.new_transformer({"transformer": config})
+    Stored(pipeline).require_fit(transformer)
+    return as_loaded(transformer, dtype)
+
+
+def as_loaded(transformer: Any, dtype: torch.dtype) -> nn.Module:
+    """Frozen, and in the types that diffusers would load it in."""
+    exact = {weight for layer in sharding.kept_in_float32(transformer) for weight in layer.parameters()}
+    for weight in transformer.parameters():
+        weight.data = weight.data.to(torch.float32 if weight in exact else dtype)
+    return transformer.eval().requires_grad_(False)
+
+
+def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor]) -> None:
+    """In float32, as `save_pretrained` would. It is asked for each weight in the order of names, and read back."""
+    folder, shapes = pipeline / "transformer", dict(sorted(skeleton.state_dict().items()))
+    skeleton.register_to_config(_name_or_path="")
+    skeleton.save_config(folder)
+    ends = dict(zip(shapes, accumulate(4 * each.numel() for each in shapes.values()), strict=True))
+    parts = [list(names) for _, names in groupby(shapes, lambda name: ends[name] // FILE_BYTES)]
+    files: dict[str, str] = {}
+    sums: dict[str, int] = {}
+    for number, names in enumerate(parts, 1):
+        path = folder / f"{STEM}{f'-{number:05}-of-{len(parts):05}' * (len(parts) > 1)}.safetensors"
+        sums |= _write_file(path, {name: shapes[name] for name in names}, weight)
+        files |= dict.fromkeys(names, path.name)
+    if len(parts) > 1:
+        index = {"metadata": {"total_size": max(ends.values())}, "weight_map": files}
+        (folder / f"{STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    (stored := Stored(pipeline)).require_fit(skeleton)
+    if changed := [name for name in stored if zlib.crc32(stored[name].numpy().data) != sums[name]]:
+        raise RunError(f"The exported transformer does not reload as it was saved: {', '.join(changed[:5])}.")
+
+
+def _write_file(path: Path, shapes: Mapping[str, Tensor], weight: Callable[[str], Tensor]) -> dict[str, int]:
+    """Returns each tensor's CRC-32. safetensors' own writer wants all of a file's tensors in memory at once."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    sums, end = {}, 0
+    for name, like in shapes.items():
+        start, end = end, end + 4 * like.numel()
+        entries[name] = {"dtype": "F32", "shape": list(like.shape), "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for name in shapes:
+            data = weight(name).float().contiguous().numpy().data
+            file.write(data)
+            sums[name] = zlib.crc32(data)
+    return sums

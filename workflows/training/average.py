@@ -1,0 +1,44 @@
+"""The student's moving average. It lives on the host, as it would be a whole model's worth of device memory."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from workflows.runtime.sharding import local
+
+
+class Average:
+    """Beside a GPU it is updated by a thread, on a stream of its own, while the critic trains."""
+
+    def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
+        self.weights, self.decay = weights if decay > 0 else {}, decay
+        self._values = {name: weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
+        device = next((weight.device for weight in self.weights.values() if weight.is_cuda), None)
+        self._stream = torch.cuda.Stream(device) if device else None
+        self.worker = ThreadPoolExecutor(1) if device else None
+        self._pending: Future[None] | None = None
+
+    def settled(self) -> dict[str, Tensor]:
+        """Call this before the weights change."""
+        if self._pending:
+            self._pending.result()
+        return self._values
+
+    def update(self) -> None:
+        # Sharded weights are swapped for their gathered selves during a model call, but their shards stay in place.
+        shards = [local(weight.detach()) for weight in self.weights.values()]
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        if self.worker:
+            self._pending = self.worker.submit(self._blend, shards)
+        else:
+            self._blend(shards)
+
+    @torch.no_grad()
+    def _blend(self, shards: list[Tensor]) -> None:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            for average, shard in zip(self._values.values(), shards, strict=True):
+                local(average).lerp_(shard.cpu(), 1 - self.decay)
