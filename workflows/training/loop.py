@@ -68,7 +68,8 @@ class Loop:
         stage = self.folder.name
         start, updates = self._restore()
         self.tracker.rewind(stage, start)
-        before, updated = {role: trainee.checksum() for role, trainee in self.trainees.items()}, set()
+        before = {role: trainee.checksum() for role, trainee in self.trainees.items()}
+        updated: set[str] = set()
         with process.stop_when_ready() as asked, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
                 phases = list(self.method.phases(step))

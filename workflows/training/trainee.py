@@ -33,7 +33,8 @@ class Trainee:
         self.optimizer = Optimizer(config, self.weights, hidden)
         self.warm_up = Optimizer(warm_up[0], self.weights, hidden, warm_up[1]) if warm_up else None
         self.average = Average(own, ema_decay)
-        self._sharded: list[FSDPModule] = [module for module in (transformer, head) if isinstance(module, FSDPModule)]
+        modules: tuple[object, ...] = transformer, head
+        self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
         self._sums = True
 
     @property
