@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -111,7 +112,7 @@ class Meter:
             found["utilisation"] = rate / speed.flops
         return {f"speed/{name}": value for name, value in found.items()}
 
-    @property
+    @cached_property
     def _speed(self) -> Speed | None:
         return gpus.of_card(torch.cuda.get_device_name(self.world.device)) or speed_of(self.config)
 

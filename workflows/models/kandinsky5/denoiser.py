@@ -14,6 +14,7 @@ from workflows.models.kandinsky5.outline import SPACE_STRIDE, TEXT
 from workflows.models.protocol import Condition
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
+from workflows.runtime.sharding import kept_in_float32
 
 
 def pack(tokens: Tensor, pooled: Tensor) -> Condition:
@@ -33,9 +34,8 @@ class KandinskyDenoiser:
             blocks[0].register_forward_pre_hook(lambda _, given: (split.mine(given[0]), *given[1:]))
             blocks[-1].register_forward_hook(lambda _, __, tokens: split.whole(tokens))
         if dtype != torch.float32:
-            for name, module in transformer.named_modules():
-                if name.rpartition(".")[2] in transformer._keep_in_fp32_modules:
-                    module.forward = _without_autocast(module.forward)
+            for layer in kept_in_float32(transformer):
+                layer.forward = _without_autocast(layer.forward)  # type: ignore[method-assign]
 
     def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
         config, device = self.transformer.config, noisy.device
