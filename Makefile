@@ -11,9 +11,9 @@ endif
 VENV ?= .venv
 BIN := $(VENV)/bin
 WITH_ARGS := $(BIN)/python -c 'import os, shlex, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:], *shlex.split(os.environ["ARGS"])])'
-RECIPE := +recipe=kandinsky5
-# With both variables unset, the raw and the preprocessed data lie under the root.
-OWN_DATA := env -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
+RECIPE := kandinsky5
+# With these variables unset, the raw and the preprocessed data lie under the root.
+OWN_DATA := env -u DISTILLGATE_DATA_DIR -u DISTILLGATE_PREPROCESSED_DIR -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
 
 .PHONY: demo e2e nightly test test-quick test-cuda gpu-check lint bench studies install constraints
 
@@ -24,14 +24,14 @@ export CAPTION
 OWN_CAPTION := resume=true oracle.reference=null 'generation.prompt=$${oc.env:CAPTION}'
 endif
 demo: install
-	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e $(RECIPE) scale=toy $(OWN_CAPTION)
+	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=toy $(OWN_CAPTION)
 
 e2e: install
-	$(WITH_ARGS) -m workflows.e2e $(RECIPE)
+	$(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE)
 
 # The scale is pinned, so a runner that lost its GPU fails instead of passing on mini.
 nightly: install
-	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e $(RECIPE) scale=$(SCALE) root=data/kandinsky5_nightly
+	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=$(SCALE) root=data/$(RECIPE)_nightly
 
 test: install
 	$(WITH_ARGS) -m pytest -n 2 -m 'not long'

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from oracle.files import write_text
+from workflows.core.config.compose import VARIABLES
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -120,7 +121,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    for variable in [name for name in os.environ if name.startswith("KANDINSKY5_")]:
+    for variable in [name for name in os.environ if name in VARIABLES and "ATTENTION" not in name]:
         del os.environ[variable]
     with tempfile.TemporaryDirectory(prefix="distillgate-") as temporary:
         result = PARTS[sys.argv[1]](Path(temporary))

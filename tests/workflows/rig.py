@@ -1,6 +1,7 @@
 """The real roles, methods and loop around a transformer with random weights and a random clip."""
 
 import gc
+import json
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from workflows import models
 from workflows.core.config.compose import compose
 from workflows.datasets.store import Bucket, Row
 from workflows.models.kandinsky5.outline import TEXT
+from workflows.models.loading import load_strictly
 from workflows.runtime import attention, sharding
 from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import Split
@@ -22,6 +24,14 @@ from workflows.training.roles import Cast
 from workflows.training.tracking import Tracker
 
 FAMILY = models.family("kandinsky5")
+
+
+def load_transformer(pipeline, dtype):
+    """By the stock loader."""
+    import diffusers
+
+    name = json.loads((pipeline / "transformer/config.json").read_text())["_class_name"]
+    return load_strictly(getattr(diffusers, name), pipeline / "transformer", dtype)
 
 
 def configure(*overrides):

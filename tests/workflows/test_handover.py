@@ -44,7 +44,7 @@ def lora_run(finished_run, prompt_file, tmp_path_factory):
 
 
 def merged(base, file):
-    adapters.attach(FAMILY, transformer := FAMILY.load_transformer(base, torch.float32), file)
+    adapters.attach(FAMILY, transformer := rig.load_transformer(base, torch.float32), file)
     adapters.merge(transformer)
     return transformer.state_dict()
 

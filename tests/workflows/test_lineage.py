@@ -117,10 +117,9 @@ def test_a_cut_student_is_not_sampled(copied_run):
 
 
 def test_a_missing_shard_is_refused_and_the_restored_one_is_used(tiny_base, tmp_path):
-    from tests.workflows.rig import FAMILY
 
     start = shutil.copytree(tiny_base, tmp_path / "start", ignore=shutil.ignore_patterns("transformer"))
-    FAMILY.load_transformer(tiny_base, None).save_pretrained(start / "transformer", max_shard_size="300KB")
+    rig.load_transformer(tiny_base, None).save_pretrained(start / "transformer", max_shard_size="300KB")
     shard = max(start.glob("transformer/*.safetensors"))
     aside = shard.rename(tmp_path / "aside")
     outcome = tiny.run("e2e", start, tmp_path / "run", "resume=true")

@@ -87,11 +87,11 @@ def test_lora_exports_a_merged_pipeline_equal_to_the_adapted_model(tiny_base, tm
     assert tiny.weights(root).keys() == tiny.weights(tiny_base, "").keys()
     assert not [path for path in (root / "student").rglob("*.json") if "lora" in path.read_text().lower()[:2000]]
 
-    teacher, adapted = (rig.FAMILY.load_transformer(root / "teacher", torch.float32) for _ in range(2))
+    teacher, adapted = (rig.load_transformer(root / "teacher", torch.float32) for _ in range(2))
     add_lora(adapted, rig.FAMILY, Lora(4, layers))
     adapters = {f"student.model.{name}": weight.detach() for name, weight in trainable(adapted).items()}
     checkpoints.latest(root / "stage2").load(adapters)
-    merged = rig.FAMILY.load_transformer(root / "student", torch.float32)
+    merged = rig.load_transformer(root / "student", torch.float32)
     inputs = rig.Rig(rig.configure(*STEP, "model.dtype=float32"), ARCHITECTURE)
 
     @torch.no_grad()

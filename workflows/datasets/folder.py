@@ -79,7 +79,7 @@ def is_foreign(folder: Path) -> bool:
 
 def check_output(out: Path, raw_root: Path) -> None:
     """Refuse, changing nothing, a folder that preprocessing must not write to."""
-    way_out = "Set KANDINSKY5_OVERFIT_OUTPUT_DIR to"
+    way_out = "Set data.preprocessed_dir to"
     out, real = Path(out), Path(os.path.realpath(out))
     raw_root = Path(raw_root).parent if os.path.isfile(raw_root) else raw_root  # A manifest stands for its folder.
     if real.is_relative_to(os.path.realpath(raw_root)):

@@ -74,7 +74,7 @@ def _claim(out: Path) -> Iterator[Index]:
     try:
         lock = FileLock(out / WORK / "lock").acquire(blocking=False)
     except Timeout as error:
-        way_out = "Wait for it, or set KANDINSKY5_OVERFIT_OUTPUT_DIR to another folder."
+        way_out = "Wait for it, or set data.preprocessed_dir to another folder."
         raise Refusal(f"Another run is preprocessing into {out}. {way_out}") from error
     with lock:
         yield read_index(out) or Index()

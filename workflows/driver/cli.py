@@ -24,6 +24,7 @@ HELP = """example:
   %(prog)s +recipe=kandinsky5 scale=mini root=runs/first
 
 main keys (docs/configuration.md has them all):
+  +recipe=NAME                   kandinsky5, kandinsky5_i2v, wan or wan_i2v
   scale=toy|mini|nightly|full    the size of the model, the video and the training
   root=FOLDER                    where the run is kept
   resume=true                    continue the run in the root
@@ -33,7 +34,7 @@ main keys (docs/configuration.md has them all):
   export.lora_rank=N             also write the student as an adapter; model.lora_rank=N trains one
   stage1.steps=N stage2.steps=N  how long to fine-tune, and to distil
   generation.prompt=TEXT         the prompt of the video that is judged
-  oracle.reference=FILE|null     the golden; KANDINSKY5_E2E_WRITE_REFERENCE=1 records it
+  oracle.reference=FILE|null     the golden; DISTILLGATE_WRITE_REFERENCE=1 records it
   distributed.nproc=N            how many GPUs to train on
 
 on any models, with no run (docs/handover.md):

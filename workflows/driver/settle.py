@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workflows.core.config import rules
+from workflows.core.config.cases import SCALES
 from workflows.core.config.compose import NO_RECIPE, Composed, compose, settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -17,7 +18,6 @@ from workflows.stages.chain import STAGES, TRAINING, stages_of, trained_by
 
 log = logging.getLogger(__name__)
 
-SCALES = ("toy", "mini", "nightly", "full")
 # With any of these, `generate` or `evaluate` works on the models that it is given, and not as a stage of a run.
 ELSEWHERE = (
     "generation.pipeline",
@@ -86,6 +86,10 @@ def _continued(command: Command, composed: Composed) -> Settled | None:
     if not scale or asked not in ("auto", scale) or command.name == "memory" or (command.name == "e2e" and not resumes):
         return None
     memory = remembered.read(run)
+    if memory and "recipe" in composed.given:
+        now, (name, family) = composed.config, (memory.settings[key] for key in ("name", "model.family"))
+        if name != now.name and family != now.model.family:
+            raise Refusal(f"root={run.root} holds a {name} run, and the recipe is {now.name}. Choose another root.")
     if asked == "auto" and (scale in SCALES or command.config_dir or not memory):
         composed = command.at(scale)
     taken = memory.recall(composed, run, None if resumes else TRAINING.get(command.name)) if memory else {}

@@ -7,8 +7,9 @@ from functools import partial
 from importlib import import_module
 from typing import cast
 
+from workflows.core import plugins
 from workflows.core.config.schema import Config
-from workflows.core.errors import Refusal, require_choice
+from workflows.core.errors import Refusal, first_line, require_choice
 from workflows.core.geometry import Geometry
 from workflows.models.protocol import Architecture, Family, Outline
 from workflows.runtime import sequence
@@ -18,12 +19,22 @@ FAMILIES = {"kandinsky5": "workflows.models.kandinsky5"}
 
 
 def outline(name: str) -> Outline:
-    require_choice("model.family", name, FAMILIES)
-    return cast(Outline, import_module(f"{FAMILIES[name]}.outline").OUTLINE)
+    return cast(Outline, _load(name, "outline"))
 
 
 def family(name: str) -> Family:
-    return cast(Family, import_module(f"{FAMILIES[name]}.family").FAMILY)
+    return cast(Family, _load(name, "family"))
+
+
+def _load(name: str, module: str) -> object:
+    require_choice("model.family", name, [*FAMILIES, *plugins.installed()])
+    package, *others = dict.fromkeys(filter(None, [FAMILIES.get(name), *plugins.installed().get(name, ())]))
+    if others:
+        raise Refusal(f"Both {package} and {others[0]} call themselves the family {name}. Uninstall or rename one.")
+    try:
+        return getattr(import_module(f"{package}.{module}"), module.upper())
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise Refusal(f"The family {name} does not load from {package}.{module}: {first_line(error)}") from None
 
 
 def check_bucket(config: Config, bucket: Geometry) -> None:

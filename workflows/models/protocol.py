@@ -1,19 +1,25 @@
-"""What the stages and methods need of a model. Latents are [B, T, H, W, C], as the transformer takes them."""
+"""What the stages and methods need of a model. Latents are [B, T, H, W, C], whatever the transformer's own order.
+
+A family subclasses `Outline` and `Family`, and so gets the members that have a default. All that it needs of
+distillgate can be imported from here.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager as Opened
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, dtype, nn
 
-from workflows.core.config.schema import MiniSize
-from workflows.core.geometry import Geometry
-from workflows.runtime.attention.external import Attend
-from workflows.runtime.offloading import Loading
-from workflows.runtime.sequence import Split
+from workflows.core.config.schema import MiniSize as MiniSize
+from workflows.core.errors import Refusal as Refusal
+from workflows.core.geometry import Geometry as Geometry
+from workflows.runtime.attention.external import Attend as Attend
+from workflows.runtime.offloading import Loading as Loading
+from workflows.runtime.sequence import Split as Split
 
 # What one sample is conditioned on, by Parquet column. Only its family knows what the tensors mean.
 Condition = Mapping[str, Tensor]
@@ -53,6 +59,17 @@ class Flops(NamedTuple):
     attention: float
 
 
+class Handover(NamedTuple):
+    """How a model card says that the student is run."""
+
+    pipeline: str = "DiffusionPipeline"
+    """The class of diffusers that loads it."""
+    setup: str = ""
+    """Lines of Python that `pipe` needs once it is loaded."""
+    fits_comfyui: bool = True
+    """Whether ComfyUI knows the transformer's weights by the names that diffusers gives them."""
+
+
 class Sampler(Protocol):
     """The family's stock pipeline around a loaded transformer."""
 
@@ -83,14 +100,18 @@ class Outline(Protocol):
     components: Mapping[str, Kind]
     text_keys: tuple[str, ...]
     """The parts of a condition that come from the caption. A negative condition has another caption's."""
-    image_keys: tuple[str, ...]
+    image_keys: tuple[str, ...] = ()
     """The parts that come from a clip's first frame."""
     text_limit: int
     """The tokens of a prompt that the model sees."""
-    published: Mapping[str, Architecture]
+    published: Mapping[str, Architecture] = {}
     """By hub name, so that their memory can be estimated with no network."""
 
     def check_geometry(self, geometry: Geometry) -> None: ...
+
+    def check_name(self, source: str) -> None:
+        """Refuse a hub model that is known not to work, before the hub is asked."""
+        return
 
     def check_architecture(self, architecture: Architecture, source: str) -> None: ...
 
@@ -120,6 +141,7 @@ class Family(Outline, Protocol):
 
     def hidden_matrices(self, transformer: nn.Module) -> list[nn.Parameter]:
         """The weights that Muon trains."""
+        return [weight for block in self.blocks(transformer) for weight in block.parameters() if weight.ndim == 2]
 
     def denoiser(self, transformer: nn.Module, attend: Attend, dtype: dtype, split: Split = ...) -> Denoiser:
         """It takes and gives whole samples. Between its first block and its last, it holds only `split.mine`."""
@@ -137,18 +159,24 @@ class Family(Outline, Protocol):
 
     def text_template(self) -> str:
         """What `text_encoder` does to a prompt besides running its models. It is part of the cache's key."""
+        return ""
 
     def count_tokens(self, pipeline: Path, texts: Sequence[str]) -> list[int]:
         """As `text_limit` counts them. It needs only the pipeline's tokenizers."""
 
     def adapter_key(self, layer: str) -> str:
         """What an adapter's file calls a linear layer of the transformer, before `.lora_A.weight`."""
+        return f"transformer.{layer}"
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
         """As the stock pipeline's `load_lora_weights` does."""
 
     def image_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor, Geometry], Condition]]:
         """From [3, H, W] in -1..1, the first frame of a video of that geometry."""
+        return nullcontext(lambda image, geometry: {})
+
+    def handover(self, architecture: Architecture, loading: Loading) -> Handover:
+        return Handover()
 
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Opened[Sampler]:
         """With `attend` None, the attention is the stock pipeline's own."""

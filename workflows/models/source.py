@@ -35,6 +35,7 @@ def survey(source: str, outline: Outline, key: str = "model.init_from") -> Surve
     if hub.is_folder(source):
         _refuse_other_folders(folder := Path(source), name)
     else:
+        outline.check_name(hub.split(source)[0])
         try:
             folder, silence = hub.reach(source, ["model_index.json", "*/config.json"])
             pinned = f"{hub.split(source)[0]}@{folder.name}"  # The cache names a snapshot by its commit.

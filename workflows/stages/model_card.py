@@ -23,7 +23,9 @@ def student_call(job: Job, steps: int) -> dict[str, Any]:
 
 def of_student(job: Job, checkpoint: Checkpoint) -> str:
     heading = f"A {job.config.method.student_steps}-step student"
-    return _card(job, checkpoint, heading, "", _code(job, "student"), "Load the transformer's weights")
+    fits = job.family.handover(job.plan.architecture, job.loading).fits_comfyui
+    loading = "Load the transformer's weights" if fits else "It knows this model by other names, so load an adapter"
+    return _card(job, checkpoint, heading, "", _code(job, "student"), loading)
 
 
 def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
@@ -41,7 +43,7 @@ def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
 
 
 def _code(job: Job, pipeline: str, adapting: str = "") -> str:
-    config = job.config
+    config, (kind, setup, _) = job.config, job.family.handover(job.plan.architecture, job.loading)
     call = student_call(job, config.method.student_steps)
     arguments = "".join(f"    {key}={value!r},\n" for key, value in call.items())
     dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
@@ -50,10 +52,10 @@ def _code(job: Job, pipeline: str, adapting: str = "") -> str:
     if adapting and job.plan.source:
         source = "{!r}, revision={!r}".format(*hub.split(job.plan.source))
     return f"""import torch
-from diffusers import DiffusionPipeline{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
+from diffusers import {kind}{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
 
-pipe = DiffusionPipeline.from_pretrained({source}, dtype={dtypes})
-{adapting}pipe.to("{job.world.device.type}")
+pipe = {kind}.from_pretrained({source}, dtype={dtypes})
+{setup}{adapting}pipe.to("{job.world.device.type}")
 {tiling}torch.manual_seed({config.generation.seed})
 frames = pipe(
 {arguments}).frames[0]  # {config.video.fps:g} frames a second"""

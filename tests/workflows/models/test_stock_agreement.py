@@ -78,7 +78,7 @@ def test_the_transformer_gets_the_stock_inputs_and_gives_the_stock_output(both, 
 
     # A frozen role is loaded in the run's dtype; a learner has float32 weights, and computes in that dtype.
     for weights in {both.dtype, torch.float32}:
-        transformer = FAMILY.load_transformer(folder, weights)
+        transformer = rig.load_transformer(folder, weights)
         denoiser = FAMILY.denoiser(transformer, SDPA, both.dtype)
         ours, velocity = recorded(transformer, lambda denoiser=denoiser: denoiser(noisy, sigma, both.texts[:1]))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -86,7 +86,7 @@ def test_the_transformer_gets_the_stock_inputs_and_gives_the_stock_output(both, 
 
 
 def test_unequal_captions_in_one_batch_equal_each_alone(both, folder):
-    denoiser = FAMILY.denoiser(FAMILY.load_transformer(folder, both.dtype), SDPA, both.dtype)
+    denoiser = FAMILY.denoiser(rig.load_transformer(folder, both.dtype), SDPA, both.dtype)
     noisy, sigma = torch.randn(2, 2, 4, 6, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([0.3, 0.8])
     long, short = both.texts
     alone = torch.cat([denoiser(noisy[:1], sigma[:1], [long]), denoiser(noisy[1:], sigma[1:], [short])])

@@ -21,13 +21,13 @@ def loaded(pipeline, dtype=torch.float32):
 def test_loading_gives_what_the_stock_loader_gives(tiny_base, dtype):
     ours, stock = (
         {**x.state_dict(), **dict(x.named_buffers())}
-        for x in (loaded(tiny_base, dtype), FAMILY.load_transformer(tiny_base, dtype))
+        for x in (loaded(tiny_base, dtype), rig.load_transformer(tiny_base, dtype))
     )
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
 
 
 def test_writing_gives_the_bytes_that_the_stock_writer_gives(tiny_base, tmp_path):
-    stock = FAMILY.load_transformer(tiny_base, torch.float32)
+    stock = rig.load_transformer(tiny_base, torch.float32)
     stock.register_to_config(_name_or_path="")
     stock.save_pretrained(tmp_path / "stock/transformer")
     weights.write(tmp_path / "ours", weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
@@ -38,7 +38,7 @@ def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_p
     monkeypatch.setattr(weights, "FILE_BYTES", 300_000)
     weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
     assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
-    for again in (FAMILY.load_transformer(tmp_path, torch.float32), loaded(tmp_path)):
+    for again in (rig.load_transformer(tmp_path, torch.float32), loaded(tmp_path)):
         assert tiny.largest_difference(again.state_dict(), tiny.weights(tiny_base, "")) == 0
 
 

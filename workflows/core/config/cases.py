@@ -1,4 +1,4 @@
-"""A recipe's `when:` section: defaults that hold only for one kind of student."""
+"""A recipe's `when:` section: defaults that hold only at one scale, or for one kind of student."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 class Case(NamedTuple):
     key: str
-    holds_for: Callable[[int], bool]
+    holds_for: Callable[[Any], bool]
 
     def holds(self, settings: Mapping[str, Any]) -> bool:
         return self.holds_for(settings[self.key])
 
 
+SCALES = ("toy", "mini", "nightly", "full")
 # Of two that hold, the later wins.
 CASES = {
+    **{scale: Case("scale", scale.__eq__) for scale in SCALES},
     "two_steps": Case("method.student_steps", lambda steps: steps == 2),
     "one_step": Case("method.student_steps", lambda steps: steps == 1),
     "lora": Case("model.lora_rank", lambda rank: rank > 0),

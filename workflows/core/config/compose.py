@@ -18,12 +18,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from workflows.core import plugins
 from workflows.core.config.cases import CASES
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, first_line, require_choice, suggest
 from workflows.core.torchrun import under_torchrun
 
 VARIABLES = {
+    "DISTILLGATE_DATA_DIR": "data.raw_dir",
+    "DISTILLGATE_PREPROCESSED_DIR": "data.preprocessed_dir",
+    "DISTILLGATE_WRITE_REFERENCE": "oracle.write_reference",
+    "DISTILLGATE_NUM_GPUS": "distributed.nproc",
     "KANDINSKY5_OVERFIT_DATA_DIR": "data.raw_dir",
     "KANDINSKY5_OVERFIT_OUTPUT_DIR": "data.preprocessed_dir",
     "KANDINSKY5_E2E_WRITE_REFERENCE": "oracle.write_reference",
@@ -32,7 +37,7 @@ VARIABLES = {
 }
 GROUPS = ("recipe", "scale")
 DEFAULT_RECIPE = "+recipe=kandinsky5"
-NO_RECIPE = f"No recipe was given. Add {DEFAULT_RECIPE}."
+NO_RECIPE = f"No recipe was given. Add {DEFAULT_RECIPE}, or another of docs/models.md."
 # For each key that the first release lacked, the value that does what that release did. A record without it had that.
 ADDED_KEYS: dict[str, Any] = {
     "data.encoding": None,
@@ -112,11 +117,11 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Compose
     arguments = [f"+recipe={groups['recipe']}" if "recipe" in groups else DEFAULT_RECIPE]
     arguments += [f"scale={groups['scale']}"] if "scale" in groups else []
     arguments += [each for each in overrides if each.lstrip("+").partition("=")[0] not in GROUPS]
-    if config_dir is not None:
-        if not config_dir.is_dir():
-            raise Refusal(f"--config-dir {config_dir} is not a folder.")
-        quoted = str(config_dir.resolve()).replace("'", "\\'")
-        arguments.append(f"hydra.searchpath=['file://{quoted}']")
+    if config_dir is not None and not config_dir.is_dir():
+        raise Refusal(f"--config-dir {config_dir} is not a folder.")
+    if folders := [*filter(None, [config_dir]), *plugins.recipe_folders()]:
+        quoted = (str(folder.resolve()).replace("'", "\\'") for folder in folders)
+        arguments.append("hydra.searchpath=[{}]".format(",".join(f"'file://{each}'" for each in quoted)))
     try:
         with hydra.initialize_config_module("recipes", version_base="1.3"):
             tree = _plain(hydra.compose("config", arguments))
@@ -192,7 +197,12 @@ def _require_known(key: str) -> None:
 
 
 def _variables(typed: set[str]) -> Iterator[tuple[str, str]]:
-    yield from ((name, key) for name, key in VARIABLES.items() if os.environ.get(name) and key not in typed)
+    setters: dict[str, str] = {}
+    for name, key in VARIABLES.items():
+        if os.environ.get(name) and key not in typed:
+            if os.environ[first := setters.setdefault(key, name)] != os.environ[name]:
+                raise Refusal(f"{first} and {name} both set {key}, and they differ. Unset one.")
+            yield name, key
     # Under the user's own torchrun the ranks already exist, and the default batch follows their number.
     if under_torchrun():
         yield "WORLD_SIZE", "distributed.nproc"

@@ -125,7 +125,7 @@ def _check_toy_world(config: Config) -> None:
         raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
     elif config.data.raw_dir and config.has_clips:
         raise Refusal(
-            f"The toy world makes its own clips, and data.raw_dir (or KANDINSKY5_OVERFIT_DATA_DIR) names "
+            f"The toy world makes its own clips, and data.raw_dir (or its variable) names "
             f"{config.data.raw_dir}. Unset it, or train on those clips with scale=mini."
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 from workflows import models
 from workflows.core import logs
 from workflows.core.config import rules
+from workflows.core.config.cases import SCALES
 from workflows.core.config.compose import KEYS, Composed, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -15,7 +16,7 @@ from workflows.core.torchrun import local_ranks
 from workflows.driver import execute, threads
 from workflows.driver.elsewhere.naming import Named
 from workflows.driver.preflight import checks, hardware, machine
-from workflows.driver.settle import SCALES, Command
+from workflows.driver.settle import Command
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading, process
 from workflows.runtime.world import join

@@ -22,7 +22,7 @@ from workflows.stages.plan import Plan
 
 REFERENCES = Path("data", "references")
 _PACKAGE = Path(recipes.__file__).parent
-RECORD = "Record one with KANDINSKY5_E2E_WRITE_REFERENCE=1"
+RECORD = "Record one with DISTILLGATE_WRITE_REFERENCE=1 (or KANDINSKY5_E2E_WRITE_REFERENCE=1)"
 WITHOUT = "or judge without one: oracle.reference=null"
 HYPERPARAMETERS = ("seed", "model", "stage1", "stage2", "method", "export.weights", "attention", "debug", *CUTTING)
 
@@ -107,7 +107,7 @@ def compare(plan: Plan) -> list[str]:
     if mismatches:
         listed = "".join(f"\n  {mismatch}" for mismatch in mismatches)
         raise Refusal(
-            f"The golden {golden} was recorded for another run:{listed}\n{RECORD} oracle.reference=PATH, {WITHOUT}."
+            f"The golden {golden} was recorded for another run:{listed}\n{RECORD} and oracle.reference=PATH, {WITHOUT}."
         )
     notes = [f"{golden} has no training signature, so this run's training is not compared with it. Record it again."]
     notes *= signature.of_golden(recorded, str(golden)) is None

@@ -35,7 +35,7 @@ def on_device(config: Config, ranks: int) -> Config:
     if 0 < count < ranks:
         raise Refusal(
             f"Too few GPUs: {ranks} ranks are to run here, and PyTorch sees {count}.\n"
-            f"Set distributed.nproc={count} (or KANDINSKY5_E2E_NUM_GPUS, or torchrun's --nproc-per-node), "
+            f"Set distributed.nproc={count} (or DISTILLGATE_NUM_GPUS, or torchrun's --nproc-per-node), "
             "widen CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
     if count and (obstacle := hardware.why_unusable()):

@@ -1,8 +1,8 @@
 """Kandinsky 5 as a `Family`."""
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,42 +13,45 @@ from torch import Tensor, nn
 from workflows.models.kandinsky5 import pipeline as parts
 from workflows.models.kandinsky5.denoiser import KandinskyDenoiser
 from workflows.models.kandinsky5.mini.build import build_mini
-from workflows.models.kandinsky5.outline import Kandinsky5Outline
-from workflows.models.loading import load_strictly
-from workflows.models.protocol import Architecture, Family
+from workflows.models.kandinsky5.outline import DENSE, Kandinsky5Outline
+from workflows.models.protocol import Architecture, Denoiser, Family, Handover, Sampler
+from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
+from workflows.runtime.sequence import UNSPLIT, Split
 
 
-class Kandinsky5(Kandinsky5Outline):
+class Kandinsky5(Kandinsky5Outline, Family):
     lora_targets: tuple[str, ...] = (
         *("to_query", "to_key", "to_value", "self_attention.out_layer", "cross_attention.out_layer"),
         *("feed_forward.in_layer", "feed_forward.out_layer"),
     )
 
     build_mini = staticmethod(build_mini)
-    denoiser = staticmethod(KandinskyDenoiser)
-    video_encoder = staticmethod(parts.video_encoder)
-    video_decoder = staticmethod(parts.video_decoder)
+    video_encoder = staticmethod(parts.STOCK.video_encoder)
     text_encoder = staticmethod(parts.text_encoder)
-    sampler = staticmethod(parts.sampler)
     text_template = staticmethod(parts.text_template)
     count_tokens = staticmethod(parts.count_tokens)
 
-    def adapter_key(self, layer: str) -> str:
-        return f"transformer.{layer}"
+    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
+        return KandinskyDenoiser(transformer, attend, dtype, split)
+
+    def video_decoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+        return parts.STOCK.video_decoder(pipeline, loading, lambda latents, vae: latents / vae.scaling_factor)
+
+    @contextmanager
+    def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
+        with parts.STOCK.open(pipeline, loading, "transformer", "scheduler") as opened:
+            yield parts.KandinskySampler(opened, attend)
+
+    def handover(self, architecture: Architecture, loading: Loading) -> Handover:
+        is_sparse = architecture["transformer"].get("attention_type") == "nabla"
+        return Handover(setup='pipe.transformer.register_to_config(attention_type="regular")\n' * is_sparse)
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
         Kandinsky5T2VPipeline.load_lora_into_transformer(Kandinsky5T2VPipeline.lora_state_dict(tensors), transformer)
 
-    def image_encoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Any]:
-        return nullcontext(lambda image, geometry: {})
-
     def new_transformer(self, architecture: Architecture) -> nn.Module:
-        return Kandinsky5Transformer3DModel.from_config(architecture["transformer"])
-
-    def load_transformer(self, pipeline: Path, dtype: torch.dtype) -> nn.Module:
-        """By the stock loader."""
-        return load_strictly(Kandinsky5Transformer3DModel, pipeline / "transformer", dtype)
+        return Kandinsky5Transformer3DModel.from_config(architecture["transformer"] | DENSE)
 
     def blocks(self, transformer: Any) -> list[nn.Module]:
         return [*transformer.text_transformer_blocks, *transformer.visual_transformer_blocks]

@@ -1,5 +1,7 @@
 """Kandinsky 5's sizes and limits."""
 
+import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +10,10 @@ from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.geometry import Geometry
 from workflows.models.protocol import Architecture, Flops, Kind, Outline, Shapes
 
+log = logging.getLogger(__name__)
+
+DENSE = {"attention_type": "regular"}
+_NO_NABLA = "It needs NABLA attention, which is not supported. Use a 5-second model."
 SPACE_STRIDE, TIME_STRIDE, PATCH, LATENT_CHANNELS = 8, 4, 2, 16
 ROPE_POSITIONS = 128
 # One caption as one tensor, as FastVideo stores it: CLIP's pooled vector in row 0, then up to 512 of Qwen's tokens.
@@ -23,7 +29,7 @@ COMPONENTS: Mapping[str, Kind] = {
 }
 MINI_AXES, MINI_TEXT_WIDTH = (8, 12, 12), 32
 _EVERY_SIZE: dict[str, Any] = {"in_visual_dim": LATENT_CHANNELS, "out_visual_dim": LATENT_CHANNELS, "visual_cond": True}
-_LITE = _EVERY_SIZE | {
+LITE = _EVERY_SIZE | {
     "in_text_dim": 3584,
     "in_text_dim2": 768,
     "time_dim": 512,
@@ -33,7 +39,7 @@ _LITE = _EVERY_SIZE | {
     "num_visual_blocks": 32,
     "axes_dims": [16, 24, 24],
 }
-_PRO = _LITE | {
+PRO = LITE | {
     "time_dim": 1024,
     "model_dim": 4096,
     "ff_dim": 16384,
@@ -43,41 +49,34 @@ _PRO = _LITE | {
 }
 
 
-class Kandinsky5Outline:
+class Kandinsky5Outline(Outline):
     components = COMPONENTS
     text_keys: tuple[str, ...] = (TEXT,)
-    image_keys: tuple[str, ...] = ()
     text_limit = TEXT_ROWS - 1
     published: Mapping[str, Architecture] = {
-        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": _LITE},
-        "kandinskylab/Kandinsky-5.0-T2V-Pro-sft-5s-Diffusers": {"transformer": _PRO},
+        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers": {"transformer": LITE},
+        "kandinskylab/Kandinsky-5.0-T2V-Pro-sft-5s-Diffusers": {"transformer": PRO},
     }
+    pipeline_classes: tuple[str, ...] = ("Kandinsky5T2VPipeline",)
 
     def check_geometry(self, geometry: Geometry) -> None:
-        unit = SPACE_STRIDE * PATCH
-        for name, side in (("height", geometry.height), ("width", geometry.width)):
-            if side % unit or not unit <= side <= unit * ROPE_POSITIONS:
-                nearest = min(max(round(side / unit), 1), ROPE_POSITIONS) * unit
-                raise Refusal(
-                    f"video.{name}={side}: Kandinsky 5 takes multiples of {unit} up to {unit * ROPE_POSITIONS}. "
-                    f"The nearest is {nearest}."
-                )
-        frames, most = geometry.num_frames, TIME_STRIDE * (ROPE_POSITIONS - 1) + 1
-        if frames % TIME_STRIDE != 1 or not 5 <= frames <= most:
-            nearest = min(max(round((frames - 1) / TIME_STRIDE), 1) * TIME_STRIDE + 1, most)
-            raise Refusal(
-                f"video.num_frames={frames}: Kandinsky 5 takes 4k + 1 frames, from 5 to {most}. "
-                f"The nearest is {nearest}."
-            )
+        geometry.require_grid("Kandinsky 5", SPACE_STRIDE * PATCH, TIME_STRIDE, ROPE_POSITIONS)
+
+    def check_name(self, source: str) -> None:
+        if re.search(r"(?i)kandinsky[^/]*-10s\b[^/]*$", source):
+            raise Refusal(f"{source} is a 10-second model. {_NO_NABLA}")
 
     def check_architecture(self, architecture: Architecture, source: str) -> None:
-        index, config = architecture["model_index"], architecture["transformer"]
-        if index.get("_class_name") != "Kandinsky5T2VPipeline":
-            raise OtherFamily(f"{source} is a {index.get('_class_name')}; this recipe needs a Kandinsky5T2VPipeline.")
+        found, config = architecture["model_index"].get("_class_name"), architecture["transformer"]
+        if found not in self.pipeline_classes:
+            raise OtherFamily(f"{source} is a {found}; this recipe needs a {self.pipeline_classes[0]}.")
         if absent := sorted({"axes_dims", "in_text_dim", "in_visual_dim", "model_dim"} - config.keys()):
             raise Refusal(f"{source} lacks {', '.join(absent)} in transformer/config.json. Give a whole pipeline.")
-        if config.get("attention_type", "regular") == "nabla":
-            raise Refusal(f"{source} uses NABLA sparse attention, which is not supported. Use a 5-second model.")
+        if config.get("attention_type") == "nabla":
+            # One file of the 5-second Pro is dense at standard resolution and sparse at HD. Its config says sparse.
+            if config["model_dim"] != PRO["model_dim"] or re.search(r"(?i)[-_]10s\b[^/]*$", source):
+                raise Refusal(f"{source} is a sparse model. {_NO_NABLA}")
+            log.warning("%s asks for NABLA. It runs dense here, as the 5-second Pro does below HD.", source)
 
     def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes:
         config = architecture["transformer"]

@@ -1,4 +1,4 @@
-"""The stock VAE class, small, and fitted in closed form: gradient descent would need hours to get as far.
+"""The stock VAE class, small, and fitted in closed form.
 
 With every residual branch zeroed, the network is a chain of linear convolutions. Each downsampling convolution
 projects a block of its input on its principal components; each upsampling one is the least-squares way back.
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
+from workflows.models.fitting import least_squares, pass_through, principal_components, some_places
 from workflows.models.kandinsky5.outline import LATENT_CHANNELS
 
 CHANNELS = (8, 8, 16, 24)
@@ -19,7 +20,6 @@ CHANNELS = (8, 8, 16, 24)
 PIN = 1000.0
 # Added before a SiLU and taken off after it, to stay where SiLU(x) = x.
 LIFT = 20.0
-PATCHES_PER_FIT = 60_000
 
 
 @torch.no_grad()
@@ -36,7 +36,7 @@ def fit_codec(videos: Tensor) -> AutoencoderKLHunyuanVideo:
         parameter.zero_()
     for name, module in vae.named_modules():
         if name.endswith(("conv_shortcut.conv", "conv_in.conv", "conv_out.conv", "quant_conv")):
-            _pass_through(module)
+            pass_through(module)
     _fit_decoder(vae, _fit_encoder(vae, videos), videos)
     return vae.eval()
 
@@ -61,7 +61,7 @@ def _fit_encoder(vae: AutoencoderKLHunyuanVideo, videos: Tensor) -> Tensor:
         features = _widen(features, down.conv.in_channels)
         # Of the 3x3x3 window, the last `depth` frames and the last two rows and columns tile the input.
         blocks = _patches(down, features)[:, :used, -depth:, 1:, 1:].flatten(1).double()
-        components = _principal_components(blocks, down.conv.out_channels)
+        components = principal_components(blocks, down.conv.out_channels)
         down.conv.weight[:, :used, -depth:, 1:, 1:] = components.view(-1, used, depth, 2, 2)
         down.conv.bias.copy_(-components @ blocks.mean(0))
         features = down(features)
@@ -87,36 +87,19 @@ def _fit_decoder(vae: AutoencoderKLHunyuanVideo, features: Tensor, videos: Tenso
         seen: list[Tensor] = []
         with up.conv.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.append(inputs[0])):
             up(features)
-        inputs = F.pad(_patches(up.conv, seen[0])[:, :used].flatten(1), (0, 1), value=1.0).double()
-        outputs = _patches(up.conv, target)[:, :, -1, 1, 1].double()
-        gram = inputs.T @ inputs
-        # The ridge keeps the decoder from amplifying the small errors of a generated latent.
-        ridge = 1e-3 * gram.diagonal().mean() * torch.eye(len(gram))
-        solution = torch.linalg.solve(gram + ridge, inputs.T @ outputs).T
-        up.conv.conv.weight[:wanted, :used] = solution[:, :-1].reshape(wanted, used, 3, 3, 3)
-        up.conv.conv.bias[:wanted] = solution[:, -1]
+        weight, bias = least_squares(_patches(up.conv, seen[0])[:, :used], _patches(up.conv, target)[:, :, -1, 1, 1])
+        up.conv.conv.weight[:wanted, :used] = weight.reshape(wanted, used, 3, 3, 3)
+        up.conv.conv.bias[:wanted] = bias
         features = up(features)[:, :wanted]
     _balance(up.conv.conv, 3)
     _bypass_norm(vae.decoder, vae.decoder.up_blocks[-1].resnets[-1], 3)
-
-
-def _principal_components(rows: Tensor, count: int) -> Tensor:
-    components = torch.linalg.eigh(rows.double().T.cov()).eigenvectors.flip(1).T[:count]
-    # An eigenvector's sign is up to the LAPACK build; a fixed probe decides it here.
-    return components * (components @ torch.arange(1.0, rows.shape[1] + 1).double().sqrt()).sign()[:, None]
 
 
 def _block_features(videos: Tensor, side: int, count: int) -> Tensor:
     """The leading components of each cube of `side` pixels and frames. The first frame is a cube of its own."""
     cubes = F.pad(videos, (0, 0, 0, 0, side - 1, 0), mode="replicate")
     cubes = cubes.unfold(2, side, side).unfold(3, side, side).unfold(4, side, side).movedim(1, 4).flatten(4)
-    return (cubes @ _principal_components(cubes.flatten(0, 3), count).float().T).movedim(4, 1)
-
-
-def _pass_through(conv: Any) -> None:
-    """Copy each channel of the current frame and pixel."""
-    channels = torch.arange(min(conv.in_channels, conv.out_channels))
-    conv.weight[channels, channels, -1, conv.kernel_size[1] // 2, conv.kernel_size[2] // 2] = 1
+    return (cubes @ principal_components(cubes.flatten(0, 3), count).float().T).movedim(4, 1)
 
 
 def _balance(conv: Any, used: int) -> None:
@@ -145,7 +128,4 @@ def _patches(causal_conv: Any, features: Tensor) -> Tensor:
     windows = F.pad(features, (1, 1, 1, 1, 2, 0), mode="replicate")
     for dim, stride in enumerate(causal_conv.conv.stride, start=2):
         windows = windows.unfold(dim, 3, stride)
-    windows = windows.movedim(1, 4)
-    count = windows.shape[:4].numel()
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:PATCHES_PER_FIT]
-    return windows[torch.unravel_index(chosen, windows.shape[:4])]
+    return some_places(windows)

@@ -1,0 +1,53 @@
+"""What the denoisers of all stock transformers do alike: precision, split samples, and features."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workflows.models.protocol import Condition
+from workflows.runtime.sequence import Split
+from workflows.runtime.sharding import kept_in_float32
+
+
+class BlockDenoiser:
+    """`blocks` take the video's tokens, [B, tokens, width], as their first argument, and return them."""
+
+    def __init__(self, transformer: Any, blocks: nn.ModuleList, dtype: torch.dtype, split: Split) -> None:
+        self.transformer, self.blocks, self.dtype, self.split = transformer, blocks, dtype, split
+        if split.degree > 1:
+            blocks[0].register_forward_pre_hook(lambda _, given: (split.mine(given[0]), *given[1:]))
+            blocks[-1].register_forward_hook(lambda _, __, tokens: split.whole(tokens))
+        if dtype != torch.float32:
+            for layer in kept_in_float32(transformer):
+                layer.forward = _without_autocast(layer.forward)  # type: ignore[method-assign]
+
+    def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
+        raise NotImplementedError
+
+    def run(self, **arguments: Any) -> Any:
+        device = arguments["hidden_states"].device
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+            return self.transformer(**arguments, return_dict=False)
+
+    def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
+        seen: list[Tensor] = []
+        with self.blocks[(len(self.blocks) - 1) // 2].register_forward_hook(lambda _, __, output: seen.append(output)):
+            velocity = self(noisy, sigma, conditions)
+        features = seen[0] if len(self.blocks) == 1 else self.split.whole(seen[0])
+        return velocity, features.unflatten(1, self.grid(noisy))
+
+    def grid(self, latents: Tensor) -> list[int]:
+        patches = self.transformer.config.patch_size
+        return [side // patch for side, patch in zip(latents.shape[1:4], patches, strict=True)]
+
+
+def _without_autocast(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The stock loader keeps these layers in float32 whatever the model's dtype."""
+
+    def run(x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return forward(x)
+
+    return run
