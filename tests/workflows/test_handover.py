@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from oracle.metrics import ms_ssim
 from oracle.video import read_video, write_video
-from tests.workflows import tiny
+from tests.workflows import rig, tiny
 from workflows import models
 from workflows.core import usage
 from workflows.core.folder import RunFolder

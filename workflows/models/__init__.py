@@ -15,7 +15,7 @@ from workflows.models.protocol import Architecture, Family, Outline
 from workflows.runtime import sequence
 
 # Each package has `outline.OUTLINE` and `family.FAMILY`.
-FAMILIES = {"kandinsky5": "workflows.models.kandinsky5"}
+FAMILIES = {"kandinsky5": "workflows.models.kandinsky5", "wan": "workflows.models.wan"}
 
 
 def outline(name: str) -> Outline:

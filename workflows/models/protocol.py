@@ -149,19 +149,19 @@ class Family(Outline, Protocol):
     def normaliser(self, pipeline: Path) -> Callable[[Tensor], Tensor]:
         """From a stored latent, [C, T, H, W], to the transformer's, [T, H, W, C]."""
 
-    def video_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor], Tensor]]:
+    def video_encoder(self, pipeline: Path, loading: Loading, /) -> Opened[Callable[[Tensor], Tensor]]:
         """[3, T, H, W] in -1..1 to the latent that is stored."""
 
     def video_decoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor], Tensor]]:
         """The transformer's latents to [B, T, H, W, 3] in 0..1."""
 
-    def text_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[str], Condition]]: ...
+    def text_encoder(self, pipeline: Path, loading: Loading, /) -> Opened[Callable[[str], Condition]]: ...
 
     def text_template(self) -> str:
         """What `text_encoder` does to a prompt besides running its models. It is part of the cache's key."""
         return ""
 
-    def count_tokens(self, pipeline: Path, texts: Sequence[str]) -> list[int]:
+    def count_tokens(self, pipeline: Path, texts: Sequence[str], /) -> list[int]:
         """As `text_limit` counts them. It needs only the pipeline's tokenizers."""
 
     def adapter_key(self, layer: str) -> str:

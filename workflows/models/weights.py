@@ -93,9 +93,9 @@ def empty(family: Family, pipeline: Path, dtype: torch.dtype) -> Any:
 
 def as_loaded(transformer: Any, dtype: torch.dtype) -> nn.Module:
     """Frozen, and in the types that diffusers would load it in."""
-    exact = {weight for layer in sharding.kept_in_float32(transformer) for weight in layer.parameters()}
-    for weight in transformer.parameters():
-        weight.data = weight.data.to(torch.float32 if weight in exact else dtype)
+    exact = set(transformer._keep_in_fp32_modules or ())
+    for name, weight in transformer.named_parameters():
+        weight.data = weight.data.to(torch.float32 if exact & set(name.split(".")) else dtype)
     return transformer.eval().requires_grad_(False)
 
 

@@ -1,6 +1,7 @@
 """`teacher/` and `student/` to the table that says whether the student is good, and `evaluation/*.mp4`."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -131,8 +132,9 @@ class Evaluation:
 
     def choose_teacher(self) -> tuple[Candidate, dict[str, float]]:
         """At the first guidance listed, unless there is a right answer by which another does better."""
+        solver = re.sub("FlowMatch|Discrete|Multistep|Scheduler", "", type(self.own_scheduler).__name__)
         candidates = [
-            Candidate(f"Euler, guidance {guidance:g}", self.model, self.config.teacher_steps, guidance)
+            Candidate(f"{solver}, guidance {guidance:g}", self.model, self.config.teacher_steps, guidance)
             for guidance in dict.fromkeys(self.config.teacher_guidance)
         ]
         first = self.sample(candidates[0], trial=True)

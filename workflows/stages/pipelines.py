@@ -1,5 +1,6 @@
 """From a checkpoint to a complete diffusers pipeline."""
 
+import json
 import logging
 import os
 import shutil
@@ -83,6 +84,10 @@ def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], 
     weights.write(folder, weights.empty(job.family, start, torch.float32), weight)
     if scheduler:
         scheduler.save_pretrained(str(folder / "scheduler"))
+        # diffusers takes the scheduler's class from the index.
+        index = json.loads((folder / "model_index.json").read_bytes())
+        index["scheduler"] = ["diffusers", type(scheduler).__name__]
+        (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def same_weights(one: Path, other: Path) -> bool:

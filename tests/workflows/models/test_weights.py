@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.workflows import tiny
+from tests.workflows import rig, tiny
 from tests.workflows.rig import FAMILY
 from workflows.core.errors import RunError
 from workflows.models import weights

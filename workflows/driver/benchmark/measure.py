@@ -66,7 +66,8 @@ class Generation:
         self.tracer = stack.enter_context(tracing(self.sampler.transformer))
         if request.flow_shift is not None:
             scheduler = self.sampler.scheduler
-            self.sampler.scheduler = scheduler.from_config(scheduler.config, shift=request.flow_shift)
+            shift = "flow_shift" if "flow_shift" in scheduler.config else "shift"
+            self.sampler.scheduler = scheduler.from_config(scheduler.config, **{shift: request.flow_shift})
         for block in family.blocks(self.sampler.transformer) if config.model.compile else []:
             block.compile()
         self.sampler.transformer.register_forward_pre_hook(self._count)

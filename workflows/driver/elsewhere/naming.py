@@ -91,7 +91,10 @@ def pipeline_of(named: Named, otherwise: str | None) -> Named:
 
 
 def survey(pipeline: Named, config: Config) -> Architecture:
-    return source.survey(str(pipeline.path), models.outline(config.model.family), pipeline.key).architecture
+    outline = models.outline(config.model.family)
+    architecture = source.survey(str(pipeline.path), outline, pipeline.key).architecture
+    outline.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
+    return architecture
 
 
 def check_adapter(named: Named, config: Config, architecture: Architecture) -> None:

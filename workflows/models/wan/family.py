@@ -1,0 +1,97 @@
+"""Wan as a `Family`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import WanPipeline, WanTransformer3DModel
+from torch import Tensor, nn
+
+from workflows.models.protocol import (
+    Architecture,
+    Attend,
+    Denoiser,
+    Family,
+    Handover,
+    Loading,
+    MiniSize,
+    Sampler,
+    Split,
+)
+from workflows.models.wan import pipeline as parts
+from workflows.models.wan.denoiser import WanDenoiser
+from workflows.models.wan.mini.build import build_mini
+from workflows.models.wan.outline import SPACE_STRIDE, WanOutline
+from workflows.runtime.sequence import UNSPLIT
+
+# From diffusers' names to Wan's own, which are the only ones that both diffusers and ComfyUI load an adapter by.
+OWN_NAMES = {
+    r"attn1": "self_attn",
+    r"attn2": "cross_attn",
+    r"to_out\.0": "o",
+    r"to_([qkv])": r"\1",
+    r"add_([kv])_proj": r"\1_img",
+    r"ffn\.net\.(\d).*": r"ffn.\1",
+    r"proj_out": "head.head",
+    r"condition_embedder\.time_proj": "time_projection.1",
+    r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
+    r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
+    r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
+    r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
+}
+
+
+class Wan(WanOutline, Family):
+    lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
+
+    video_encoder = staticmethod(parts.STOCK.video_encoder)
+    text_encoder = staticmethod(parts.text_encoder)
+    count_tokens = staticmethod(parts.count_tokens)
+
+    def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
+        build_mini(WanPipeline, size, footage, words).save_pretrained(str(folder))
+
+    def new_transformer(self, architecture: Architecture) -> nn.Module:
+        return WanTransformer3DModel.from_config(architecture["transformer"])
+
+    def blocks(self, transformer: Any) -> list[nn.Module]:
+        return list(transformer.blocks)
+
+    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
+        return WanDenoiser(transformer, attend, dtype, split)
+
+    def normaliser(self, pipeline: Path) -> Callable[[Tensor], Tensor]:
+        return partial(parts.scaled, vae=_vae_config(pipeline))
+
+    def video_decoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+        return parts.STOCK.video_decoder(pipeline, loading, parts.unscaled)
+
+    @contextmanager
+    def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
+        with parts.STOCK.open(pipeline, loading, "transformer", "scheduler") as opened:
+            # Without its VAE, the pipeline assumes Wan 2.1's.
+            opened.vae_scale_factor_spatial = _vae_config(pipeline).get("scale_factor_spatial") or SPACE_STRIDE
+            yield parts.WanSampler(opened, attend)
+
+    def adapter_key(self, layer: str) -> str:
+        for theirs, own in OWN_NAMES.items():
+            layer = re.sub(theirs, own, layer)
+        return f"diffusion_model.{layer}"
+
+    def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
+        WanPipeline.load_lora_into_transformer(WanPipeline.lora_state_dict(tensors), transformer)
+
+    def handover(self, architecture: Architecture, loading: Loading) -> Handover:
+        return Handover("WanPipeline", fits_comfyui=False)
+
+
+def _vae_config(pipeline: Path) -> dict[str, Any]:
+    return dict(json.loads((pipeline / "vae" / "config.json").read_bytes()))
+
+
+FAMILY: Family = Wan()

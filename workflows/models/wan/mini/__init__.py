@@ -1,0 +1,1 @@
+"""A small Wan pipeline, built with no download."""
