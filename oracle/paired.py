@@ -43,6 +43,9 @@ MEASURES = (
     Measure("prompt_following", "share", (1 / 3, _INF), ("the same for every prompt", ""), floor=0.03),
     Measure("prompt_match", "difference", (-3.5, _INF), ("further from their prompts", "")),
     Measure("feature_distance", "difference", (-_INF, 0.3), ("", "of other things")),
+    # Only where videos start from an image.
+    Measure("image_distance", "difference", (-_INF, 0.25), ("", "further from their images")),
+    Measure("departure", "ratio", (1 / 3, _INF), ("copies of their first frames", ""), (0.6, _INF), floor=0.5),
 )
 
 

@@ -58,7 +58,7 @@ method:
   regression_huber: 0.0
 
 generation:
-  {prompt: null, prompt_file: null, prompt_count: 1, negative_prompt: "", seed: "${seed}", pipeline: null, seeds: null, output_dir: null}
+  {prompt: null, prompt_file: null, image: null, prompt_count: 1, negative_prompt: "", seed: "${seed}", pipeline: null, seeds: null, output_dir: null}
 
 evaluation:
   enabled: true

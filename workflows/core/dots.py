@@ -11,6 +11,8 @@ from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 
 GEOMETRY = Geometry(height=64, width=64, num_frames=9, fps=8)
+# A longer clip drifts as far, more slowly. Kandinsky's image-to-video pipeline needs one.
+LENGTHS = (9, 17)
 SIDE, PITCH, RADIUS, SOFTNESS = 4, 16, 5.25, 4.5
 GROUND = (24, 26, 40)
 COLOURS = {
@@ -41,8 +43,12 @@ class Scene:
         """What a site may show: [choices, 3]."""
         return np.array([*(COLOURS[name] for name in self.colours), *[GROUND] * (len(self.colours) > 1)], float)
 
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        return render(random.choice(self.choices, SIDE**2), DIRECTIONS[self.direction])
+    def draw(self, random: np.random.Generator, frames: int = GEOMETRY.num_frames) -> np.ndarray:
+        return render(random.choice(self.choices, SIDE**2), DIRECTIONS[self.direction], frames)
+
+    def picture(self) -> np.ndarray:
+        """A first frame, the same at every call, and in no training clip unless the scene has one right answer."""
+        return self.draw(np.random.default_rng(list(self.caption.encode())))[0]
 
 
 def read(caption: str) -> Scene:
@@ -74,10 +80,10 @@ PLAIN = [Scene((colour,), direction) for colour in COLOURS for direction in DIRE
 
 
 @cache
-def discs(velocity: tuple[float, float]) -> np.ndarray:
+def discs(velocity: tuple[float, float], frames: int = GEOMETRY.num_frames) -> np.ndarray:
     """How far each site's dot covers each pixel: [sites, T, H, W]. Dots that leave come in on the other side."""
     centres = (np.indices((SIDE, SIDE)).reshape(2, -1, 1) + 0.5) * PITCH - 0.5
-    moments = np.arange(GEOMETRY.num_frames) - GEOMETRY.num_frames // 2
+    moments = np.linspace(-1, 1, frames) * (GEOMETRY.num_frames // 2)
     places = centres + np.reshape(velocity, (2, 1, 1)) * moments
     size = SIDE * PITCH
     down, across = (np.arange(size) - places[..., None] + size / 2) % size - size / 2
@@ -85,7 +91,7 @@ def discs(velocity: tuple[float, float]) -> np.ndarray:
     return np.clip((RADIUS - distance) / SOFTNESS + 0.5, 0, 1).astype(np.float32)
 
 
-def render(sites: np.ndarray, velocity: tuple[float, float]) -> np.ndarray:
+def render(sites: np.ndarray, velocity: tuple[float, float], frames: int = GEOMETRY.num_frames) -> np.ndarray:
     """From each site's colour, [sites, 3], to uint8 [T, H, W, 3]."""
-    light = np.tensordot(discs(velocity), (sites - GROUND).astype(np.float32), (0, 0))
+    light = np.tensordot(discs(velocity, frames), (sites - GROUND).astype(np.float32), (0, 0))
     return (light + GROUND).round().clip(0, 255).astype(np.uint8)

@@ -112,7 +112,7 @@ def _video(path: Path) -> Iterator[Footage]:
             raise UnusableClip("it has no frames")
 
         def convert(frame: av.VideoFrame, geometry: Geometry) -> Frames:
-            image = _cover(upright_rgb(frame), 1 / pixel_aspect if _is_turned(frame) else pixel_aspect, geometry)
+            image = cover(upright_rgb(frame), 1 / pixel_aspect if _is_turned(frame) else pixel_aspect, geometry)
             is_hdr = frame.color_trc in HDR_CURVES
             return _tone_map(np.ascontiguousarray(image), frame.color_trc, frame.color_primaries) if is_hdr else image
 
@@ -152,7 +152,7 @@ def _pictures(path: Path, fps: float) -> Iterator[Footage]:
         height, width, _ = upright(image).shape
         timed = ((index / fps, 1 / fps, file) for index, file in enumerate(files)) if files else animation(image)
         is_still = (len(files) or getattr(image, "n_frames", 1)) == 1 or (not files and image.format == "MPO")
-        yield Footage(width, height, len(files) / fps or None, is_still, timed, lambda x, to: _cover(upright(x), 1, to))
+        yield Footage(width, height, len(files) / fps or None, is_still, timed, lambda x, to: cover(upright(x), 1, to))
 
 
 def resample(timed: Iterable[tuple[float, float, T]], geometry: Geometry, count: int = 0) -> Iterator[T]:
@@ -205,7 +205,7 @@ def _timed(
         yield start, duration, frame
 
 
-def _cover(image: Frames, pixel_aspect: float, geometry: Geometry) -> Frames:
+def cover(image: Frames, pixel_aspect: float, geometry: Geometry) -> Frames:
     height, width = image.shape[0], image.shape[1] * pixel_aspect
     scale = max(geometry.height / height, geometry.width / width)
     size = [max(geometry.height, round(height * scale)), max(geometry.width, round(width * scale))]

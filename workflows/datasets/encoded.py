@@ -27,7 +27,7 @@ Tensors = Mapping[str, Tensor]
 
 
 class EncodedTexts(Mapping[str, Tensors]):
-    """What `folder` holds from the encoder that `encoder_key` names."""
+    """What `folder` holds from the encoder that `encoder_key` names. Of an image, the text is a key for it."""
 
     def __init__(self, folder: Path, encoder_key: str, columns: Sequence[str]) -> None:
         self.folder, self.columns = folder, columns
@@ -47,7 +47,7 @@ class EncodedTexts(Mapping[str, Tensors]):
         return [text for text in self._texts if content_key(text) not in self._files]
 
     def add(self, texts: Sequence[str], encoder: AbstractContextManager[Callable[[str], Tensors]]) -> None:
-        with encoder as encode, progress("Encoding prompts", len(texts), enabled=len(texts) > SHARD_PROMPTS) as bar:
+        with encoder as encode, progress("Encoding", len(texts), enabled=len(texts) > SHARD_PROMPTS) as bar:
             for start in range(0, len(texts), SHARD_PROMPTS):
                 tensors: dict[str, Tensor] = {}
                 for text in texts[start : start + SHARD_PROMPTS]:
@@ -98,3 +98,18 @@ class PromptRows:
 
     def __getitem__(self, index: int) -> Row:
         return Row(f"prompt {index + 1}", self.captions[index], torch.empty(0), self._encoded[self.captions[index]])
+
+
+class PairRows(PromptRows):
+    """Each is a prompt, the key of its encoded image, and the bucket that the image was encoded for."""
+
+    def __init__(self, pairs: Sequence[tuple[str, str, Bucket]], texts: EncodedTexts, images: EncodedTexts) -> None:
+        super().__init__([prompt for prompt, _, _ in pairs], texts, ())
+        self._keys, self._images = [key for _, key, _ in pairs], images
+        for row, (_, _, empty) in enumerate(pairs):
+            self.bucket_of.append(bucket := self.buckets.setdefault(empty.latent, Bucket(empty.geometry, empty.latent)))
+            bucket.rows.append(row)
+
+    def __getitem__(self, index: int) -> Row:
+        row = super().__getitem__(index)
+        return row._replace(condition=row.condition | self._images[self._keys[index]])

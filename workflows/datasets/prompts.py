@@ -1,17 +1,19 @@
-"""Prompt files: one prompt a line, JSON, JSON Lines or CSV."""
+"""Prompt files: one prompt a line, JSON, JSON Lines or CSV. A table may give each prompt an image."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workflows.core.errors import Refusal
-from workflows.datasets.paths import unquote
+from workflows.datasets.paths import Finder, names_image, unquote
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
     JSON_SUFFIXES,
+    MOST_PATH,
+    PATH_COLUMNS,
     TITLE_LINES,
     columns_among,
     csv_rows,
@@ -23,10 +25,44 @@ from workflows.datasets.text import read_text, readable, require_short, tidy
 # VBench calls its column prompt_en.
 COLUMNS = (*CAPTION_COLUMNS, ("prompten",))
 NO_DELIMITER = "\x01"
-Found = Iterator[tuple[str, str]]
+IMAGE_COLUMNS = (
+    ("image", "imagepath", "imagefile", "imagename", "img", "firstframe", "inputimage"),
+    *PATH_COLUMNS,
+)
+Cells = Sequence[tuple[str, Any]]
+# A prompt's place, the prompt, and the whole of its row.
+Found = Iterator[tuple[str, str, Cells]]
+
+
+class Cue(NamedTuple):
+    """What one video is made from."""
+
+    prompt: str
+    image: str = ""
+    """A file. Without one, a model that needs an image gets the first frame of the prompt's first clip."""
 
 
 def read_prompts(file: Path, encoding: str | None = None) -> list[str]:
+    return [prompt for _, prompt, _ in _rows(file, encoding)]
+
+
+def read_cues(file: Path, encoding: str | None = None) -> list[Cue]:
+    """Images are looked for beside the file, and in `images/` there. Either every row has one, or none has."""
+    rows, folder = _rows(file, encoding), file.absolute().parent
+    columns = columns_among([*{name: None for *_, cells in rows for name, _ in cells}], IMAGE_COLUMNS)
+    if not columns:
+        return [Cue(prompt) for _, prompt, _ in rows]
+    finder, cues = Finder([folder, folder / "images"]), []
+    for where, prompt, cells in rows:
+        if not (typed := value_of(where, cells, columns, "image")):
+            raise Refusal(f"{where}: the prompt has no image. Fill in its {columns[0]}, or remove the row.")
+        if len(typed) > MOST_PATH or not (found := finder.find(typed)):
+            raise Refusal(f"{where}: the image {typed[:200]!r} is missing. It was looked for from {folder}.")
+        cues.append(Cue(prompt, str(found)))
+    return cues
+
+
+def _rows(file: Path, encoding: str | None) -> list[tuple[str, str, Cells]]:
     text, suffix = read_text(file, encoding), file.suffix.casefold()
     lines = text.split("\n")
     found: Found
@@ -37,8 +73,8 @@ def read_prompts(file: Path, encoding: str | None = None) -> list[str]:
     elif header := _header(lines[:1], "\t"):  # As Excel saves "Unicode text".
         found = _in_table(file, lines, *header)
     else:
-        found = ((f"{file}, line {number}", line) for number, line in enumerate(lines, 1))
-    prompts = [_checked(where, prompt) for where, typed in found if (prompt := tidy(typed))]
+        found = ((f"{file}, line {number}", line, ()) for number, line in enumerate(lines, 1))
+    prompts = [(where, _checked(where, prompt), cells) for where, typed, cells in found if (prompt := tidy(typed))]
     if not prompts:
         raise Refusal(f"{file} is empty: it holds no prompt. Write one prompt a line.")
     return prompts
@@ -61,16 +97,19 @@ def _in_json(where: str, document: Any) -> Found:
         elif not named and len(lists) == 1:
             items = lists[0][1]
         elif not named and all(re.search(r"\.\w{2,4}$|\d$", name) for name, _ in document):
-            items = [value for _, value in document]
+            items = [
+                (("image", name), ("prompt", value)) if names_image(name) and isinstance(value, str) else value
+                for name, value in document
+            ]
     for number, item in enumerate(items, 1):
         place = f"{where}, entry {number}" if len(items) > 1 else where
         if isinstance(item, tuple):
             if not (columns := columns_among(names := [name for name, _ in item], COLUMNS)):
                 fields = ", ".join(names)[:200]
                 raise Refusal(f"{place}: none of the fields ({fields}) gives a prompt. Name one of them prompt.")
-            yield place, value_of(place, item, columns, "prompt")
+            yield place, value_of(place, item, columns, "prompt"), item
         elif isinstance(item, str):
-            yield place, item
+            yield place, item, ()
         elif item is not None:
             raise Refusal(f'{place}: expected a text, or an object such as {{"prompt": "A cat."}}.')
 
@@ -78,7 +117,7 @@ def _in_json(where: str, document: Any) -> Found:
 def _in_table(file: Path, lines: list[str], start: int, delimiter: str, header: list[str]) -> Found:
     columns = columns_among(header, COLUMNS)
     for where, cells in csv_rows(file, lines, start, delimiter, header):
-        yield where, value_of(where, cells, columns, "prompt")
+        yield where, value_of(where, cells, columns, "prompt"), cells
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

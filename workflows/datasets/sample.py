@@ -92,9 +92,9 @@ class Embedded:
         write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
 
 
-def _drawn(scenes: Sequence[dots.Scene], seed: int) -> Iterator[np.ndarray]:
+def _drawn(scenes: Sequence[dots.Scene], seed: int, frames: int = dots.GEOMETRY.num_frames) -> Iterator[np.ndarray]:
     random = np.random.default_rng(seed)
-    return (scene.draw(random) for scene in scenes)
+    return (scene.draw(random, frames) for scene in scenes)
 
 
 _SCENES = [*dots.PLAIN, *(scene for scene in dots.MIXED for _ in range(14))]
@@ -108,7 +108,7 @@ SAMPLES = {
     "dots": Embedded(
         {f"{number:03}.mp4": scene.caption for number, scene in enumerate(_SCENES)},
         [dots.COLOURS, dots.DIRECTIONS, dots.GROUND, dots.RADIUS, dots.SOFTNESS, [scene.caption for scene in _SCENES]],
-        lambda _: _drawn(_SCENES, seed=1),
+        lambda geometry: _drawn(_SCENES, 1, geometry.num_frames),
         lambda: np.stack([*_drawn(dots.MIXED, seed=0)]),
         dots.WORDS,
     ),

@@ -129,19 +129,20 @@ def _is_sentence(value: Any) -> bool:
 
 def value_of(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str], what: str) -> str:
     given: dict[str, str] = {}
+    is_path = what in ("clip", "image")
     for name, value in (cell for cell in cells if cell[0] in columns):
         if isinstance(value, list):
             value = value[0] if value else None
-        elif what != "clip" and isinstance(value, str) and (printed := PRINTED_LIST.fullmatch(value)):
+        elif not is_path and isinstance(value, str) and (printed := PRINTED_LIST.fullmatch(value)):
             with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(printed[1])
         if not isinstance(value, str | None):
             raise Refusal(f"{where}: {name} must be text, or a list whose first item is text.")
         if value and tidy(value):
-            given.setdefault(value.strip() if what == "clip" else tidy(value), name)
+            given.setdefault(value.strip() if is_path else tidy(value), name)
     longest = max(given, key=len, default="")
     # A bare file name beside the full path is the same clip.
-    tail = f"/{longest}".replace("\\", "/") if what == "clip" else ""
+    tail = f"/{longest}".replace("\\", "/") if is_path else ""
     if not all(other == longest or tail.endswith(f"/{other}") for other in given):
         fields = " and ".join(given.values())
         raise Refusal(f"{where}: the {what} is ambiguous, as the fields {fields} differ. Remove or rename all but one.")

@@ -20,6 +20,7 @@ PATHS: tuple[str, ...] = (
     *DATA,
     PROMPT[1],
     "data.prompts",
+    "generation.image",
     "evaluation.prompt_file",
     "evaluation.feature_model",
     "evaluation.prompt_model",
@@ -42,6 +43,7 @@ class Memory:
         stored = ADDED_KEYS | self.settings
         given = composed.given | {key for key, value in composed.own.items() if (key, value) not in self.own.items()}
         given |= set(PROMPT) if given & set(PROMPT[:2]) else set()
+        given |= {"generation.image"} if PROMPT[1] in given else set()
         followers = {key for key, led in composed.follows.items() if led in given and stored[key] == stored[led]}
         for name, keys in composed.cases.items():
             if CASES[name].key in given and CASES[name].holds(stored) != CASES[name].holds(

@@ -22,21 +22,28 @@ class Reading:
     """For each site, the nearest of the scene's choices."""
 
 
-def check(video: np.ndarray, caption: str) -> Reading:
-    scene, light = dots.read(caption), (video.astype(np.float32) - dots.GROUND).reshape(-1, 3).astype(np.float32)
+def check(video: np.ndarray, caption: str, image: np.ndarray | None = None) -> Reading:
+    """An `image` fixes what each site shows."""
+    scene, light, frames = dots.read(caption), _light(video), len(video)
     wanted = dots.DIRECTIONS[scene.direction]
-    fits = {velocity: _fit(light, velocity) for velocity in (STILL, *dots.DIRECTIONS.values())}
+    fits = {velocity: _fit(light, velocity, frames) for velocity in (STILL, *dots.DIRECTIONS.values())}
     colours, explained = fits.pop(wanted)
-    distances = np.linalg.norm(colours[:, None] / GAIN + dots.GROUND - scene.choices, axis=2)
+    distances = _distances(colours / GAIN, scene)
     sites, worst = distances.argmin(1).tolist(), distances.min(1).max()
     if any(other >= explained for _, other in fits.values()):
         return Reading(f"the dots do not drift {scene.direction}", sites)
     if worst > TOLERANCE:
         return Reading("a dot is faint, blended or of another colour", sites)
-    if np.linalg.norm(_gaps(wanted) @ (light - _masks(wanted)[0].T @ colours), axis=1).max() > TOLERANCE:
+    if (
+        np.linalg.norm(_gaps(wanted, frames) @ (light - _masks(wanted, frames)[0].T @ colours), axis=1).max()
+        > TOLERANCE
+    ):
         return Reading("there is a ghost between the dots", sites)
     if not any(site < len(scene.colours) for site in sites):
         return Reading("there are no dots", sites)
+    # A clip of one frame has its dots where a longer one starts.
+    if image is not None and sites != _distances(_fit(_light(image), wanted, 1)[0], scene).argmin(1).tolist():
+        return Reading("the dots are not those of the image", sites)
     return Reading(None, sites)
 
 
@@ -46,22 +53,30 @@ def entropy(samples: Sequence[Sequence[int]]) -> float:
     return float(-(shares * np.log2(np.maximum(shares, 1e-9))).sum(1).mean())
 
 
-def _fit(light: np.ndarray, velocity: tuple[float, float]) -> tuple[np.ndarray, float]:
+def _light(pixels: np.ndarray) -> np.ndarray:
+    return (pixels.astype(np.float32) - dots.GROUND).reshape(-1, 3).astype(np.float32)
+
+
+def _distances(colours: np.ndarray, scene: dots.Scene) -> np.ndarray:
+    return np.linalg.norm(colours[:, None] + dots.GROUND - scene.choices, axis=2)
+
+
+def _fit(light: np.ndarray, velocity: tuple[float, float], frames: int) -> tuple[np.ndarray, float]:
     """Each site's colour by least squares, and how much of the clip's energy that explains."""
-    masks, energy = _masks(velocity)
+    masks, energy = _masks(velocity, frames)
     colours = masks @ light / energy
     return colours, float((colours**2 * energy).sum())
 
 
 @cache
-def _masks(velocity: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
-    masks = dots.discs(velocity).reshape(dots.SIDE**2, -1)
+def _masks(velocity: tuple[float, float], frames: int) -> tuple[np.ndarray, np.ndarray]:
+    masks = dots.discs(velocity, frames).reshape(dots.SIDE**2, -1)
     return masks, (masks**2).sum(1, keepdims=True)
 
 
 @cache
-def _gaps(velocity: tuple[float, float]) -> np.ndarray:
+def _gaps(velocity: tuple[float, float], frames: int) -> np.ndarray:
     """Weights that fit a dot amid each four sites. Those at the border are left out, as the VAE smears dots there."""
-    shifted = np.roll(dots.discs(velocity), dots.PITCH // 2, (2, 3)).reshape(dots.SIDE, dots.SIDE, -1)
+    shifted = np.roll(dots.discs(velocity, frames), dots.PITCH // 2, (2, 3)).reshape(dots.SIDE, dots.SIDE, -1)
     masks = np.concatenate(shifted[:-1, :-1])
     return masks / (masks**2).sum(1, keepdims=True)

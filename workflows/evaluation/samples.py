@@ -17,7 +17,7 @@ from oracle.scoring import Sample as Sample
 from oracle.scoring import Samples as Samples
 from oracle.scoring import describe
 from workflows.core.errors import RunError
-from workflows.evaluation import checker
+from workflows.evaluation import checker, opening
 from workflows.evaluation.features import FeatureModel, PromptModel
 
 Video = np.ndarray
@@ -42,8 +42,10 @@ class Measurer:
     prompt_model: PromptModel | None = None
     checks: bool = False
 
-    def __call__(self, video: Video, prompt: str) -> Sample:
+    def __call__(self, video: Video, prompt: str, image: np.ndarray | None = None) -> Sample:
         found: dict[str, Any] = describe(video)
+        if image is not None:
+            found |= opening.describe(video, image)
         if scores := [ms_ssim(video, clip).mean() for clip in self.clips.get(prompt, {}).values()]:
             found |= {"fidelity": max(scores), "nearest": np.argmax(scores)}
         if self.feature_model:
@@ -51,7 +53,7 @@ class Measurer:
         if self.prompt_model:
             found["prompt_match"] = self.prompt_model(video, prompt)
         if self.checks:
-            reading = checker.check(video, prompt)
+            reading = checker.check(video, prompt, image)
             found |= {"accuracy": float(reading.fault is None), "sites": reading.sites}
         return {name: np.array(value, order="C") for name, value in found.items()}
 

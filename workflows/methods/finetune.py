@@ -25,7 +25,8 @@ class Finetune:
     def loss(self, batch: Batch, step: int) -> Loss:
         clean, sigma = batch.clips, self.sigma(batch)
         noise = batch.draws.normal("noise", clean)
-        loss = flow_loss(self.model(renoise(clean, noise, sigma), sigma, self.conditions(batch)), noise - clean)
+        velocity = self.model(renoise(clean, noise, sigma), sigma, self.conditions(batch))
+        loss = flow_loss(batch.made(velocity), batch.made(noise - clean))
         return Loss(loss, {"loss": loss})
 
     def sigma(self, batch: Batch) -> Tensor:

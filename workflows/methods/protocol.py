@@ -23,9 +23,14 @@ class Batch:
     draws: Draws
     latents: Tensor | None = None  # None where there are only prompts.
     rows: tuple[int, ...] = ()  # Places in the dataset.
+    given_frames: int = 0
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, device=self.device)
+
+    def made(self, frames: Tensor) -> Tensor:
+        """Of [B, T, ...], the frames that the model makes. The pipeline takes the others from the image."""
+        return frames[:, self.given_frames :] if self.given_frames else frames
 
     @property
     def clips(self) -> Tensor:

@@ -15,7 +15,12 @@ from workflows.models.protocol import Architecture, Family, Outline
 from workflows.runtime import sequence
 
 # Each package has `outline.OUTLINE` and `family.FAMILY`.
-FAMILIES = {"kandinsky5": "workflows.models.kandinsky5", "wan": "workflows.models.wan"}
+FAMILIES = {
+    "kandinsky5": "workflows.models.kandinsky5",
+    "kandinsky5_i2v": "workflows.models.kandinsky5.i2v",
+    "wan": "workflows.models.wan",
+    "wan_i2v": "workflows.models.wan.i2v",
+}
 
 
 def outline(name: str) -> Outline:
@@ -38,8 +43,9 @@ def _load(name: str, module: str) -> object:
 
 
 def check_bucket(config: Config, bucket: Geometry) -> None:
-    """A model that samples no single frame still trains on one."""
-    frames = config.video.num_frames if bucket.num_frames == 1 else bucket.num_frames
+    """A model that samples no single frame still trains on one, unless that frame is its condition."""
+    is_free_still = bucket.num_frames == 1 and not outline(config.model.family).image_keys
+    frames = config.video.num_frames if is_free_still else bucket.num_frames
     try:
         outline(config.model.family).check_geometry(replace(bucket, num_frames=frames))
     except Refusal as error:

@@ -43,6 +43,12 @@ class BlockDenoiser:
         return [side // patch for side, patch in zip(latents.shape[1:4], patches, strict=True)]
 
 
+def from_first_frame(predict: Callable[[Tensor], Tensor], noisy: Tensor, sigma: Tensor, first: Tensor) -> Tensor:
+    """For a pipeline that keeps the image's latent, `first`, in frame 0. Any sampler then ends on it."""
+    towards_image = (noisy[:, :1] - first) / sigma.clamp(min=1e-6).view(-1, 1, 1, 1, 1)
+    return torch.cat([towards_image, predict(torch.cat([first, noisy[:, 1:]], 1))[:, 1:]], 1)
+
+
 def _without_autocast(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """The stock loader keeps these layers in float32 whatever the model's dtype."""
 

@@ -25,12 +25,17 @@ from workflows.runtime.sequence import Split as Split
 Condition = Mapping[str, Tensor]
 # `model_index`, and the config of each component that has weights.
 Architecture = dict[str, dict[str, Any]]
+# What a sampler is given in place of `image_keys`: the picture itself, as uint8 [H, W, 3] at the video's size.
+IMAGE = "image"
 Kind = Literal["transformer", "vae", "text_encoder", "image_encoder", "tokenizer", "other"]
 
 
 class Denoiser(Protocol):
     def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
-        """The velocity, noise - clean, in float32. `sigma` is [B]. The geometry is that of `noisy`."""
+        """The velocity, noise - clean, in float32. `sigma` is [B]. The geometry is that of `noisy`.
+
+        On `Shapes.given_frames`, the model sees the image in place of `noisy`, and the velocity leads to the image.
+        """
 
     def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
         """The velocity, and the tokens half-way through the network as [B, T, H', W', width]."""
@@ -46,6 +51,8 @@ class Shapes:
     head_dim: int
     condition: Mapping[str, tuple[int, ...]]
     """At its largest. Only the first axis may be shorter."""
+    given_frames: int = 0
+    """How many latent frames the pipeline takes from the image, whatever the model predicts. No loss counts them."""
 
     @property
     def tokens(self) -> int:
@@ -98,6 +105,8 @@ class Outline(Protocol):
     """What a family knows without importing diffusers, so that bad input is refused at once."""
 
     components: Mapping[str, Kind]
+    optional: tuple[str, ...] = ()
+    """The components that only some of the family's pipelines have."""
     text_keys: tuple[str, ...]
     """The parts of a condition that come from the caption. A negative condition has another caption's."""
     image_keys: tuple[str, ...] = ()

@@ -98,6 +98,8 @@ def damage(folder: Path, outline: Outline) -> str | None:
     """Why the pipeline would not load, as far as its listing and the headers of its weights tell."""
     for name in outline.components:
         part = path = folder / name
+        if name in outline.optional and not _is_listed(folder, name):
+            continue
         if not any(part.glob("config.json" if name in with_weights(outline) else "*")):
             return f"it lacks {name}"
         try:
@@ -111,6 +113,13 @@ def damage(folder: Path, outline: Outline) -> str | None:
         if name in with_weights(outline) and not weights:
             return f"{name} has no safetensors weights, and pickles are never loaded"
     return None
+
+
+def _is_listed(folder: Path, component: str) -> bool:
+    try:
+        return any(json.loads((folder / "model_index.json").read_bytes()).get(component) or ())
+    except (OSError, ValueError):
+        return True
 
 
 def fetch(source: str, outline: Outline, *more: str) -> Path:

@@ -20,6 +20,7 @@ from workflows.models.adapters import Factors
 from workflows.stages import model_card, subjects
 from workflows.stages.job import Job
 from workflows.stages.pipelines import Trained
+from workflows.stages.references import image_of, starting_at
 from workflows.stages.subjects import Subject
 from workflows.training.checkpoints import Checkpoint
 
@@ -38,7 +39,7 @@ def write(job: Job, checkpoint: Checkpoint, student: Trained) -> dict[str, Any]:
         save_file(tensors, folder / ADAPTER, Usage.of(job.config).as_header())
         found |= {"bytes": (folder / ADAPTER).stat().st_size} | _score(job, folder / ADAPTER)
         found["gap"] = _in_words(found)
-        (folder / "README.md").write_text(model_card.of_adapter(job, checkpoint, found), encoding="utf-8")
+        model_card.write(job, folder, model_card.of_adapter(job, checkpoint, found))
     log.info("Wrote %s. %s", job.run.adapter, found["gap"])
     if found["distance_left"] > LARGE_GAP:
         log.warning(
@@ -78,7 +79,7 @@ def _score(job: Job, file: Path) -> dict[str, Any]:
 
 def _sample(job: Job, subject: Subject) -> Tensor:
     prompt, first, samples = job.plan.prompt, job.config.generation.seed, []
-    condition = {**job.image_for(prompt), **job.texts([prompt])[prompt]}
+    condition = starting_at(image_of(job, job.plan.cue), job.texts([prompt])[prompt])
     with subjects.sampler(job, subject, None) as sampler:
         for seed in range(first, first + SEEDS):
             with job.seeded_sampling(seed):

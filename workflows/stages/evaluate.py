@@ -1,5 +1,7 @@
 """`teacher/` and `student/` to the table that says whether the student is good, and `evaluation/*.mp4`."""
 
+import hashlib
+import logging
 import math
 import re
 import time
@@ -16,6 +18,7 @@ from torch import Tensor
 from oracle.video import write_video
 from workflows.core import records
 from workflows.core.config.compose import settings_of
+from workflows.core.errors import Refusal
 from workflows.core.logs import progress
 from workflows.datasets.shards import content_key
 from workflows.evaluation import good, pictures, samples
@@ -25,10 +28,12 @@ from workflows.evaluation.scores import Scores, merit, score
 from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
 from workflows.models.protocol import Sampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.stages import subjects
+from workflows.stages import prompts, subjects
 from workflows.stages.job import Job
-from workflows.stages.references import training_clips
+from workflows.stages.references import images_of, starting_at, training_clips
 from workflows.stages.subjects import Subject
+
+log = logging.getLogger(__name__)
 
 # One clip of the real size is already past both.
 TOKENS_TOGETHER, PIXELS_TOGETHER = 4096, 2**21
@@ -83,12 +88,18 @@ class Evaluation:
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.config, self.folder = job, job.config.evaluation, folder / "samples"
-        prompts, first = job.plan.evaluation_prompts or [], job.config.generation.seed
-        self.measure = job.measurer(job.world.device, training_clips(job, prompts))
+        cues, first = job.plan.evaluation_cues, job.config.generation.seed
+        self.images = images_of(job, cues)
+        if skipped := [cue for cue in cues if job.family.image_keys and cue not in self.images]:
+            log.warning("%d prompt(s) are left out, as their clips were skipped and so give no image.", len(skipped))
+        self.cues = prompts.labelled(cue for cue in cues if cue not in skipped)
+        if not self.cues:
+            raise Refusal("No prompt of the evaluation has an image. Give evaluation.prompt_file a column, image.")
+        self.measure = job.measurer(job.world.device, training_clips(job, [x.prompt for x in cues if not x.image]))
         # No two prompts share a seed: their samples would err alike, and the intervals would be too narrow.
         self.seeds: dict[str, range] = {}
-        for prompt in prompts:
-            count = self.config.samples_per_clip * max(len(self.measure.clips[prompt]), 1)
+        for prompt in self.cues:
+            count = self.config.samples_per_clip * max(len(self.measure.clips.get(prompt, ())), 1)
             self.seeds[prompt], first = range(first, first + count), first + count
         self.used: set[Path] = set()
 
@@ -96,7 +107,9 @@ class Evaluation:
     def using(self, subject: Subject, role: str) -> Iterator[None]:
         """With its own text encoders and VAE: another tool's student may have others than its teacher."""
         job, self.model = self.job, subject.digest()
-        self.texts = job.texts([*self.seeds, job.config.generation.negative_prompt], subject.pipeline)
+        self.texts = job.texts(
+            [*(x.prompt for x in self.cues.values()), job.config.generation.negative_prompt], subject.pipeline
+        )
         with (
             job.family.video_decoder(subject.pipeline, job.loading) as self.decode,
             subjects.sampler(job, subject, job.attend(role)) as sampler,
@@ -169,7 +182,11 @@ class Evaluation:
                 batches += [(prompt, part[start : start + together]) for start in range(0, len(part), together)]
         way = candidate.model, candidate.name, candidate.steps
         key = content_key(samples.VERSION, *way, settings_of(job.config, *_MEASURED_BY), job.plan.dataset)
-        paths = [self.folder / f"{content_key(key, prompt, list(seeds))}.safetensors" for prompt, seeds in batches]
+        starts = {
+            name: [hashlib.sha256(self.images[x].tobytes()).hexdigest()] for name, x in self.cues.items() if self.images
+        }
+        names = (content_key(key, prompt, list(seeds), *starts.get(prompt, ())) for prompt, seeds in batches)
+        paths = [self.folder / f"{name}.safetensors" for name in names]
         self.used.update(paths)
         stored = [samples.recall(path) for path in paths]
         found: dict[str, list[Sample]] = {prompt: [] for prompt in self.seeds}
@@ -184,8 +201,9 @@ class Evaluation:
 
     def _draw(self, candidate: Candidate, prompt: str, seeds: range) -> list[Sample]:
         job, sampler, video, calls = self.job, self.sampler, self.job.config.video, []
-        sampler.scheduler, image = candidate.scheduler or self.own_scheduler, job.image_for(prompt)
-        conditions = ({**image, **self.texts[text]} for text in (prompt, job.config.generation.negative_prompt))
+        sampler.scheduler, cue = candidate.scheduler or self.own_scheduler, self.cues[prompt]
+        image = self.images.get(cue)
+        conditions = (starting_at(image, self.texts[x]) for x in (cue.prompt, job.config.generation.negative_prompt))
         with sampler.transformer.register_forward_hook(lambda *_: calls.append(1)):
             started = time.perf_counter()
             latents = sampler(
@@ -195,7 +213,7 @@ class Evaluation:
         cost = {"seconds": np.array((time.perf_counter() - started) / len(seeds)), "model_calls": np.array(len(calls))}
         groups = latents.split(max(PIXELS_TOGETHER // (video.num_frames * video.height * video.width), 1))
         videos = (to_pixels(frames, f"A sample ({candidate.name})") for x in groups for frames in self.decode(x))
-        batch = [self.measure(each, prompt) | cost for each in videos]
+        batch = [self.measure(each, cue.prompt, image) | cost for each in videos]
         if seeds[0] == self.seeds[prompt][0]:
             batch[0]["latent"] = latents[0].contiguous().numpy()
         return batch

@@ -33,7 +33,7 @@ def run(job: Job) -> dict[str, Any]:
                 "Look at student/grad_norm and student/lr in metrics.jsonl."
             )
         require_student_scheduler(partial, schedule.sigmas)
-        (partial / "README.md").write_text(model_card.of_student(job, checkpoint), encoding="utf-8")
+        model_card.write(job, partial, model_card.of_student(job, checkpoint))
         Usage.of(config).write(partial)
         if job.run.adapter.exists():  # It is of the student that this one replaces.
             log.info("Removing the earlier student's adapter, %s.", job.run.adapter)

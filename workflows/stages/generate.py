@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from oracle.video import write_video
+from workflows.datasets import images
 from workflows.debug.trace import tracing
 from workflows.evaluation import checker
 from workflows.evaluation.samples import to_pixels
 from workflows.models.protocol import Condition
 from workflows.stages.job import Job
 from workflows.stages.model_card import student_call
+from workflows.stages.references import image_of, starting_at
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +21,19 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> dict[str, Any]:
     student, seed, steps = job.run / "student", job.config.generation.seed, job.run.student_steps
     plans = job.plan.per_prompt()
+    starts = [image_of(job, plan.cue) for plan in plans]
     with job.family.text_encoder(student, job.loading) as encode:
-        conditions: list[Condition] = [{**job.image_for(plan.prompt), **encode(plan.prompt)} for plan in plans]
+        conditions = [starting_at(image, encode(plan.prompt)) for plan, image in zip(plans, starts, strict=True)]
     samples = _sample(job, conditions, steps)
     with job.family.video_decoder(student, job.loading) as decode:
-        for plan, latents in zip(plans, samples, strict=True):
+        for plan, image, latents in zip(plans, starts, samples, strict=True):
+            if image is not None:
+                images.write(plan.image, image)
             video = to_pixels(decode(latents)[0], "The student's video")
             write_video(plan.video, video, job.config.video.fps)
             log.info("Wrote %s.", plan.video)
             if job.config.evaluation.checker:
-                fault = checker.check(video, plan.prompt).fault
+                fault = checker.check(video, plan.prompt, image).fault
                 log.info("The checker finds %s.", f"that {fault}" if fault else "it right")
     job.tracker.video("generate", 0, "video", job.run.video)
     return student_call(job, steps) | {"seed": seed}

@@ -1,6 +1,5 @@
 """What a stage is given."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ from torch import Tensor
 
 from workflows import models
 from workflows.core import records
-from workflows.core.errors import Refusal, RunError
+from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 from workflows.datasets.encoded import EncodedTexts, PromptRows
 from workflows.datasets.preprocess import Encoders
 from workflows.datasets.schema import LATENT
 from workflows.datasets.shards import Columns, content_key
-from workflows.datasets.store import Bucket, Store
+from workflows.datasets.store import Store
 from workflows.evaluation import features
 from workflows.evaluation.samples import Measurer, Video
 from workflows.models.protocol import Condition
@@ -26,11 +25,8 @@ from workflows.runtime import attention
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
-from workflows.stages import prompts
 from workflows.stages.plan import Plan
 from workflows.training.tracking import Tracker
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -47,25 +43,6 @@ class Job:
     @cached_property
     def store(self) -> Store:
         return self.plan.open_store()
-
-    def encode_prompts(self, prune: bool = False) -> PromptRows:
-        """Those of `data.prompts`. Every rank calls this, and encodes its share of those that are new."""
-        listed, world, encoders = prompts.for_training(self.config), self.world, self.encoders
-        if content_key(listed) != self.plan.prompts:
-            raise Refusal(f"data.prompts={self.config.data.prompts} has changed since this run began.")
-        encoded = EncodedTexts(Path(self.plan.data_dir, "prompts"), encoders.text_key, self.family.text_keys)
-        missing = world.on_main(lambda: encoded.missing(listed))
-        mine = missing[world.rank :: world.size]
-        world.on_all(lambda: encoded.add(mine, encoders.text()) if mine else None)
-        if any(world.on_all(lambda: bool(encoded.missing(listed)))):
-            raise RunError(f"What other ranks wrote to {encoded.folder} is not there. Use a folder that all share.")
-        log.info("Prompts: %d encoded, %d cached.", len(missing), len(encoded) - len(missing))
-        if prune:
-            world.on_main(encoded.prune)
-        latents = {
-            x: self.family.shapes(self.plan.architecture, x).latent for x in self.config.buckets or [self.config.video]
-        }
-        return PromptRows(listed, encoded, (Bucket(x, (shape[-1], *shape[:-1])) for x, shape in latents.items()))
 
     @cached_property
     def encoders(self) -> Encoders:
@@ -91,9 +68,13 @@ class Job:
 
                 yield encode
 
+        # Unlike the VAE, an image encoder runs in the model's dtype.
+        own_dtype = [
+            model.dtype for name, x in family.components.items() if x == "image_encoder" and (pipeline / name).is_dir()
+        ]
         return Encoders(
             Columns((LATENT, *family.image_keys), family.text_keys),
-            content_key(digest("vae", "image_encoder"), model.vae_dtype, model.vae_tiling),
+            content_key(digest("vae", "image_encoder"), model.vae_dtype, model.vae_tiling, *own_dtype),
             content_key(digest("text_encoder", "tokenizer"), model.dtype, *filter(None, [family.text_template()])),
             video,
             lambda: family.text_encoder(pipeline, self.loading),
@@ -123,13 +104,6 @@ class Job:
         frames, rows, columns, channels = self.plan.shapes.latent
         bucket = store.buckets.get((channels, frames, rows, columns))
         return bucket.rows if bucket else []
-
-    def image_for(self, prompt: str) -> Condition:
-        """For a family that starts from an image: that of the prompt's first clip, or else of the first of all."""
-        if not self.family.image_keys:
-            return {}
-        row = min(self.rows_at_geometry(self.store), key=lambda row: self.store.captions[row] != prompt)
-        return {key: self.store[row].condition[key] for key in self.family.image_keys}
 
     def student_attention(self) -> Attend | None:
         """With plain attention a video is, bit for bit, what a user of the stock pipeline gets."""

@@ -6,6 +6,7 @@ from typing import Any
 from workflows.core import records
 from workflows.core.config.compose import changes
 from workflows.core.folder import RunFolder
+from workflows.datasets import images
 from workflows.models import source
 from workflows.stages import resume
 from workflows.stages.chain import PIPELINES, STAGES, downstream, reads
@@ -36,6 +37,9 @@ def inputs(plan: Plan, name: str) -> Manifest:
         settings["more prompts"] = plan.more_prompts
     if "evaluation" in stage.keys:
         settings["prompts"] = plan.evaluation_prompts
+    if "generation" in stage.keys and plan.outline.image_keys:
+        files = [*plan.images, *plan.evaluation_images * ("evaluation" in stage.keys)]
+        settings["images"] = [images.digest(file) for file in files]
     if "data" in (*stage.reads, stage.writes):
         settings["dataset"] = plan.trained_on(stage.trains or "")
     return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in reads(name, plan.config)}}

@@ -1,12 +1,21 @@
 """The READMEs of the student and its adapter. A pipeline's own steps and guidance are the teacher's."""
 
+from pathlib import Path
 from typing import Any
 
+from workflows.datasets import images
 from workflows.methods.flow import Schedule
 from workflows.models import hub
 from workflows.models.schedulers import scheduler_arguments
 from workflows.stages.job import Job
+from workflows.stages.references import image_of
 from workflows.training.checkpoints import Checkpoint
+
+
+def write(job: Job, folder: Path, card: str) -> None:
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    if (image := image_of(job, job.plan.cue)) is not None:
+        images.write(folder / "image.png", image)
 
 
 def student_call(job: Job, steps: int) -> dict[str, Any]:
@@ -46,6 +55,8 @@ def _code(job: Job, pipeline: str, adapting: str = "") -> str:
     config, (kind, setup, _) = job.config, job.family.handover(job.plan.architecture, job.loading)
     call = student_call(job, config.method.student_steps)
     arguments = "".join(f"    {key}={value!r},\n" for key, value in call.items())
+    picture = f'    image=load_image("{"lora" if adapting else pipeline}/image.png"),\n' * bool(job.family.image_keys)
+    loader = "from diffusers.utils import load_image\n" * bool(picture)
     dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
     tiling = "pipe.vae.enable_tiling()\n" if config.model.vae_tiling else ""
     source = f'"{pipeline}"' if pipeline.isalpha() else repr(pipeline)
@@ -53,12 +64,12 @@ def _code(job: Job, pipeline: str, adapting: str = "") -> str:
         source = "{!r}, revision={!r}".format(*hub.split(job.plan.source))
     return f"""import torch
 from diffusers import {kind}{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
-
+{loader}
 pipe = {kind}.from_pretrained({source}, dtype={dtypes})
 {setup}{adapting}pipe.to("{job.world.device.type}")
 {tiling}torch.manual_seed({config.generation.seed})
 frames = pipe(
-{arguments}).frames[0]  # {config.video.fps:g} frames a second"""
+{picture}{arguments}).frames[0]  # {config.video.fps:g} frames a second"""
 
 
 def _card(job: Job, checkpoint: Checkpoint, heading: str, about: str, code: str, loading: str) -> str:
@@ -67,7 +78,7 @@ def _card(job: Job, checkpoint: Checkpoint, heading: str, about: str, code: str,
     between = "re-noises from torch's global generator, which `generator=` does not seed"
     return f"""---
 library_name: diffusers
-pipeline_tag: text-to-video
+pipeline_tag: {"image" if job.family.image_keys else "text"}-to-video
 tags: [distillgate, dmd2]
 ---
 

@@ -28,7 +28,7 @@ READ_VALUES = 2**24
 def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
     """Large files are hard-linked, so that three pipelines cost one text encoder of disk."""
     shutil.copyfile(source / "model_index.json", target / "model_index.json")
-    for name in names:
+    for name in (name for name in names if (source / name).is_dir()):
         (target / name).mkdir()
         for path in (path for pattern in PATTERNS for path in (source / name).glob(pattern)):
             if path.stat().st_size > LINK_ABOVE_BYTES:

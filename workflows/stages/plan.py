@@ -1,11 +1,13 @@
 """Everything that was decided before the work began. Ranks get it as JSON, and decide nothing again."""
 
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 
 from workflows import models
 from workflows.core.config.schema import Config
 from workflows.core.folder import RunFolder
+from workflows.datasets.prompts import Cue
 from workflows.datasets.store import Store
 from workflows.models.protocol import Architecture, Outline, Shapes
 from workflows.stages.chain import PIPELINES, reads, trained_by
@@ -30,9 +32,12 @@ class Plan:
     prompt: str = ""
     more_prompts: list[str] = field(default_factory=list)
     """Judged beside the first."""
+    images: list[str] = field(default_factory=list)
+    """Of each judged prompt, as a `Cue` holds it."""
     number: int = 1
     """Which of the judged prompts `prompt` is."""
     evaluation_prompts: list[str] | None = None
+    evaluation_images: list[str] = field(default_factory=list)
     unseen_prompts: int = 0
     """How many of those are no training caption."""
     golden: str | None = None
@@ -50,6 +55,19 @@ class Plan:
     @property
     def video(self) -> Path:
         return self.numbered(self.run.video)
+
+    @property
+    def cue(self) -> Cue:
+        return Cue(self.prompt, *self.images[self.number - 1 : self.number])
+
+    @property
+    def image(self) -> Path:
+        """What `video` started from, as the model was given it."""
+        return self.numbered(self.run.video.with_name("image.png"))
+
+    @property
+    def evaluation_cues(self) -> list[Cue]:
+        return [Cue(*pair) for pair in zip_longest(self.evaluation_prompts or (), self.evaluation_images, fillvalue="")]
 
     def numbered(self, first: str | Path) -> Path:
         """From the first prompt's video.mp4 to this one's, such as video-2.mp4."""

@@ -10,6 +10,7 @@ from workflows.datasets.manifests import read_dataset
 from workflows.datasets.preprocess import preprocess
 from workflows.datasets.sample import SAMPLES
 from workflows.datasets.windows import Cutting
+from workflows.stages import prompt_rows
 from workflows.stages.job import Job
 
 
@@ -25,7 +26,7 @@ def run(job: Job) -> dict[str, Any]:
         )
     rows = job.store.fingerprint() if config.has_clips else plan.prompts
     if config.data.prompts:
-        job.encode_prompts(config.data.prune)
+        prompt_rows.encode(job, config.data.prune)
 
     def portable(folder: str) -> str:
         """Relative to the root where it lies in it, so that a run can be moved."""

@@ -14,7 +14,7 @@ from workflows.models.adapters import Lora
 from workflows.models.loading import release_memory
 from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
-from workflows.stages import resume
+from workflows.stages import prompt_rows, resume
 from workflows.stages.job import Job
 from workflows.stages.pipelines import Trained, copy_components, write_pipeline
 from workflows.stages.validation import Validation
@@ -62,7 +62,7 @@ class Training:
         self.job, self.stage, self.folder, self.start = job, getattr(job.config, name), job.run / name, job.run / start
         self.probe: precision.Probe | None = None
         config, family, world = job.config, job.family, job.world
-        self.rows = job.encode_prompts() if name == "stage2" and config.data.prompts else job.store
+        self.rows = prompt_rows.encode(job) if name == "stage2" and config.data.prompts else job.store
         geometries = [bucket.geometry for bucket in self.rows.buckets.values()]
         models.check_split(config, job.plan.architecture, [config.video, *geometries])
         dataset = job.plan.trained_on(name)
@@ -89,9 +89,8 @@ class Training:
         if len(self.rows) < stage.global_batch and job.world.is_main:
             log.warning("%d row(s) for a batch of %d: they repeat within it.", len(self.rows), stage.global_batch)
         normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
-        batches = Batches(
-            self.rows, normalise, self.texts[negative], stage, config.seed, name, job.world, self.cast.split.degree
-        )
+        layout = job.world, self.cast.split.degree, job.plan.shapes.given_frames
+        batches = Batches(self.rows, normalise, self.texts[negative], stage, config.seed, name, *layout)
         method, trainees = self.cast.build(name, partial(batches.rivals, count) if count else None)
         validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts, self.rows)
         watching = job.tracker, job.world, validate, self.probe, self.cast.meter, name in job.plan.reduce_once

@@ -12,6 +12,8 @@ from torch import Tensor
 from oracle.video import write_video
 from workflows.core import records
 from workflows.core.errors import JudgedBad
+from workflows.core.geometry import Geometry
+from workflows.datasets import images
 from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
@@ -24,7 +26,7 @@ from workflows.methods.protocol import Batch
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Condition
 from workflows.stages.job import Job
-from workflows.stages.references import training_clips
+from workflows.stages.references import image_of, training_clips
 from workflows.training import checkpoints
 from workflows.training.batches import on_device
 from workflows.training.roles import Role
@@ -51,6 +53,16 @@ class Validation:
         self.roles, self.student, self.texts = roles, student, texts
         self.folder, self.steps = stage / "validation", getattr(job.config, stage.name).steps
         self.pipeline = job.run / ("teacher" if student else "base")
+        if self.config.validation.every:
+            self.start = job.world.on_main(self._encode_image)
+        # Prompts serve any geometry. An encoded image serves only its own.
+        self.bucket = max(store.buckets.values(), key=lambda each: len(each.rows)) if job.family.image_keys else None
+
+    def _encode_image(self) -> Condition:
+        if (image := image_of(self.job, self.job.plan.cue)) is None:
+            return {}
+        with self.job.family.image_encoder(self.pipeline, self.job.loading) as encode:
+            return encode(images.as_input(image), self.config.video)
 
     @torch.no_grad()
     def __call__(self, step: int) -> None:
@@ -58,8 +70,8 @@ class Validation:
         if not every or (step % every and step != self.steps):
             return
         sampling = partial(self._few_steps, "student") if self.student else self._many_steps
-        prompt = {**job.image_for(job.plan.prompt), **self.texts[job.plan.prompt]}
-        latents = sampling(self._batch([prompt], "validation", 0))
+        prompt = {**self.start, **self.texts[job.plan.prompt]}
+        latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
         job.world.on_main(lambda: self._show(latents, step))
         if self.student and watch.is_on(self.config):
             self._watch(self.student, self._sample(sampling), step)
@@ -72,13 +84,13 @@ class Validation:
         sigmas = schedule(self.config.evaluation.teacher_steps, self.config.stage1.shift)
         return euler_path(self.roles["teacher"].denoiser, batch, sigmas, self.config.evaluation.teacher_guidance[0])[1]
 
-    def _batch(self, conditions: list[Condition], stream: str, first: int) -> Batch:
+    def _batch(self, conditions: list[Condition], stream: str, first: int, geometry: Geometry) -> Batch:
         config, device, count = self.config, self.job.world.device, len(conditions)
         conditions = [on_device(each, device) for each in conditions]
         negatives: list[Condition] = [{**each, **self.texts[config.generation.negative_prompt]} for each in conditions]
         draws = Draws(config.generation.seed, stream, 0, tuple(range(first, first + count)))
-        shape = count, *self.job.plan.shapes.latent
-        return Batch([stream] * count, config.video, shape, device, conditions, negatives, draws)
+        shape = count, *self.job.family.shapes(self.job.plan.architecture, geometry).latent
+        return Batch([stream] * count, geometry, shape, device, conditions, negatives, draws)
 
     def _show(self, latents: Tensor, step: int) -> None:
         job, path = self.job, self.folder / f"step-{step}.mp4"
@@ -92,7 +104,7 @@ class Validation:
 
     @cached_property
     def _measure_one(self) -> Measurer:
-        return Measurer(training_clips(self.job, [self.job.plan.prompt]))
+        return Measurer({} if self.job.plan.cue.image else training_clips(self.job, [self.job.plan.prompt]))
 
     @cached_property
     def _measure(self) -> Measurer:
@@ -103,17 +115,17 @@ class Validation:
     def _rows(self) -> list[int]:
         """Training captions from all over the dataset, so that the evaluation's prompts stay unseen."""
         store, wanted = self.store, self.config.validation
-        fitting = self.job.rows_at_geometry(store) if self.job.family.image_keys else range(len(store))
+        fitting = self.bucket.rows if self.bucket else range(len(store))
         rows = list({store.captions[row]: row for row in fitting}.values())
         chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
         return [row for row in chosen for _ in range(wanted.seeds * wanted.prompts // len(chosen))]
 
     def _sample(self, sampling: Sampling) -> list[Sample]:
         job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
-        batches = [
-            sampling(self._batch([self.store[row].condition for row in rows[first : first + together]], "watch", first))
-            for first in range(0, len(rows), together)
-        ]
+        geometry, batches = self.bucket.geometry if self.bucket else self.config.video, []
+        for first in range(0, len(rows), together):
+            conditions: list[Condition] = [self.store[row].condition for row in rows[first : first + together]]
+            batches.append(sampling(self._batch(conditions, "watch", first, geometry)))
 
         def measure() -> list[Sample]:
             with job.family.video_decoder(self.pipeline, job.loading) as decode:

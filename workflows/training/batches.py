@@ -41,6 +41,7 @@ class Batches:
     world: World
     together: int = 1
     """Neighbouring ranks that work on the same samples."""
+    given_frames: int = 0
 
     def at(self, step: int) -> list[Batch]:
         mine = range(self.world.rank // self.together, self.config.global_batch, self.world.size // self.together)
@@ -79,4 +80,6 @@ class Batches:
         conditions: list[Condition] = [on_device(row.condition, device) for row in rows]
         negatives: list[Condition] = [{**condition, **self.negative_text} for condition in conditions]
         ids, shape = [row.id for row in rows], (len(rows), *grid, channels)
-        return Batch(ids, bucket.geometry, shape, device, conditions, negatives, draws, latents, numbers)
+        return Batch(
+            ids, bucket.geometry, shape, device, conditions, negatives, draws, latents, numbers, self.given_frames
+        )

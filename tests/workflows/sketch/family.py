@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from diffusers import ConfigMixin, FlowMatchEulerDiscreteScheduler, ModelMixin
 from diffusers.configuration_utils import register_to_config
+from diffusers.loaders import PeftAdapterMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import nn
 
 from tests.workflows.sketch.outline import CHANNELS, LETTERS, SPACE, TIME, WORDS, SketchOutline
-from workflows.models.loading import load_strictly
+from workflows.models.protocol import IMAGE, Family
 
 
 class Block(nn.Module):
@@ -23,7 +24,7 @@ class Block(nn.Module):
         return tokens + self.out(attend(q, k, v).flatten(-2))
 
 
-class Transformer(ModelMixin, ConfigMixin):
+class Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
     @register_to_config
     def __init__(self, width, depth):
         super().__init__()
@@ -62,12 +63,15 @@ class Reader(ModelMixin, ConfigMixin):
 class Denoiser:
     transformer: Transformer
     attend: object
+    dtype: torch.dtype
 
     def __call__(self, noisy, sigma, conditions):
         return self.with_features(noisy, sigma, conditions)[0]
 
     def with_features(self, noisy, sigma, conditions):
-        return self.transformer(noisy, sigma, conditions, self.attend)
+        with torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32):
+            velocity, features = self.transformer(noisy, sigma, conditions, self.attend)
+        return velocity.float(), features
 
 
 @dataclass
@@ -76,6 +80,8 @@ class Sampler(Denoiser):
 
     @torch.no_grad()
     def __call__(self, condition, negative, geometry, steps, guidance, on_step=lambda _: None, seeds=()):
+        start = first_frame(condition[IMAGE].permute(2, 0, 1) / 127.5 - 1, geometry)
+        condition, negative = ({"letters": each["letters"], **start} for each in (condition, negative))
         generators, count = [torch.Generator().manual_seed(seed) for seed in seeds] or None, len(seeds) or 1
         shape = FAMILY.shapes({"transformer": self.transformer.config}, geometry).latent
         latents = randn_tensor((count, *shape), generators)
@@ -88,11 +94,15 @@ class Sampler(Denoiser):
         return latents
 
 
+def first_frame(image, geometry):
+    return {"first_frame": F.avg_pool2d(image, SPACE).permute(1, 2, 0)}
+
+
 def plain_attention(*qkv):
     return F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in qkv)).transpose(1, 2)
 
 
-class Sketch(SketchOutline):
+class Sketch(SketchOutline, Family):
     lora_targets = ("qkv",)
 
     def build_mini(self, folder, size, footage, words=()):
@@ -105,27 +115,24 @@ class Sketch(SketchOutline):
     def new_transformer(self, architecture):
         return Transformer.from_config(architecture["transformer"])
 
-    def load_transformer(self, pipeline, dtype):
-        return load_strictly(Transformer, pipeline / "transformer", dtype)
-
     def blocks(self, transformer):
         return list(transformer.blocks)
 
-    def hidden_matrices(self, transformer):
-        return [block.qkv.weight for block in transformer.blocks]
+    def count_tokens(self, pipeline, texts):
+        return [len(text.encode()) for text in texts]
+
+    def load_adapter(self, transformer, tensors):
+        transformer.load_lora_adapter(tensors)
 
     def denoiser(self, transformer, attend, dtype, split):
-        return Denoiser(transformer, attend)
-
-    def text_template(self):
-        return ""
+        return Denoiser(transformer, attend, dtype)
 
     def normaliser(self, pipeline):
-        vae = load_strictly(Vae, pipeline / "vae", torch.float32)
+        vae = Vae.from_pretrained(pipeline / "vae", dtype=torch.float32).requires_grad_(False)
         return lambda stored: (stored.permute(1, 2, 3, 0) - vae.mean) / vae.std
 
     def video_encoder(self, pipeline, loading):
-        vae = load_strictly(Vae, pipeline / "vae", torch.float32)
+        vae = Vae.from_pretrained(pipeline / "vae", dtype=torch.float32).requires_grad_(False)
         mean, std = vae.mean.view(-1, 1, 1, 1), vae.std.view(-1, 1, 1, 1)
         return nullcontext(lambda pixels: F.avg_pool2d(pixels[:, ::TIME], SPACE) * std + mean)
 
@@ -138,16 +145,16 @@ class Sketch(SketchOutline):
         return nullcontext(decode)
 
     def text_encoder(self, pipeline, loading):
-        table = load_strictly(Reader, pipeline / "reader", torch.float32).table
+        table = Reader.from_pretrained(pipeline / "reader", dtype=torch.float32).requires_grad_(False).table
         return nullcontext(lambda text: {"letters": table(torch.tensor([0, *text.encode()][:LETTERS]))})
 
     def image_encoder(self, pipeline, loading):
-        return nullcontext(lambda image, geometry: {"first_frame": F.avg_pool2d(image, SPACE).permute(1, 2, 0)})
+        return nullcontext(first_frame)
 
     def sampler(self, pipeline, loading, attend):
         scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(pipeline / "scheduler")
-        transformer = self.load_transformer(pipeline, loading.dtype)
-        return nullcontext(Sampler(transformer, attend or plain_attention, scheduler))
+        transformer = Transformer.from_pretrained(pipeline / "transformer", dtype=loading.dtype).requires_grad_(False)
+        return nullcontext(Sampler(transformer, attend or plain_attention, loading.dtype, scheduler))
 
 
 FAMILY = Sketch()

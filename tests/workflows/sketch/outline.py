@@ -1,18 +1,16 @@
 from types import MappingProxyType
 
-from workflows.core.errors import Refusal
-from workflows.models.protocol import Flops, Shapes
+from workflows.models.protocol import Flops, Outline, Refusal, Shapes
 
 SPACE, TIME, CHANNELS, WORDS, LETTERS = 4, 2, 3, 8, 64
 
 
-class SketchOutline:
+class SketchOutline(Outline):
     components = MappingProxyType(
         {"transformer": "transformer", "vae": "vae", "reader": "text_encoder", "scheduler": "other"}
     )
     text_keys, image_keys = ("letters",), ("first_frame",)
     text_limit = 1000
-    published = MappingProxyType({})
 
     def check_geometry(self, geometry):
         if geometry.height % SPACE or geometry.width % SPACE or geometry.num_frames % TIME != 1:

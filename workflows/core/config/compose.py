@@ -44,6 +44,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.sample": "photos",
     "model.mini.attention": "nearby",
     "generation.prompt_count": 1,
+    "generation.image": None,
     "evaluation.prompts": "captions",
     "evaluation.prompt_model": None,
     "data.prompts": None,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from workflows.core import dots, gpus
 from workflows.core.config.compose import settings_of
@@ -119,9 +120,9 @@ def _check_toy_world(config: Config) -> None:
     if config.data.sample != "dots":
         if config.evaluation.checker:
             raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
-    elif set(config.buckets) - {dots.GEOMETRY}:
-        raise Refusal(f"The toy world has only {dots.GEOMETRY}. Leave data.buckets empty.")
-    elif config.video != dots.GEOMETRY:
+    elif set(config.buckets) - {config.video}:
+        raise Refusal(f"The toy world has only {config.video}. Leave data.buckets empty.")
+    elif config.video not in (replace(dots.GEOMETRY, num_frames=frames) for frames in dots.LENGTHS):
         raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
     elif config.data.raw_dir and config.has_clips:
         raise Refusal(

@@ -115,6 +115,7 @@ class ExportConfig:
 class GenerationConfig:
     prompt: str | None = None
     prompt_file: str | None = None
+    image: str | None = None
     prompt_count: int = MISSING
     negative_prompt: str = MISSING
     seed: int = MISSING

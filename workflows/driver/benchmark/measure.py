@@ -5,10 +5,11 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from oracle.video import write_video
 from workflows import models
 from workflows.core import logs
 from workflows.core.config.schema import Config
+from workflows.datasets import images, sample
 from workflows.debug.trace import tracing
 from workflows.driver.execute import explained
 from workflows.evaluation.samples import to_pixels
@@ -24,6 +26,7 @@ from workflows.models import source
 from workflows.runtime import attention, process
 from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
+from workflows.stages.references import starting_at
 
 COMPONENTS = ("text_encoder", "dit", "vae_decode")
 
@@ -39,6 +42,8 @@ class Request:
     model_short_name: str = ""
     config_path: str | None = None
     prompt: str = ""
+    image: str = ""
+    """Without one, a model that needs an image gets a photograph of the embedded sample."""
     steps: int | None = None
     guidance: float | None = None
     flow_shift: float | None = None
@@ -47,6 +52,15 @@ class Request:
     pipeline: str = ""
     output: str = ""
     threads: int = 1
+
+
+def _image(request: Request) -> np.ndarray:
+    video, shot = replace(request.config.video, num_frames=1), sample.SHOTS[0]
+    return (
+        images.load(request.image, video)
+        if request.image
+        else sample.film(shot.photograph, shot.start, shot.end, video)[0]
+    )
 
 
 class Generation:
@@ -71,6 +85,7 @@ class Generation:
         for block in family.blocks(self.sampler.transformer) if config.model.compile else []:
             block.compile()
         self.sampler.transformer.register_forward_pre_hook(self._count)
+        self.image = _image(request) if family.image_keys else None
         self.seconds: dict[str, float] = {}
         self.model_calls = 0
 
@@ -81,8 +96,8 @@ class Generation:
         torch.manual_seed(generation.seed)
         with self._timed("generation"):
             with self._timed("text_encoder"):
-                text = self.encode(request.prompt)
-                negative = self.encode(generation.negative_prompt) if guidance > 1 else text
+                text = starting_at(self.image, self.encode(request.prompt))
+                negative = starting_at(self.image, self.encode(generation.negative_prompt)) if guidance > 1 else text
             with self._timed("dit"):
                 latents = self.sampler(text, negative, request.config.video, steps, guidance, self.tracer.begin_step)
             with self._timed("vae_decode"):

@@ -90,7 +90,8 @@ def _check(request: Request, arguments: argparse.Namespace) -> None:
     config, outline = request.config, models.outline(request.config.model.family)
     outline.check_geometry(config.video)
     attention.check_name(config.attention.sampling or config.attention.backend)
-    given = (prompts.read(config, "generation.prompt_file") or [config.generation.prompt or ""])[0]
+    given, request.image = cue = prompts.to_generate(config)[0]
+    prompts.require_images(config, [cue] * bool(cue.image), (), "")
     request.prompt = given or request.prompt or sample.SHOTS[0].caption
     request.warmup_runs = request.warmup_runs if arguments.warmup is None else arguments.warmup
     if request.warmup_runs < 0:

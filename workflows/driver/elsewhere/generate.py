@@ -12,6 +12,8 @@ from workflows.core.config.compose import Composed, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.logs import progress
+from workflows.datasets import images
+from workflows.datasets.prompts import Cue
 from workflows.datasets.shards import content_key
 from workflows.driver.elsewhere import naming, setting_up
 from workflows.driver.elsewhere.gallery import Gallery, stems
@@ -21,6 +23,7 @@ from workflows.evaluation.samples import to_pixels
 from workflows.stages import prompts, subjects
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
+from workflows.stages.references import image_of, starting_at
 from workflows.stages.subjects import Subject
 
 log = logging.getLogger(__name__)
@@ -37,14 +40,14 @@ def run(command: Command, composed: Composed) -> int:
         )
     # No checker reads these videos, so the toy model too may be asked for any size.
     config = setting_up.settle(command, composed, named, {"data.sample": "photos", "evaluation.checker": False})
-    texts, seeds = _prompts(config), _seeds(config)
+    texts, seeds = _cues(config), _seeds(config)
     if len(texts) * len(seeds) > MOST_VIDEOS:
         raise Refusal(f"That is {len(texts) * len(seeds):,} videos, and the limit for a folder is {MOST_VIDEOS:,}.")
     gallery = Gallery(Path(config.generation.output_dir or f"data/{config.name}_videos").expanduser())
     gallery.check_usable()
     pipeline = naming.pipeline_of(named, config.model.init_from)
     architecture = naming.survey(pipeline, config)
-    require_whole(config, str(pipeline.path), texts)
+    require_whole(config, str(pipeline.path), [cue.prompt for cue in texts.values()])
     if named.is_adapter:
         naming.check_adapter(named, config, architecture)
     subject = naming.subject(named, naming.fetched(pipeline, config), config, composed.given, may_teach=True)
@@ -53,29 +56,31 @@ def run(command: Command, composed: Composed) -> int:
     negative = config.generation.negative_prompt if subject.guidance > 1 else None
     way = content_key(subject.steps, subject.guidance, negative, settings_of(config, *SAMPLED_BY))
     shared = {"model": subject.digest(), "size": asdict(config.video), "sampler": way}
-    videos = {
-        f"{stem}-{number}.mp4": {"prompt": prompt, "seed": seed} | shared
-        for prompt, stem in stems(texts).items()
-        for number, seed in enumerate(seeds)
-    }
+    videos: dict[str, dict[str, Any]] = {}
+    cues: dict[str, Cue] = {}
+    for label, stem in stems(texts).items():
+        cue = texts[label]
+        made_from = {"prompt": cue.prompt} | ({"image": images.digest(cue.image)} if cue.image else {})
+        for number, seed in enumerate(seeds):
+            videos[name := f"{stem}-{number}.mp4"], cues[name] = made_from | {"seed": seed} | shared, cue
     missing = gallery.plan(videos)
     log.info("%s: %s %d of %d videos are there already.", subject.name, about, len(videos) - len(missing), len(videos))
     if missing:
         with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
             plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
             with setting_up.working(command, plan) as job:
-                _sample(job, subject, {gallery.folder / name: videos[name] for name in missing})
+                _sample(job, subject, {gallery.folder / name: (cues[name], videos[name]["seed"]) for name in missing})
     page = gallery.write_page(subject.name, about, videos)
     say(f"Page: {page}\nVideos: {len(videos)} in {gallery.folder}")
     return 0
 
 
-def _prompts(config: Config) -> list[str]:
-    if listed := prompts.read(config, "generation.prompt_file"):
-        return list(dict.fromkeys(listed))
-    if not config.generation.prompt:
+def _cues(config: Config) -> dict[str, Cue]:
+    cues = [prompts.as_understood(config, cue) for cue in prompts.to_generate(config)]
+    if not cues[0].prompt:
         raise Refusal("There is no prompt. Give generation.prompt_file, or generation.prompt.")
-    return [config.generation.prompt.strip()]
+    prompts.require_images(config, cues, (), "Give generation.image, or generation.prompt_file with a column, image.")
+    return prompts.labelled(cues)
 
 
 def _seeds(config: Config) -> list[int] | range:
@@ -87,18 +92,18 @@ def _seeds(config: Config) -> list[int] | range:
     raise Refusal(f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7].")
 
 
-def _sample(job: Job, subject: Subject, videos: dict[Path, dict[str, Any]]) -> None:
+def _sample(job: Job, subject: Subject, videos: dict[Path, tuple[Cue, int]]) -> None:
     config, negative = job.config, job.config.generation.negative_prompt
-    texts = job.texts([negative, *(video["prompt"] for video in videos.values())], subject.pipeline)
+    texts = job.texts([negative, *(cue.prompt for cue, _ in videos.values())], subject.pipeline)
     with (
         job.family.video_decoder(subject.pipeline, job.loading) as decode,
         subjects.sampler(job, subject, job.student_attention()) as sampler,
         progress("Generating", len(videos)) as bar,
     ):
-        for path, video in videos.items():
-            with job.seeded_sampling(video["seed"]):
-                latents = sampler(
-                    texts[video["prompt"]], texts[negative], config.video, subject.steps, subject.guidance
-                )
+        for path, (cue, seed) in videos.items():
+            image = image_of(job, cue)
+            wanted, unwanted = (starting_at(image, texts[text]) for text in (cue.prompt, negative))
+            with job.seeded_sampling(seed):
+                latents = sampler(wanted, unwanted, config.video, subject.steps, subject.guidance)
             write_video(path, to_pixels(decode(latents)[0], str(path)), config.video.fps)
             bar.update()

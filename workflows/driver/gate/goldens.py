@@ -15,6 +15,7 @@ from workflows.core.config.compose import changes
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.datasets import images
 from workflows.evaluation import signature
 from workflows.stages import resume
 from workflows.stages.chain import CUTTING
@@ -51,6 +52,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
     return {
         "prompt": plan.prompt,
+        "image": images.digest(plan.cue.image),
         "seed": config.generation.seed,
         "geometry": asdict(config.video),
         "dataset": plan.dataset,
@@ -96,7 +98,7 @@ def compare(plan: Plan) -> list[str]:
     config, golden = plan.config, Path(plan.golden)
     found, ours, video = load_golden(golden), provenance(plan), config.video
     recorded = found.provenance or {}
-    mismatches = changes(recorded, {key: ours[key] for key in ("prompt", "seed")})
+    mismatches = changes(recorded, {key: ours[key] for key in ("prompt", "image", "seed")})
     shape = found.geometry
     if (shape.frames, shape.width, shape.height) != (video.num_frames, video.width, video.height) or (
         shape.fps is not None and abs(shape.fps - video.fps) > 0.01

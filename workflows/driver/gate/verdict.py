@@ -12,10 +12,13 @@ from oracle.report import Text, write_html, write_junit, write_junit_error
 from oracle.report.page import write_page
 from oracle.result import Check, Result
 from oracle.sidecar import digest
+from oracle.video import read_video
 from workflows.core import records
 from workflows.core.errors import RunError
+from workflows.datasets import images
 from workflows.driver.gate import goldens, questions, report
 from workflows.driver.gate.questions import Answer
+from workflows.evaluation import opening
 from workflows.stages.chain import STAGES
 from workflows.stages.plan import Plan
 
@@ -44,6 +47,8 @@ def judge(plan: Plan) -> dict[str, Any]:
         for each, result in zip(plans, results, strict=True):
             if not result["geometry"].passed:
                 raise DegenerateClip(f"{each.video} is not {config.video}, and was not recorded as the golden.")
+            if astray := [check for check in result.failures if check.name in opening.NAMES]:
+                raise DegenerateClip(f"{each.video} was not recorded as the golden: {astray[0].detail}.")
         if failed := [name for name in ("trained", "good") if answers[name].fails]:
             return _finish(plan, "fail", f"Nothing was recorded: the student is not {failed[0]}.", results, answers)
         for each in plans[1:]:  # before the first is replaced
@@ -59,7 +64,7 @@ def judge(plan: Plan) -> dict[str, Any]:
 
 def _check(plan: Plan, with_golden: bool) -> Result:
     video, tolerance = plan.config.video, plan.config.oracle.tolerance
-    return oracle.check(
+    result = oracle.check(
         plan.video,
         plan.golden if with_golden else None,
         frames=video.num_frames,
@@ -67,6 +72,10 @@ def _check(plan: Plan, with_golden: bool) -> Result:
         fps=video.fps,
         tolerance=None if tolerance == "auto" else tolerance,
     )
+    if not (plan.outline.image_keys and result["geometry"].passed):
+        return result
+    started = opening.checks(read_video(plan.video), images.load(str(plan.image), video))
+    return replace(result, checks=[*started, *result.checks])
 
 
 def _record(plan: Plan, golden: Path, signature: dict[str, Any]) -> str:

@@ -87,6 +87,8 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     if stray := [key for key in ELSEWHERE if settings_of(config)[key] is not None]:
         command = "generate" if stray[0].startswith("generation") else "evaluate"
         raise Refusal(f"{stray[0]} is for `python -m workflows.{command}`. Leave it out here.")
+    if config.stage1.rival_clips and plan.outline.image_keys and "stage1" in plan.training_folders:
+        raise Refusal("stage1.rival_clips averages over a caption's clips, and an image leaves only one. Set it to 0.")
     golden = goldens.locate(config) if plan.judged else None
     plan.golden = str(golden) if golden else None
     root.check_usable(plan, config_dir)

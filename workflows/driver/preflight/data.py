@@ -9,8 +9,8 @@ from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import read_dataset
+from workflows.datasets.prompts import Cue
 from workflows.datasets.sample import SAMPLES
-from workflows.datasets.shards import content_key
 from workflows.datasets.windows import Cutting, first_usable
 from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
 from workflows.stages import prompts
@@ -25,33 +25,37 @@ def settle(plan: Plan) -> tuple[list[str], list[str]]:
     Returns the captions that are to be encoded, and the prompts of stage 2.
     """
     config = plan.config
-    listed, count = prompts.read(config, "generation.prompt_file"), config.generation.prompt_count
-    prompt, *more = (listed or [config.generation.prompt or ""])[:count]
-    if len(more) + 1 < count:
-        raise Refusal(
-            f"generation.prompt_count={count} needs as many prompts in generation.prompt_file, not {len(listed or ())}."
-        )
-    plan.more_prompts = [prompts.as_understood(config, each) for each in more]
+    listed, count = prompts.to_generate(config), config.generation.prompt_count
+    (prompt, image), *more = listed[:count]
+    if len(listed) < count:
+        found = len(listed) * bool(config.generation.prompt_file)
+        raise Refusal(f"generation.prompt_count={count} needs as many prompts in generation.prompt_file, not {found}.")
+    more = [prompts.as_understood(config, each) for each in more]
     given = prompts.read(config, "evaluation.prompt_file") if plan.judged or "evaluate" in plan.stages else None
-    starts_from_image = {"generate", "export"} & set(plan.stages) and plan.outline.image_keys
+    starts_from_image = plan.outline.image_keys and not image and config.data.sample != "dots"
     captions: list[str] = []
     needs_data = "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption)
     trained = prompts.for_training(config) if needs_data or "preprocess" in plan.stages else []
-    plan.prompts = content_key(trained) if trained else ""
-    if trained and plan.outline.image_keys:
-        raise Refusal(f"model.family={config.model.family} starts from an image, and data.prompts gives none.")
+    plan.prompts = prompts.fingerprint(trained) if trained else ""
     if trained and not config.has_clips:
         _only_prompts(plan, trained)
     elif "preprocess" in plan.stages:
         captions = _to_preprocess(plan)
     elif needs_data:
         captions = _preprocessed(plan)
-    plan.prompt = prompts.as_understood(config, prompt or plan.first_caption)
+    judged = [prompts.as_understood(config, Cue(prompt or plan.first_caption, image)), *more]
+    paired = dict(reversed(trained)) if not config.has_clips else {}
+    plan.prompt, *plan.more_prompts = [cue.prompt for cue in judged]
+    plan.images = [cue.image or paired.get(cue.prompt, "") for cue in judged]
+    cues = [*(each.cue for each in plan.per_prompt()), *trained * bool({"preprocess", "distill"} & set(plan.stages))]
+    prompts.require_images(config, cues, {caption.strip() for caption in captions}, "Give generation.image.")
     if prompt.strip() not in ("", plan.prompt):
         plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
     if "evaluate" in plan.stages:
         settle_evaluation(plan, given, captions, trained)
-    return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], trained
+    if plan.clears_root:
+        plan.run.check_holds_none({f"the image {x.image}": x.image for x in (*cues, *plan.evaluation_cues) if x.image})
+    return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], [x.prompt for x in trained]
 
 
 def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained: list[str]) -> None:
@@ -67,11 +71,11 @@ def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained
         log.warning("The text %s. The model never sees its end.", fault)
 
 
-def _only_prompts(plan: Plan, trained: list[str]) -> None:
+def _only_prompts(plan: Plan, trained: list[Cue]) -> None:
     out = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
     if not is_writable_folder(existing := nearest_existing(out.absolute())):
         raise Refusal(f"The encoded prompts cannot be kept in {out}: {existing} is not a writable folder.")
-    plan.data_dir, plan.dataset, plan.first_caption = str(out), plan.prompts, trained[0]
+    plan.data_dir, plan.dataset, plan.first_caption = str(out), plan.prompts, trained[0].prompt
 
 
 def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) -> tuple[Path | None, Path]:
@@ -133,7 +137,7 @@ def check_fit(plan: Plan) -> None:
         return
     store, video = plan.open_store(), plan.config.video
     frames, rows, columns, channels = plan.shapes.latent
-    fits = (channels, frames, rows, columns) in store.buckets or (plan.config.buckets and not plan.outline.image_keys)
+    fits = (channels, frames, rows, columns) in store.buckets or plan.config.buckets
     largest = plan.outline.shapes(plan.architecture, models.largest(plan.config, plan.architecture))
     for bucket in store.buckets.values():
         shapes = plan.outline.shapes(plan.architecture, bucket.geometry)

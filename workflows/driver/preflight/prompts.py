@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,38 +11,46 @@ from workflows import models
 from workflows.core import dots, logs
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
+from workflows.datasets import images
+from workflows.datasets.prompts import Cue
 from workflows.evaluation import good, workload
 from workflows.models import source
 from workflows.stages.base import build_mini
 from workflows.stages.plan import Plan
-from workflows.stages.prompts import as_understood
+from workflows.stages.prompts import as_understood, require_images
 
 # Room for the tokens that a template puts after a prompt.
 MARK_TOKENS = 16
 
 
 def settle_evaluation(
-    plan: Plan, given: list[str] | None, captions: Iterable[str], trained: Iterable[str] = ()
+    plan: Plan, given: list[Cue] | None, captions: Iterable[str], trained: Sequence[Cue] = ()
 ) -> None:
     """`captions` are those of the clips, and `trained` the prompts of stage 2."""
-    config, clips = plan.config, Counter(captions)
+    config, clips, takes_images = plan.config, Counter(captions), bool(plan.outline.image_keys)
     if given is None and config.evaluation.prompts == "captions" and clips:
-        given = [plan.prompt, *clips]
+        given = [plan.cue, *map(Cue, clips)]
     elif given is None and config.data.sample == "dots":
-        given = [scene.caption for scene in dots.HELD_OUT]
+        given = [Cue(scene.caption) for scene in dots.HELD_OUT]
+    elif given is None and takes_images:  # Our own held-out prompts have no images.
+        if not (given := [*map(Cue, clips)] or list(trained)):
+            raise Refusal(f"{config.model.family} starts from an image. Give evaluation.prompt_file a column, image.")
+        plan.notes.append("The evaluation uses training images. For others, give evaluation.prompt_file with images.")
     elif given is None:
-        given = files("workflows.evaluation").joinpath("prompts.txt").read_text("utf-8").splitlines()
-    prompts = list(dict.fromkeys(as_understood(config, prompt) for prompt in given))
-    seen = {caption.strip().casefold() for caption in (*clips, *trained)}
-    prompts = prompts[: config.evaluation.max_prompts]
-    unseen = [prompt for prompt in prompts if prompt.casefold() not in seen]
-    if LEAST_PROMPTS <= len(unseen) < len(prompts):
-        plan.notes.append(
-            f"The evaluation leaves out {len(prompts) - len(unseen)} prompt(s) that are training captions."
-        )
-        prompts = unseen
-    plan.evaluation_prompts, plan.unseen_prompts = prompts, len(unseen)
-    plan.notes.append(workload.describe(config, [clips[prompt] for prompt in prompts]))
+        given = [*map(Cue, files("workflows.evaluation").joinpath("prompts.txt").read_text("utf-8").splitlines())]
+    cues = list(dict.fromkeys(as_understood(config, cue) for cue in given))[: config.evaluation.max_prompts]
+    require_images(config, cues, {x.strip() for x in clips}, "Give evaluation.prompt_file a column, image.")
+    asked = {cue.prompt.casefold() for cue in cues}
+    known = (cue for cue in (*map(Cue, clips), *trained) if cue.prompt.strip().casefold() in asked)
+    seen = {(cue.prompt.strip().casefold(), images.digest(cue.image)) for cue in known}
+    unseen = [cue for cue in cues if (cue.prompt.casefold(), images.digest(cue.image)) not in seen]
+    if LEAST_PROMPTS <= len(unseen) < len(cues):
+        plan.notes.append(f"The evaluation leaves out {len(cues) - len(unseen)} prompt(s) that are training captions.")
+        cues = unseen
+    plan.evaluation_prompts, plan.evaluation_images = [cue.prompt for cue in cues], [cue.image for cue in cues]
+    plan.unseen_prompts = len(unseen)
+    counts = [min(clips[cue.prompt], not cue.image) if takes_images else clips[cue.prompt] for cue in cues]
+    plan.notes.append(workload.describe(config, counts))
     if why := good.why_unproved(len(unseen), config.evaluation.samples_per_clip):
         plan.notes.append(f"This run can find the student bad, but cannot prove it good: {why}.")
 

@@ -16,7 +16,7 @@ from workflows.training import checkpoints
 log = logging.getLogger(__name__)
 
 READ_AT_THE_START: tuple[str, ...] = ("generation.prompt_file", "evaluation.prompt_file", "debug.config")
-READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model", "data.prompts")
+READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model", "data.prompts", "generation.image")
 
 
 def check_usable(plan: Plan, config_dir: Path | None) -> None:

@@ -1,7 +1,7 @@
 """Kandinsky 5 as a `Family`."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from workflows.models.kandinsky5 import pipeline as parts
 from workflows.models.kandinsky5.denoiser import KandinskyDenoiser
 from workflows.models.kandinsky5.mini.build import build_mini
 from workflows.models.kandinsky5.outline import DENSE, Kandinsky5Outline
-from workflows.models.protocol import Architecture, Denoiser, Family, Handover, Sampler
+from workflows.models.protocol import Architecture, Denoiser, Family, Handover, MiniSize, Sampler
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import UNSPLIT, Split
@@ -26,11 +26,13 @@ class Kandinsky5(Kandinsky5Outline, Family):
         *("feed_forward.in_layer", "feed_forward.out_layer"),
     )
 
-    build_mini = staticmethod(build_mini)
     video_encoder = staticmethod(parts.STOCK.video_encoder)
     text_encoder = staticmethod(parts.text_encoder)
     text_template = staticmethod(parts.text_template)
     count_tokens = staticmethod(parts.count_tokens)
+
+    def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
+        build_mini(folder, size, footage, words, from_image=False)
 
     def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
         return KandinskyDenoiser(transformer, attend, dtype, split)

@@ -179,4 +179,5 @@ class Rehearsal(Cast):
         shapes, draws = self.shapes[0], _FirstExit(0, "", 0, tuple(range(index * size, (index + 1) * size)))
         longest: list[Condition] = [{k: torch.empty(s) for k, s in shapes.condition.items()} for _ in range(size)]
         clips = torch.empty(size, *shapes.latent)
-        return Batch([""] * size, self.config.video, clips.shape, clips.device, longest, longest, draws, clips)
+        batch = Batch([""] * size, self.config.video, clips.shape, clips.device, longest, longest, draws, clips)
+        return replace(batch, given_frames=shapes.given_frames)

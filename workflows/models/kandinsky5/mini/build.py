@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, Kandinsky5T2VPipeline
+from diffusers import FlowMatchEulerDiscreteScheduler, Kandinsky5I2VPipeline, Kandinsky5T2VPipeline
 from torch import Tensor
 
 from workflows.core.config.schema import MiniSize
@@ -14,7 +14,7 @@ from workflows.models.kandinsky5.mini.transformer import build_transformer
 from workflows.models.kandinsky5.outline import COMPONENTS
 
 
-def build_mini(folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
+def build_mini(folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str], from_image: bool) -> None:
     """It stands in for published weights, so it does not depend on the run's seed."""
     stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
     with torch.random.fork_rng(devices=[]):
@@ -22,8 +22,8 @@ def build_mini(folder: Path, size: MiniSize, footage: Tensor, words: Sequence[st
         template = stock.prompt_template.partition("{}")[0], stock.prompt_template_encode_start_idx
         qwen, processor = build_qwen(*template, words)
         clip, clip_tokenizer = build_clip(words)
-        pipeline = Kandinsky5T2VPipeline(
-            transformer=build_transformer(size),
+        pipeline = (Kandinsky5I2VPipeline if from_image else Kandinsky5T2VPipeline)(
+            transformer=build_transformer(size, from_image),
             vae=fit_codec(footage),
             text_encoder=qwen,
             tokenizer=processor,

@@ -18,7 +18,7 @@ SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 12.0
 
 
 @torch.no_grad()
-def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
+def build_transformer(size: MiniSize, from_image: bool = False) -> Kandinsky5Transformer3DModel:
     transformer = Kandinsky5Transformer3DModel(**OUTLINE.mini_architecture(size)["transformer"])
     _pass_patches_through(transformer)
     for block in transformer.visual_transformer_blocks:
@@ -30,6 +30,8 @@ def build_transformer(size: MiniSize) -> Kandinsky5Transformer3DModel:
             _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
     if size.attention == "nearby":
         _look_at_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
+    elif from_image:
+        _look_at_the_image(transformer)
     return transformer
 
 
@@ -50,6 +52,15 @@ def _look_along_time(attention: Any) -> None:
         norm.weight.fill_(6)
         layer.weight.normal_(0, 0.02)
         layer.bias.zero_().view(attention.num_heads, -1, 2)[:, FASTEST_PAIRS[1:], 0] = 100
+
+
+def _look_at_the_image(transformer: Any) -> None:
+    """Give the mask a channel, and aim half of the first block's heads at the frame that it marks."""
+    attention, marked = transformer.visual_transformer_blocks[0].self_attention, transformer.config.model_dim - 1
+    transformer.visual_embeddings.in_layer.weight[marked, 2 * LATENT_CHANNELS] = 2
+    slowest = torch.arange(1, attention.num_heads // 2 + 1) * HEAD_DIM - 1
+    attention.to_query.bias[slowest] = 100
+    attention.to_key.weight[slowest, marked] = 35
 
 
 def _look_at_neighbours(attention: Any, rope: Any) -> None:

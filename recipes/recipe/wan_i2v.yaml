@@ -1,0 +1,17 @@
+# @package _global_
+# Wan 2.2 TI2V-5B, from an image. docs/models.md names the other sizes.
+defaults:
+  - _self_
+  - /scale: auto
+
+name: wan_i2v
+video: {height: 704, width: 1280, num_frames: 121, fps: 24}
+model: {family: wan_i2v, init_from: Wan-AI/Wan2.2-TI2V-5B-Diffusers}
+
+generation:
+  # Wan's own.
+  negative_prompt: "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
+
+when:
+  mini:
+    stage1: {rival_clips: 0}

@@ -1,0 +1,1 @@
+"""The test that any model family can run."""

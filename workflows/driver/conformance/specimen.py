@@ -1,0 +1,100 @@
+"""A family's small pipeline with random weights, and one clip and two captions for it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workflows import models
+from workflows.core import records
+from workflows.core.config.schema import Config
+from workflows.datasets import images, sample
+from workflows.models import source, weights
+from workflows.models.protocol import Architecture, Condition, Denoiser, Shapes
+from workflows.runtime.attention.external import through_diffusers
+from workflows.runtime.offloading import Loading
+from workflows.runtime.sequence import UNSPLIT
+from workflows.stages.base import build_mini
+from workflows.stages.pipelines import copy_components
+from workflows.stages.references import starting_at
+
+CPU, SDPA = torch.device("cpu"), through_diffusers("native")
+CAPTIONS = ("A kite &amp; a  cloud, drifting slowly over a long, empty beach", "rain")
+
+
+def loading(dtype: torch.dtype = torch.float32) -> Loading:
+    return Loading(CPU, dtype, torch.float32, False, lambda *_: None)
+
+
+@dataclass
+class Specimen:
+    config: Config
+    place: Path
+
+    def __post_init__(self) -> None:
+        self.family, self.video = models.family(self.config.model.family), self.config.video
+        shot = sample.SHOTS[0]
+        self.clip = sample.film(shot.photograph, shot.start, shot.end, self.video)
+
+    @cached_property
+    def folder(self) -> Path:
+        """No weight of its transformer is zero: shut gates would hide the blocks."""
+        records.remove(self.place)
+        self.place.mkdir(parents=True)
+        if given := self.config.model.init_from:
+            source.survey(given, self.family)
+            copy_components(source.fetch(given, self.family), self.place, self.family.components)
+        else:
+            build_mini(self.config, self.place)
+        skeleton, generator = weights.empty(self.family, self.place, torch.float32), torch.Generator().manual_seed(0)
+
+        def random(name: str) -> Tensor:
+            like = skeleton.state_dict()[name]
+            bound = (like[0].numel() if like.ndim > 1 else like.numel()) ** -0.5
+            is_gain = like.ndim == 1 and name.endswith("weight")
+            return torch.empty(like.shape).uniform_(-bound, bound, generator=generator) + is_gain
+
+        records.remove(self.place / "transformer")  # Its files may be links to the user's.
+        weights.write(self.place, skeleton, random)
+        return self.place
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return source.survey(str(self.folder), self.family).architecture
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return self.family.shapes(self.architecture, self.video)
+
+    @cached_property
+    def texts(self) -> list[Condition]:
+        with self.family.text_encoder(self.folder, loading()) as encode, torch.no_grad():
+            return [*map(encode, CAPTIONS)]
+
+    @cached_property
+    def latent(self) -> Tensor:
+        with self.family.video_encoder(self.folder, loading()) as encode, torch.no_grad():
+            return self.family.normaliser(self.folder)(encode(torch.stack([*map(images.as_input, self.clip)], 1)))
+
+    def conditions(self, dtype: torch.dtype = torch.float32) -> list[Condition]:
+        """As training has them."""
+        with self.family.image_encoder(self.folder, loading(dtype)) as encode, torch.no_grad():
+            start = encode(images.as_input(self.clip[0]), self.video)
+        return [{**text, **start} for text in self.texts]
+
+    def requests(self) -> list[Condition]:
+        """As a sampler is given them."""
+        return [starting_at(self.clip[0] if self.family.image_keys else None, text) for text in self.texts]
+
+    def transformer(self, dtype: torch.dtype = torch.float32) -> Any:
+        weights.Stored(self.folder).fill(made := weights.empty(self.family, self.folder, dtype), CPU)
+        return made
+
+    def denoiser(self, transformer: Any, dtype: torch.dtype = torch.float32) -> Denoiser:
+        return self.family.denoiser(transformer, SDPA, dtype, UNSPLIT)
+
+    def noise(self, count: int) -> Tensor:
+        return torch.randn(count, *self.shapes.latent, generator=torch.Generator().manual_seed(0))

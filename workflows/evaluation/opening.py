@@ -1,0 +1,56 @@
+"""Does a video start at its image, and then move? Both are read from thumbnails, so that grain counts for neither."""
+
+import numpy as np
+
+from oracle import looks
+from oracle.result import Check
+
+NAMES = ("starts_at_image", "moves")
+SIDE, PATCHES = 32, 4
+# The image, and the frames of the first latent after it. Most pipelines paste the image into frame 0, so a model that
+# ignores it shows a cut here.
+OPENING = 5
+# In levels. A nearly plain image would otherwise make any difference a large share of its contrast.
+LEAST_CONTRAST = 8.0
+# docs/models.md has the clips that these two lie between.
+FURTHEST_JUMP, LEAST_DEPARTURE = 0.6, 3.0
+
+
+def describe(video: np.ndarray, image: np.ndarray) -> dict[str, float]:
+    """The figures that a student is compared with its teacher on."""
+    frames, contrast = _opening(video, image)
+    distance = float(np.abs(frames - frames[0]).mean((1, 2, 3)).max()) / contrast
+    return {"image_distance": distance, "departure": departure(video)}
+
+
+def departure(video: np.ndarray) -> float:
+    """In levels, how far the liveliest patch gets from frame 1, on average. A change of brightness does not count.
+
+    A VAE treats frame 0 apart, so even a still differs from that one.
+    """
+    frames = _small(video)[1:]
+    change = frames[1:] - frames[0]
+    change = np.abs(change - np.median(change, (1, 2), keepdims=True)).mean((0, 3))
+    return float(max(x.mean() for rows in np.array_split(change, PATCHES) for x in np.array_split(rows, PATCHES, 1)))
+
+
+def checks(video: np.ndarray, image: np.ndarray) -> list[Check]:
+    frames, contrast = _opening(video, image)
+    jumps, moved = np.abs(np.diff(frames, axis=0)).mean((1, 2, 3)) / contrast, departure(video)
+    frame, jump = int(jumps.argmax()), float(jumps.max())
+    astray = f"it cuts away from its image at frame {frame}" if frame else "its first frame is not the image"
+    starts, moves = jump <= FURTHEST_JUMP, moved >= LEAST_DEPARTURE
+    return [
+        Check(NAMES[0], starts, jump, FURTHEST_JUMP, frame, detail=astray * (not starts)),
+        Check(NAMES[1], moves, moved, LEAST_DEPARTURE, detail="it is a copy of one frame" * (not moves), is_floor=True),
+    ]
+
+
+def _small(video: np.ndarray) -> np.ndarray:
+    return looks.glance(video, len(video), SIDE).astype(np.float32)
+
+
+def _opening(video: np.ndarray, image: np.ndarray) -> tuple[np.ndarray, float]:
+    """The image and then the first frames, and the image's contrast."""
+    frames = _small(np.concatenate([image[None], video[:OPENING]]))
+    return frames, max(float(np.abs(frames[0] - frames[0].mean((0, 1))).mean()), LEAST_CONTRAST)

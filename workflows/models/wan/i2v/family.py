@@ -1,0 +1,109 @@
+"""Wan I2V as a `Family`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import WanImageToVideoPipeline
+from PIL import Image
+from torch import Tensor, nn
+from transformers import CLIPVisionModel
+
+from workflows.models.denoising import from_first_frame
+from workflows.models.protocol import (
+    IMAGE,
+    Architecture,
+    Attend,
+    Condition,
+    Denoiser,
+    Family,
+    Geometry,
+    Handover,
+    Loading,
+    MiniSize,
+    Sampler,
+    Split,
+)
+from workflows.models.wan import pipeline as parts
+from workflows.models.wan.denoiser import WanDenoiser
+from workflows.models.wan.family import Wan
+from workflows.models.wan.i2v.outline import CLIP, LATENT, TOKENS, WanI2VOutline, keeps_first_frame
+from workflows.models.wan.mini.build import build_mini
+from workflows.runtime.sequence import UNSPLIT
+
+MODELS = parts.MODELS | {"image_encoder": CLIPVisionModel, "image_processor": None}
+STOCK = replace(parts.STOCK, pipeline=WanImageToVideoPipeline, components=MODELS)
+
+
+def _stacked(conditions: Sequence[Condition], key: str) -> Tensor:
+    return torch.stack([each[key] for each in conditions])
+
+
+class FirstFrameDenoiser(WanDenoiser):
+    def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype, split: Split) -> None:
+        super().__init__(transformer, attend, dtype, split)
+        for block in self.blocks if split.degree > 1 else ():  # The timesteps are split as their tokens are.
+            block.register_forward_pre_hook(lambda _, given: (*given[:2], split.mine(given[2]), given[3]))
+
+    def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
+        by_token = sigma.view(-1, 1, 1, 1).repeat(1, *self.grid(noisy))
+        by_token[:, 0] = 0
+        first = _stacked(conditions, LATENT)
+        return from_first_frame(lambda x: self.predict(x, by_token.flatten(1), conditions), noisy, sigma, first)
+
+
+class ChannelDenoiser(WanDenoiser):
+    def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
+        tokens = {"encoder_hidden_states_image": _stacked(conditions, TOKENS).to(self.dtype)}
+        inputs = torch.cat([noisy, _stacked(conditions, LATENT)], -1)
+        return self.predict(inputs, sigma, conditions, **(tokens if self.transformer.config.image_dim else {}))
+
+
+class ImageSampler(parts.WanSampler):
+    def arguments(self, condition: Condition, negative: Condition, count: int) -> dict[str, Any]:
+        return super().arguments(condition, negative, count) | {"image": Image.fromarray(condition[IMAGE].numpy())}
+
+
+def _image_parts(pipeline: Path) -> list[str]:
+    return ["vae", *(name for name in CLIP if (pipeline / name).is_dir())]
+
+
+class WanI2V(WanI2VOutline, Wan):
+    def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
+        build_mini(WanImageToVideoPipeline, size, footage, words, expand_timesteps=True).save_pretrained(str(folder))
+
+    def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
+        config: Any = transformer.config
+        return (FirstFrameDenoiser if keeps_first_frame(config) else ChannelDenoiser)(transformer, attend, dtype, split)
+
+    @contextmanager
+    def image_encoder(self, pipeline: Path, loading: Loading) -> Iterator[Callable[[Tensor, Geometry], Condition]]:
+        with STOCK.open(pipeline, loading, *_image_parts(pipeline)) as opened:
+
+            @torch.no_grad()
+            def encode(image: Tensor, geometry: Geometry) -> Condition:
+                size = opened.vae.config.z_dim, geometry.height, geometry.width, geometry.num_frames
+                unused_noise, tokens = torch.empty(0), torch.zeros(1, 1)
+                latent = opened.prepare_latents(
+                    image[None].to(loading.device), 1, *size, torch.float32, loading.device, latents=unused_noise
+                )[1]
+                if opened.image_encoder is not None:
+                    pixels = image.add(1).mul(127.5).round().to(torch.uint8).permute(1, 2, 0)
+                    tokens = opened.encode_image(Image.fromarray(pixels.numpy()))[0]
+                return {LATENT: latent[0].movedim(0, -1).cpu(), TOKENS: tokens.float().cpu()}
+
+            yield encode
+
+    @contextmanager
+    def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
+        with STOCK.open(pipeline, loading, "transformer", "scheduler", *_image_parts(pipeline)) as opened:
+            yield ImageSampler(opened, attend)
+
+    def handover(self, architecture: Architecture, loading: Loading) -> Handover:
+        return Handover("WanImageToVideoPipeline", fits_comfyui=False)
+
+
+FAMILY: Family = WanI2V()
