@@ -15,8 +15,14 @@ generation:
     walking backwards
 
 when:
+  # The image leaves little to chance, so there is less to learn, and nothing to guide.
   toy:
     video: {num_frames: 17}
+    stage1: {steps: 400}
+    stage2: {steps: 160, student: {lr: 1.0e-4}, critic: {lr: 5.0e-4}}
+    method: {teacher_guidance: 1.0, ema_decay: 0.9}
+    validation: {every: 80}
+    evaluation: {samples_per_clip: 8, teacher_guidance: [1.0]}
   mini:
     video: {num_frames: 17}
     stage1: {rival_clips: 0}

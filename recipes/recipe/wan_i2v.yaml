@@ -13,5 +13,12 @@ generation:
   negative_prompt: "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 
 when:
+  # The image leaves little to chance, so there is less to learn, and nothing to guide.
+  toy:
+    stage1: {steps: 400}
+    stage2: {steps: 160, student: {lr: 1.0e-4}, critic: {lr: 5.0e-4}}
+    method: {teacher_guidance: 1.0, ema_decay: 0.9}
+    validation: {every: 80}
+    evaluation: {samples_per_clip: 8, teacher_guidance: [1.0]}
   mini:
     stage1: {rival_clips: 0}

@@ -14,18 +14,20 @@ from unittest import mock
 
 from tests.workflows import tiny
 from workflows.core import records
-from workflows.models.kandinsky5.pipeline import KandinskySampler
+from workflows.methods import dmd2
+from workflows.methods.flow import per_sample, to_clean
+from workflows.models.stock import StockSampler
 
 
 def student_samples(broken):
     """Changes what the export samples, and leaves the teacher's samples alone."""
-    real = KandinskySampler.__call__
+    real = StockSampler.__call__
 
     def call(sampler, *arguments, **named):
         is_student = Path(sampler.transformer.config._name_or_path).parent.name == "student"
         return broken(real, sampler, *arguments, **named) if is_student else real(sampler, *arguments, **named)
 
-    return mock.patch.object(KandinskySampler, "__call__", call)
+    return mock.patch.object(StockSampler, "__call__", call)
 
 
 def collapsed(real, *arguments, seeds=(0,)):
@@ -35,6 +37,21 @@ def collapsed(real, *arguments, seeds=(0,)):
 def frozen(real, *arguments, **named):
     latents = real(*arguments, **named)
     return latents[:, 1:2].expand_as(latents)
+
+
+def copies_first_frame(real, *arguments, **named):
+    latents = real(*arguments, **named)
+    return latents[:, :1].expand_as(latents)
+
+
+def learns_to_copy():
+    """Stage 2 with a teacher who says that every frame is the first. The export is then a real student that copies."""
+
+    def guided(model, noisy, sigma, batch, guidance):
+        first = to_clean(noisy, model(noisy, sigma, batch.conditions), sigma)[:, :1]
+        return (noisy - first) / per_sample(sigma, noisy)
+
+    return mock.patch.object(dmd2, "guided", guided)
 
 
 def deaf():
@@ -48,7 +65,7 @@ def deaf():
 
 
 def cases(settings):
-    """By name: keys for stage 2, keys for the rest, a fault in sampling, and the reason that must be given."""
+    """By name: keys for stage 2, keys for the rest, a fault there or else in sampling, and the reason to give."""
     barely = ["stage2.steps=2", "stage2.student.lr=1e-8"]
     wild = [f"stage2.{role}.lr={100 * settings[f'stage2.{role}.lr']}" for role in ("student", "critic")]
     found = {
@@ -56,6 +73,12 @@ def cases(settings):
         "one update at 1e-8, evaluation off": (barely, ["evaluation.enabled=false"], None, "hardly differs"),
         "rates 100x too high": (wild, [], None, "videos are"),
     }
+    if settings["model.family"].endswith("i2v"):
+        fast, copy = ["stage2.student.lr=1e-3", "validation.patience=0"], "copies of their first frames"
+        return {
+            "copies its first frame": ([], [], copies_first_frame, "a copy of one frame"),
+            "trained to copy, checker off": (fast, ["evaluation.checker=false"], learns_to_copy, copy),
+        }
     broken = {
         "collapsed": (collapsed, "the same at every seed"),
         "frozen": (frozen, "frozen"),
@@ -68,7 +91,8 @@ def cases(settings):
 
 
 def attempt(finished, training, keys, fault):
-    with tempfile.TemporaryDirectory() as scratch, student_samples(fault) if fault else nullcontext():
+    injected = nullcontext() if not fault else fault() if training else student_samples(fault)
+    with tempfile.TemporaryDirectory() as scratch, injected:
         root = Path(shutil.copytree(finished, Path(scratch, "run")))
         if training:
             shutil.rmtree(root / "stage2")

@@ -8,10 +8,12 @@ import pytest
 @pytest.fixture(scope="session", autouse=True)
 def no_estimate_of_the_tiny_model():
     """It takes longer than the run. It has its own tests, and runs for every other model and in every subprocess."""
+    from workflows import models
     from workflows.driver.preflight import machine
 
     def estimate(config, architecture, stage, real=machine.estimate):
-        is_tiny = architecture["transformer"].get("model_dim") == 64 and config.distributed.sequence_parallel == 1
+        width = models.outline(config.model.family).shapes(architecture, config.video).width
+        is_tiny = width == 64 and config.distributed.sequence_parallel == 1
         return machine.Footprint(2**20, 2**20, 0, 2**20) if is_tiny else real(config, architecture, stage)
 
     with mock.patch.object(machine, "estimate", estimate):

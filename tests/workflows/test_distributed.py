@@ -228,3 +228,15 @@ def test_a_mixed_folder_trains_alike_on_one_rank_and_two_and_resumes_bit_for_bit
     shutil.rmtree(one.root / "stage2" / "checkpoint-8")
     assert "Continuing from" in tiny.call("e2e", [f"root={one.root}", "resume=true"]).out
     assert tiny.largest_difference(tiny.weights(one.root), unbroken) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["wan", "wan_i2v"])
+def test_wan_trains_alike_on_a_split_sample_and_runs_sharded_in_bfloat16(recipe, tmp_path):
+    keys, log = (f"+recipe={recipe}", "model.mini.width=64", "model.mini.blocks=2", *EVERYTHING), tmp_path / "log"
+    ranks = ("distributed.nproc=2", "distributed.sequence_parallel=2")
+    base = tiny.finish("e2e", "null", tmp_path / "alone", *keys).root / "base"
+    finish(start(tiny.command("e2e", base, tmp_path / "split", *keys, *ranks), log), log)
+    assert_same_student(tmp_path / "split", tmp_path / "alone")
+    nightly = (f"+recipe={recipe}", "scale=nightly", "stage1.steps=2", "stage2.steps=2", "video.fps=12", ranks[0])
+    assert "Verdict:" in finish(start(tiny.command("e2e", base, tmp_path / "nightly", *nightly), log), log)

@@ -50,5 +50,7 @@ def test_a_package_imports_only_what_lies_below_it(package):
 
 @pytest.mark.parametrize("package", RANK)
 def test_nothing_outside_a_family_imports_it(package):
-    found = [path for path, name in imports(package) if "models.kandinsky5" in name and "kandinsky5" not in path.parts]
-    assert found == []
+    for family in ("kandinsky5", "wan"):
+        assert [
+            path for path, name in imports(package) if f"models.{family}" in name and family not in path.parts
+        ] == []

@@ -7,6 +7,7 @@ import pytest
 from tests.workflows.tiny import REPOSITORY
 from workflows.core.config import compose as composing
 from workflows.core.config.compose import KEYS, VARIABLES, from_dict, with_settings
+from workflows.core.errors import Refusal
 
 MINI = ["+recipe=kandinsky5", "scale=mini"]
 
@@ -82,3 +83,25 @@ def test_nothing_can_write_to_a_config():
     for section, name in ((config, "seed"), (config.video, "fps"), (config.stage2.student, "lr")):
         with pytest.raises(FrozenInstanceError):
             setattr(section, name, 1)
+
+
+@pytest.mark.parametrize(
+    ("neutral", "first", "value", "other"),
+    [
+        ("DISTILLGATE_DATA_DIR", "KANDINSKY5_OVERFIT_DATA_DIR", "a", "b"),
+        ("DISTILLGATE_PREPROCESSED_DIR", "KANDINSKY5_OVERFIT_OUTPUT_DIR", "a", "b"),
+        ("DISTILLGATE_WRITE_REFERENCE", "KANDINSKY5_E2E_WRITE_REFERENCE", "1", "0"),
+        ("DISTILLGATE_NUM_GPUS", "KANDINSKY5_E2E_NUM_GPUS", "2", "4"),
+    ],
+)
+def test_a_variable_and_its_alias_do_the_same_and_may_not_differ(monkeypatch, neutral, first, value, other):
+    found = [compose(["+recipe=wan"]).config]
+    for name in (first, neutral):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            found.append(compose(["+recipe=wan"]).config)
+    assert found[0] != found[1] == found[2]
+    monkeypatch.setenv(neutral, value)
+    monkeypatch.setenv(first, other)
+    with pytest.raises(Refusal, match=f"{neutral} and {first} both set"):
+        compose(["+recipe=wan"])

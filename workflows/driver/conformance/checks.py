@@ -49,7 +49,12 @@ def _recording(transformer: nn.Module) -> Iterator[list[Call]]:
         return {keystr(path): x.clone() for path, x in tree_leaves_with_path(tree) if isinstance(x, Tensor)}
 
     def record(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        calls.append((tensors({**dict(enumerate(args)), **kwargs}), (output if isinstance(output, Tensor) else output[0]).clone()))
+        calls.append(
+            (
+                tensors({**dict(enumerate(args)), **kwargs}),
+                (output if isinstance(output, Tensor) else output[0]).clone(),
+            )
+        )
 
     with transformer.register_forward_hook(record, with_kwargs=True), torch.no_grad():
         yield calls

@@ -1,4 +1,4 @@
-"""The protocols hold for a family that is not Kandinsky's. It needs one line in `FAMILIES`."""
+"""The protocols hold for a family that is not Kandinsky's."""
 
 from statistics import fmean
 
@@ -14,7 +14,7 @@ from workflows.training.batches import Batches
 from workflows.training.tracking import read_metrics
 
 WIDE, TALL = Geometry(32, 48, 5, 12), Geometry(36, 20, 3, 12)
-SKETCH = ("model.family=sketch", "model.mini.width=16", "model.mini.blocks=2")
+SKETCH = ("model.family=sketch", "model.mini.width=16", "model.mini.blocks=2", "stage1.rival_clips=0")
 
 
 @pytest.fixture

@@ -1,0 +1,23 @@
+from functools import cache
+
+import pytest
+
+from tests.workflows import rig
+from tests.workflows.families import forms
+from workflows.driver.conformance.session import SMALL
+from workflows.driver.conformance.specimen import Specimen
+
+FORMS = {"14B": forms.like_14b_i2v, "5B": forms.like_5b}
+
+
+@pytest.fixture(scope="session")
+def specimen_of(tmp_path_factory):
+    """From a recipe's name, with a form of Wan after it or without."""
+
+    @cache
+    def made(name):
+        (recipe, *form), folder = name.split(), tmp_path_factory.mktemp("specimen")
+        keys = [f"model.init_from={FORMS[form[0]](made('wan').folder, folder / 'form')}"] if form else []
+        return Specimen(rig.configure(f"+recipe={recipe}", *SMALL, *keys), folder / "pipeline")
+
+    return made
