@@ -1,4 +1,6 @@
-"""The table of estimates in docs/memory.md: python -m tests.benchmarks.estimates"""
+"""The table of estimates in docs/memory.md: python -m tests.benchmarks.estimates [MODEL ...]"""
+
+import sys
 
 from tests.workflows import rig
 from workflows.core import gpus
@@ -9,6 +11,14 @@ from workflows.training.memory.estimate import estimate
 
 GIB, STAGES, CARDS = 2**30, ("stage1", "stage2"), {24: 23.5, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 141: 139.7}
 LORA, SPLIT = "model.lora_rank=64", "distributed.sequence_parallel="
+KANDINSKY = "model.init_from=kandinskylab/Kandinsky-5.0-T2V-{}-sft-5s-Diffusers"
+MODELS = {
+    "Lite": [KANDINSKY.format("Lite")],
+    "Pro": [KANDINSKY.format("Pro")],
+    "Wan 1.3B": ["+recipe=wan"],
+    "Wan 5B, I2V": ["+recipe=wan_i2v"],
+    "Wan 14B": ["+recipe=wan", "model.init_from=Wan-AI/Wan2.1-T2V-14B-Diffusers"],
+}
 # Ranks, then other keys.
 SETUPS = {
     "Lite": [
@@ -30,16 +40,18 @@ SETUPS = {
         (2, LORA, f"{SPLIT}2"),
         (8, LORA, f"{SPLIT}8"),
     ],
+    "Wan 1.3B": [(1,), (8,), (1, LORA)],
+    "Wan 5B, I2V": [(1,), (4,), (8,), (1, LORA)],
+    "Wan 14B": [(8,), (8, f"{SPLIT}8"), (1, LORA), (2, LORA, f"{SPLIT}2")],
 }
 
 
-def main():
+def main(*names):
     print("| model | GPUs | other keys | GiB a GPU, by stage | smallest card | host GiB a rank | hours, by stage |")
     print("|---|---|---|---|---|---|---|")
-    for name, setups in SETUPS.items():
-        for ranks, *keys in setups:
-            model = f"model.init_from=kandinskylab/Kandinsky-5.0-T2V-{name}-sft-5s-Diffusers"
-            config = rig.configure("scale=full", model, f"distributed.nproc={ranks}", *keys)
+    for name in names or SETUPS:
+        for ranks, *keys in SETUPS[name]:
+            config = rig.configure("scale=full", *MODELS[name], f"distributed.nproc={ranks}", *keys)
             architecture = source.architecture(config)
             footprints = [estimate(config, architecture, stage) for stage in STAGES]
             hours = (cost.estimate(config, architecture, stage).hours(gpus.named("H100"), ranks) for stage in STAGES)
@@ -57,4 +69,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -95,11 +95,11 @@ def test_nothing_can_write_to_a_config():
     ],
 )
 def test_a_variable_and_its_alias_do_the_same_and_may_not_differ(monkeypatch, neutral, first, value, other):
-    found = [compose(["+recipe=wan"]).config]
+    found = [compose(["+recipe=wan"])]
     for name in (first, neutral):
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
-            found.append(compose(["+recipe=wan"]).config)
+            found.append(compose(["+recipe=wan"]))
     assert found[0] != found[1] == found[2]
     monkeypatch.setenv(neutral, value)
     monkeypatch.setenv(first, other)

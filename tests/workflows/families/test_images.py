@@ -153,11 +153,9 @@ def test_generate_and_evaluate_take_pairs(paired_run, pairs):
     assert len([*out.iterdir()]) == 4 and not np.array_equal(one, other)
     asked = ["+recipe=wan_i2v", f"evaluation.student={student}", f"root={pairs / 'out'}", "evaluation.max_prompts=2"]
     assert "Give evaluation.prompt_file a column" in tiny.call("evaluate", asked).err
-    outcome = tiny.call("evaluate", [*asked, f"evaluation.prompt_file={file}", "evaluation.samples_per_clip=2"])
-    assert (
-        "departure"
-        in json.loads((pairs / "out/comparison/summary.json").read_text())["students"][str(student)]["measures"]
-    ), outcome.err
+    outcome = tiny.call("evaluate", [*asked, f"evaluation.prompt_file={file}", "evaluation.samples_per_clip=3"])
+    compared = json.loads((pairs / "out/comparison/summary.json").read_text())["students"]
+    assert "departure" in compared[str(student)]["measures"], outcome.err
 
 
 class Scribbler(torch.nn.Module):

@@ -89,7 +89,8 @@ class Sampler(Denoiser):
         for step, timestep in enumerate(self.scheduler.timesteps):
             on_step(step)
             sigma = timestep.repeat(count) / 1000
-            c, u = (self.with_features(latents, sigma, [each] * count)[0] for each in (condition, negative))
+            c = self.with_features(latents, sigma, [condition] * count)[0]
+            u = c if guidance == 1 else self.with_features(latents, sigma, [negative] * count)[0]
             latents = self.scheduler.step(u + guidance * (c - u), timestep, latents, generator=generators).prev_sample
         return latents
 
