@@ -2,7 +2,7 @@
 keep_in_high_precision:
   enabled: True
   layers:
-    layer_name_regex_pattern: embeddings|modulation|^out_layer
+    layer_name_regex_pattern: embeddings|modulation|^out_layer|embedder|^proj_out
   transformer_engine:
     DisableQuantizationLayer:
       enabled: True
@@ -10,7 +10,7 @@ keep_in_high_precision:
 attention:
   enabled: True
   layers:
-    layer_types: [self_attention, cross_attention]
+    layer_name_regex_pattern: _attention\.|\.attn[12]\.
   transformer_engine:
     LogFp8TensorStats:
       enabled: True
@@ -20,7 +20,7 @@ attention:
 feed_forward:
   enabled: True
   layers:
-    layer_types: [feed_forward]
+    layer_name_regex_pattern: feed_forward|\.ffn\.
   transformer_engine:
     DisableQuantizationGEMM:
       enabled: True

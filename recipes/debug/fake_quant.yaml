@@ -2,7 +2,7 @@
 feed_forward:
   enabled: True
   layers:
-    layer_name_regex_pattern: ^visual_transformer_blocks\.\d+\.feed_forward
+    layer_name_regex_pattern: ^visual_transformer_blocks\.\d+\.feed_forward|\.ffn\.
   transformer_engine:
     FakeQuant:
       enabled: True

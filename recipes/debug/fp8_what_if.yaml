@@ -2,7 +2,7 @@
 feed_forward:
   enabled: True
   layers:
-    layer_types: [feed_forward]
+    layer_name_regex_pattern: feed_forward|\.ffn\.
   transformer_engine:
     LogFp8TensorStats:
       enabled: True

@@ -2,7 +2,7 @@
 keep_in_high_precision:
   enabled: True
   layers:
-    layer_name_regex_pattern: embeddings|modulation|^out_layer
+    layer_name_regex_pattern: embeddings|modulation|^out_layer|embedder|^proj_out
   transformer_engine:
     DisableQuantizationLayer:
       enabled: True
@@ -10,7 +10,7 @@ keep_in_high_precision:
 blocks:
   enabled: True
   layers:
-    layer_types: [self_attention, cross_attention, feed_forward]
+    layer_name_regex_pattern: _attention\.|feed_forward|^blocks\.
   transformer_engine:
     LogNvfp4TensorStats:
       enabled: True

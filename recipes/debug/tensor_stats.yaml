@@ -2,7 +2,7 @@
 visual_blocks:
   enabled: True
   layers:
-    layer_types: [visual_transformer_blocks]
+    layer_name_regex_pattern: ^(visual_transformer_)?blocks\.
   transformer_engine:
     LogTensorStats:
       enabled: True

@@ -5,12 +5,16 @@ import shutil
 from dataclasses import replace
 
 import huggingface_hub
+import re
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.workflows import rig, tiny
 from workflows import models
+from workflows.debug import precision
+from workflows.debug.precision.plan import EXAMPLES
 from workflows.core.errors import Refusal
 from workflows.driver.conformance import checks
 from workflows.driver.conformance.specimen import Specimen, loading
@@ -108,3 +112,11 @@ def test_a_model_that_asks_for_nabla_is_sampled_and_exported_dense(specimen_of, 
     checks.training_feeds_what_sampling_does(sparse, torch.float32)
     assert weights.empty(sparse.family, sparse.folder, torch.float32).config.attention_type == "regular"
     assert 'attention_type="regular"' in sparse.family.handover({"transformer": config}, loading()).setup
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_precision_example_finds_its_layers_in_wan(specimen_of, example):
+    recipe = re.search(r"Run with debug.recipe=(\w+)", example.read_text())
+    plan = precision.load(example.stem, recipe and recipe[1])
+    found = plan.rules_by_layer(specimen_of("wan_i2v 14B").transformer())
+    assert any(found["blocks.0.ffn.net.2"] is section.rules for section in plan.sections)
