@@ -67,6 +67,12 @@ studies: install
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
+	$(MAKE) demo RECIPE=wan
+	$(MAKE) demo RECIPE=wan_i2v
+	$(MAKE) demo RECIPE=kandinsky5_i2v
+	$(BIN)/python -m tests.benchmarks.verdicts data/wan_i2v_toy
+	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_i2v_toy
+	$(BIN)/python -m tests.benchmarks.real_wan
 	$(BIN)/python -m tests.benchmarks.oracle_power
 	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
 

@@ -29,6 +29,7 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 300
     env:
+      RECIPE: ${{ vars.NIGHTLY_RECIPE || 'kandinsky5' }}
       SCALE: ${{ inputs.scale || 'nightly' }}
       KANDINSKY5_E2E_WRITE_REFERENCE: ${{ inputs.record_golden && '1' || '0' }}
       KANDINSKY5_E2E_NUM_GPUS: ${{ vars.NIGHTLY_GPUS || '1' }}
@@ -57,7 +58,7 @@ jobs:
           ARGS: ${{ vars.NIGHTLY_ARGS }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           WANDB_API_KEY: ${{ secrets.WANDB_API_KEY }}
-        run: make nightly
+        run: make nightly RECIPE="$RECIPE"
 
       - name: Upload the report
         if: always()
@@ -66,11 +67,11 @@ jobs:
           name: nightly-report
           if-no-files-found: warn
           path: |
-            data/kandinsky5_nightly/report.html
-            data/kandinsky5_nightly/generated/video.mp4
-            data/kandinsky5_nightly/junit.xml
-            data/kandinsky5_nightly/summary.json
-            data/kandinsky5_nightly/metrics.jsonl
+            data/${{ env.RECIPE }}_nightly/report.html
+            data/${{ env.RECIPE }}_nightly/generated/video.mp4
+            data/${{ env.RECIPE }}_nightly/junit.xml
+            data/${{ env.RECIPE }}_nightly/summary.json
+            data/${{ env.RECIPE }}_nightly/metrics.jsonl
       - name: Upload the golden
         if: inputs.record_golden && steps.run.outcome == 'success'
         uses: actions/upload-artifact@v4

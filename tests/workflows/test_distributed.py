@@ -74,7 +74,8 @@ def alone(tiny_base, tmp_path_factory):
     return tiny.finish("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
 
 
-@pytest.mark.parametrize(("ranks", "then"), [(4, 1), pytest.param(2, 4, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("ranks", "then"), [(4, 1), (2, 4)])
 def test_ranks_that_split_a_sample_train_the_same_student_and_hand_on_their_checkpoint(
     tiny_base, alone, tmp_path, ranks, then
 ):
@@ -206,6 +207,7 @@ def mixed_folder(raw):
     return raw
 
 
+@pytest.mark.long
 def test_a_mixed_folder_trains_alike_on_one_rank_and_two_and_resumes_bit_for_bit(tiny_base, tmp_path, monkeypatch):
     keys = (
         *BATCH,

@@ -139,6 +139,7 @@ def test_exports_follow_the_umask(copied_run, umask):
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o666 & ~umask}
 
 
+@pytest.mark.long
 def test_a_pass_stands_when_the_reader_of_stdout_has_gone(tiny_base, trained_run, tmp_path):
     root = shutil.copytree(trained_run, tmp_path / "run")
     reader, writer = os.pipe()

@@ -19,7 +19,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_that_runs_out_of_time_saves_requeues_and_resumes(tiny_base, tmp_path):
     for name, text in COMMANDS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")

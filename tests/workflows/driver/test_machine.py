@@ -143,6 +143,7 @@ def test_frozen_models_that_pass_the_hosts_memory_are_named(here):
 
 
 @pytest.mark.parametrize(("total", "said"), [(80, "once a step, which takes 7.5 GiB"), (40, "after each microbatch")])
+@pytest.mark.long
 def test_gradients_are_summed_once_where_they_fit(here, total, said):
     here.gpus = cards(total, count=2)
     assert f"In stage2 the ranks sum their gradients {said}" in checked(
@@ -170,6 +171,7 @@ def test_a_triton_kernel_that_cannot_run_is_refused_before_any_work(tiny_base, t
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_the_golden_pins_the_hubs_commit(silent_hub, tiny_base, trained_run, tmp_path):
     repository, old, new = tmp_path / "hub" / "models--some--model", "0" * 40, "1" * 40
     shutil.copytree(trained_run / "teacher", repository / "snapshots" / old)
