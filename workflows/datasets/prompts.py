@@ -43,7 +43,7 @@ class Cue(NamedTuple):
 
 
 def read_prompts(file: Path, encoding: str | None = None) -> list[str]:
-    return [prompt for _, prompt, _ in _rows(file, encoding)]
+    return [prompt for _, prompt, _ in _rows(file, encoding) if prompt]
 
 
 def read_cues(file: Path, encoding: str | None = None) -> list[Cue]:
@@ -51,10 +51,15 @@ def read_cues(file: Path, encoding: str | None = None) -> list[Cue]:
     rows, folder = _rows(file, encoding), file.absolute().parent
     columns = columns_among([*{name: None for *_, cells in rows for name, _ in cells}], IMAGE_COLUMNS)
     if not columns:
-        return [Cue(prompt) for _, prompt, _ in rows]
+        return [Cue(prompt) for _, prompt, _ in rows if prompt]
     finder, cues = Finder([folder, folder / "images"]), []
     for where, prompt, cells in rows:
-        if not (typed := value_of(where, cells, columns, "image")):
+        typed = value_of(where, cells, columns, "image")
+        if not (typed or prompt):
+            continue
+        if not prompt:
+            raise Refusal(f"{where}: the image {typed[:200]!r} has no prompt. Write one, or remove the row.")
+        if not typed:
             raise Refusal(f"{where}: the prompt has no image. Fill in its {columns[0]}, or remove the row.")
         if len(typed) > MOST_PATH or not (found := finder.find(typed)):
             raise Refusal(f"{where}: the image {typed[:200]!r} is missing. It was looked for from {folder}.")
@@ -74,8 +79,8 @@ def _rows(file: Path, encoding: str | None) -> list[tuple[str, str, Cells]]:
         found = _in_table(file, lines, *header)
     else:
         found = ((f"{file}, line {number}", line, ()) for number, line in enumerate(lines, 1))
-    prompts = [(where, _checked(where, prompt), cells) for where, typed, cells in found if (prompt := tidy(typed))]
-    if not prompts:
+    prompts = [(where, _checked(where, tidy(typed)), cells) for where, typed, cells in found]
+    if not any(prompt for _, prompt, _ in prompts):
         raise Refusal(f"{file} is empty: it holds no prompt. Write one prompt a line.")
     return prompts
 

@@ -64,9 +64,13 @@ def test_pairs_as_users_save_them(pairs, name, text):
 
 @pytest.mark.parametrize(
     ("row", "said"),
-    [(",Rain.", "line 3: the prompt has no image"), ("9.jpg,Rain.", "line 3: the image '9.jpg' is missing")],
+    [
+        (",Rain.", "line 3: the prompt has no image"),
+        ("9.jpg,Rain.", "line 3: the image '9.jpg' is missing"),
+        ("1.jpg, ", "line 3: the image '1.jpg' has no prompt"),
+    ],
 )
-def test_a_row_without_its_image_is_named(pairs, row, said):
+def test_a_row_without_its_image_or_prompt_is_named(pairs, row, said):
     (pairs / "a.csv").write_text(f"image,prompt\n0.jpg,Sun.\n{row}\n")
     with pytest.raises(Refusal, match=said):
         read_cues(pairs / "a.csv")

@@ -1,21 +1,20 @@
 """The published models, by their names and configs alone."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import huggingface_hub
-import re
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.workflows import rig, tiny
 from workflows import models
+from workflows.core.errors import Refusal
 from workflows.debug import precision
 from workflows.debug.precision.plan import EXAMPLES
-from workflows.core.errors import Refusal
 from workflows.driver.conformance import checks
 from workflows.driver.conformance.specimen import Specimen, loading
 from workflows.models import source, weights
