@@ -110,6 +110,7 @@ def test_a_typed_key_beats_the_file(tmp_path):
     config = read(path, "video.height=64").config
     assert (config.video.height, config.video.width, type(config.video.width)) == (64, 48, int)
     assert config.offload.components == ["text_encoder", "text_encoder_2"]
+    assert read(path, "model.family=wan").config.offload.components == ["text_encoder"]
 
 
 @pytest.mark.parametrize(

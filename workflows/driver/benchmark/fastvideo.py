@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from workflows import models
 from workflows.core.config.compose import flatten, with_settings
 from workflows.core.errors import Refusal
 from workflows.datasets.text import read_text, tidy
@@ -23,7 +24,8 @@ SETTINGS: dict[str, tuple[str, type]] = {
     "model.model_path": ("model.init_from", str),
 }
 DTYPES = {"init_kwargs.dit_precision": "model.dtype", "init_kwargs.vae_precision": "model.vae_dtype"}
-OFFLOADS = {"dit": ["transformer"], "vae": ["vae"], "text_encoder": ["text_encoder", "text_encoder_2"]}
+# The file's name for a kind of component, and ours.
+OFFLOADS = {"dit": "transformer", "vae": "vae", "text_encoder": "text_encoder"}
 SECTIONS = ("model", "init_kwargs", "generation_kwargs", "run_config")
 
 
@@ -73,8 +75,9 @@ def read(path: Path, request: Request, typed: Collection[str]) -> None:
             if precision not in PRECISIONS:
                 raise Refusal(f"{path}: {key} is {precision!r}. Use {' or '.join(PRECISIONS)}.")
             settings[ours] = PRECISIONS[precision]
-    if offloaded := [parts for name, parts in OFFLOADS.items() if file.take(f"init_kwargs.{name}_cpu_offload", bool)]:
-        settings["offload.components"] = [part for parts in offloaded for part in parts]
+    if offloaded := [kind for name, kind in OFFLOADS.items() if file.take(f"init_kwargs.{name}_cpu_offload", bool)]:
+        components = models.outline(request.config.model.family).components
+        settings["offload.components"] = [name for name, kind in components.items() if kind in offloaded]
     if counts := [n for key in ("run_config.required_gpus", "init_kwargs.num_gpus") if (n := file.take(key, int, 1))]:
         settings["distributed.nproc"] = max(counts)
     if prompts := file.unread.pop("test_prompts", None):
