@@ -25,6 +25,9 @@ class Refusal(RunError):
 class OtherFamily(Refusal):
     """A pipeline of another class than the recipe's."""
 
+    def __str__(self) -> str:
+        return f"{super().__str__()} docs/models.md says which +recipe takes which model."
+
 
 class JudgedBad(RunError):
     """The work finished, and its result is not good."""
