@@ -26,7 +26,10 @@ from tests.benchmarks import oracle_peer, oracle_unseen
 from tests.real_clips import REAL_CLIPS
 
 REPO = Path(__file__).resolve().parents[2]
-GOLDENS = [*sorted(REAL_CLIPS.glob("*/*.mp4") if REAL_CLIPS else ()), REPO / "data/references/kandinsky5/mini/video.mp4"]
+GOLDENS = [
+    *sorted(REAL_CLIPS.glob("*/*.mp4") if REAL_CLIPS else ()),
+    REPO / "data/references/kandinsky5/mini/video.mp4",
+]
 GROUPS = {
     "known": "defects of the library's kinds",
     "unseen": "defects of other kinds",

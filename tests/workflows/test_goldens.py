@@ -2,6 +2,8 @@
 
 import shutil
 from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from oracle.golden import load_golden
 from tests.workflows import tiny
 from tests.workflows.faults import FAULTS, Fault
+from workflows import models
 from workflows.core.config.compose import compose
 from workflows.datasets import sample
 from workflows.driver.gate import goldens
@@ -130,6 +133,19 @@ def test_the_committed_golden_is_for_the_default_job_from_any_folder(tmp_path, m
         0,
         sample.SAMPLES["photos"].fingerprint(),
     )
+
+
+@pytest.mark.parametrize("scale", ["toy", "mini"])
+@pytest.mark.parametrize("recipe", models.FAMILIES)
+def test_each_recipe_ships_a_golden_of_its_own_job_in_the_wheel(recipe, scale, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = compose([f"+recipe={recipe}", f"scale={scale}"]).config
+    recorded = load_golden(golden := goldens.locate(config)).provenance
+    assert recorded["geometry"] == asdict(config.video) and recorded["settings"]["stage2.steps"] == config.stage2.steps
+    assert recorded["dataset"] == sample.SAMPLES[config.data.sample].fingerprint()
+    relative = Path("data/references", recipe, scale)
+    packed = (golden.parents[4] / "pyproject.toml").read_text()
+    assert all(f'"{relative / name}"' in packed for name in ("video.mp4", "video.json"))
 
 
 def test_three_and_three_steps_fail_against_the_committed_golden(tmp_path):
