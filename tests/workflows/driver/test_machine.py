@@ -102,6 +102,7 @@ def test_why_not_nightly(here, gpus, overrides, reason):
     assert found is None if reason is None else reason in found
 
 
+@pytest.mark.long
 def test_auto_follows_the_golden_and_the_estimate(here, tmp_path):
     here.gpus = cards(80)
     assert settle().scale == "mini"

@@ -14,7 +14,7 @@ from workflows.debug.precision.casts import INPUTS, TENSORS
 from workflows.debug.precision.statistics import PLAIN
 from workflows.runtime.world import World
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 RECIPES = (None, "fp8_delayed_scaling")
 LOGGING = {
