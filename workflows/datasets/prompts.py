@@ -79,7 +79,10 @@ def _rows(file: Path, encoding: str | None) -> list[tuple[str, str, Cells]]:
         found = _in_table(file, lines, *header)
     else:
         found = ((f"{file}, line {number}", line, ()) for number, line in enumerate(lines, 1))
-    prompts = [(where, _checked(where, tidy(typed)), cells) for where, typed, cells in found]
+    # A row with no prompt is kept only if it has cells, as one of them may name an image.
+    prompts = [
+        (where, _checked(where, prompt), cells) for where, typed, cells in found if (prompt := tidy(typed)) or cells
+    ]
     if not any(prompt for _, prompt, _ in prompts):
         raise Refusal(f"{file} is empty: it holds no prompt. Write one prompt a line.")
     return prompts
