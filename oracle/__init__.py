@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oracle.acceptance import accept
-    from oracle.calibration import Calibration, calibrate
     from oracle.errors import OracleError
-    from oracle.gate import assert_video, check
-    from oracle.result import Check, Result
-    from oracle.sets import compare
-    from oracle.suite import check_suite
+    from oracle.goldens.acceptance import accept
+    from oracle.goldens.calibration import Calibration, calibrate
+    from oracle.judge.clip import assert_video, check
+    from oracle.judge.result import Check, Result
+    from oracle.judge.suite import check_suite
+    from oracle.sets.compare import compare
 
 __all__ = [
     "Calibration",
@@ -26,16 +26,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Calibration": "calibration",
-    "calibrate": "calibration",
+    "Calibration": "goldens.calibration",
+    "calibrate": "goldens.calibration",
     "OracleError": "errors",
-    "assert_video": "gate",
-    "check": "gate",
-    "accept": "acceptance",
-    "check_suite": "suite",
-    "compare": "sets",
-    "Check": "result",
-    "Result": "result",
+    "assert_video": "judge.clip",
+    "check": "judge.clip",
+    "accept": "goldens.acceptance",
+    "check_suite": "judge.suite",
+    "compare": "sets.compare",
+    "Check": "judge.result",
+    "Result": "judge.result",
 }
 
 
@@ -43,6 +43,6 @@ def __getattr__(name: str) -> Any:
     """Load on first use, so that the command line can start with as little as it needs."""
     if name in _HOMES:
         return getattr(importlib.import_module(f"oracle.{_HOMES[name]}"), name)
-    if name in ("files", "folders", "golden", "metrics", "report", "video"):
+    if name in ("files", "golden", "metrics", "report", "video"):
         return importlib.import_module(f"oracle.{name}")
     raise AttributeError(f"module 'oracle' has no attribute {name!r}")

@@ -17,6 +17,7 @@ from typing import Any
 import oracle
 from oracle.errors import OracleError
 from oracle.files import say
+from oracle.media import folders
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,11 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     expected = {name: getattr(arguments, name) for name in ("frames", "size", "fps", "tolerance")}
     with _reporting(arguments, "check"):
-        if not oracle.folders.is_one_clip(arguments.clip):
+        if not folders.is_one_clip(arguments.clip):
             return _check_suite(arguments, expected)
         golden = arguments.reference
-        if golden and not oracle.folders.is_one_clip(golden):
-            golden = oracle.folders.golden_in(golden, arguments.clip)
+        if golden and not folders.is_one_clip(golden):
+            golden = folders.golden_in(golden, arguments.clip)
         result = oracle.check(arguments.clip, golden, **expected)
         say(_json(result) if arguments.json else result.table())
         if arguments.report:
@@ -49,7 +50,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _check_suite(arguments: argparse.Namespace, expected: dict[str, Any]) -> int:
-    from oracle.suite import EXIT_STATUS
+    from oracle.judge.suite import EXIT_STATUS
 
     each = None if arguments.json else lambda case: say(case.line())
     suite = oracle.check_suite(arguments.clip, arguments.reference, each=each, **expected)
@@ -73,7 +74,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 
 def _accept(arguments: argparse.Namespace) -> int:
-    from oracle.acceptance import accept_all
+    from oracle.goldens.acceptance import accept_all
 
     done = []
     with _reporting(arguments, "accept"):
@@ -117,7 +118,7 @@ def _refuse_bad_output(output: Path | None, taken: list[Path | None]) -> None:
         return
     place, inputs = output.resolve(), [path.resolve() for path in taken if path]
     sidecars = [path.with_suffix(".json") for path in inputs if path.name]
-    is_member = place.suffix.lower() in oracle.folders.READ_SUFFIXES and any(path in place.parents for path in inputs)
+    is_member = place.suffix.lower() in folders.READ_SUFFIXES and any(path in place.parents for path in inputs)
     if place in (*inputs, *sidecars) or is_member or (output.exists() and not output.is_file()):
         raise OracleError(f"A report cannot go to {output}: it is an input, the other report or no plain file.")
 

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oracle import judge, sidecar
-from oracle.checks import MIN_TEMPORAL_DIFF
 from oracle.errors import DegenerateClip
 from oracle.files import StrPath, atomic_path
-from oracle.gate import check, golden_frames, probe_golden, unusable
+from oracle.goldens import sidecar
+from oracle.judge import exact
+from oracle.judge.checks import MIN_TEMPORAL_DIFF
+from oracle.judge.clip import check, golden_frames, probe_golden, unusable
 from oracle.video import Geometry
 
 if TYPE_CHECKING:
-    from oracle.calibration import Calibration
+    from oracle.goldens.calibration import Calibration
 
 __all__ = ["DegenerateClip", "Golden", "load_golden", "record"]
 
@@ -36,10 +37,10 @@ def load_golden(path: StrPath) -> Golden:
     calibrated = sidecar.read(path)
     if calibrated:  # its hash shows that this is the video that calibration accepted
         return Golden(path, geometry, calibrated.provenance)
-    from oracle.measure import measure
+    from oracle.measure.stream import measure
 
     measured = measure(golden_frames(path), None, geometry.frames)
-    if fault := judge.golden_fault(measured):
+    if fault := exact.golden_fault(measured):
         raise unusable(f"{path} proves nothing, as {fault}.")
     return Golden(path, geometry, None)
 
@@ -57,8 +58,8 @@ def record(
     A golden that was there is kept as `<stem>.previous.*`, and `<stem>.review.png` shows the two side by side.
     Those before it are kept as `<stem>.N.previous.*`.
     """
-    from oracle.calibration import fit
-    from oracle.pictures import review_sheet
+    from oracle.goldens.calibration import fit
+    from oracle.media.pictures import review_sheet
 
     clip, golden = Path(clip), Path(golden_path)
     previous = previous_path(golden)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from oracle.layout import TAPS
-from oracle.pixels import Scanner, scale_weights
+from oracle.measure.layout import TAPS
+from oracle.measure.pixels import Scanner, scale_weights
 from oracle.threads import ordered_map, worker_count
 
 

@@ -16,10 +16,10 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from av.video.stream import VideoStream
 from numpy.typing import ArrayLike, NDArray
 
-from oracle.containers import is_cut
 from oracle.errors import OracleError, UndecodableVideo
 from oracle.files import StrPath, atomic_path
-from oracle.stills import Source, Stills, as_source, open_stills, quantise
+from oracle.media.containers import is_cut
+from oracle.media.stills import Source, Stills, as_source, open_stills, quantise
 
 Frame = NDArray[np.uint8]
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree as xml
 
 from oracle.files import StrPath, write_text
-from oracle.result import Result
+from oracle.judge.result import Result
 
 if TYPE_CHECKING:
-    from oracle.sets import Comparison
-    from oracle.suite import Suite
+    from oracle.judge.suite import Suite
+    from oracle.sets.compare import Comparison
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

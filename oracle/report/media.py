@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from oracle.errors import UndecodableVideo
-from oracle.stills import Source
+from oracle.media.stills import Source
 from oracle.video import iter_frames, probe, write_video
 
 _LARGEST_FILE = 8 << 20

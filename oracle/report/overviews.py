@@ -8,9 +8,9 @@ from oracle.report import page as html
 from oracle.report.sections import Videos
 
 if TYPE_CHECKING:
-    from oracle.acceptance import Acceptance
-    from oracle.sets import Comparison
-    from oracle.suite import Suite
+    from oracle.goldens.acceptance import Acceptance
+    from oracle.judge.suite import Suite
+    from oracle.sets.compare import Comparison
 
 # Videos are embedded, so a page shows only so many rows of them.
 MOST_SHOWN = 12
@@ -33,7 +33,7 @@ def write_suite(suite: "Suite", path: StrPath, caption: str | None = None) -> No
 
 
 def write_comparison(comparison: "Comparison", path: StrPath) -> None:
-    from oracle.sets import HEADER
+    from oracle.sets.compare import HEADER
 
     rows = comparison.rows()
     parts = [html.paragraph(comparison.headline()), *(html.paragraph(why, "FAIL") for why in comparison.broken)]

@@ -10,12 +10,12 @@ import numpy as np
 
 from oracle.errors import OracleError
 from oracle.files import StrPath, write_text
-from oracle.pictures import ERROR_RANGE, error_map, outlined, stills
+from oracle.judge.result import HEADER, Check, Result
+from oracle.media.pictures import ERROR_RANGE, error_map, outlined, stills
+from oracle.media.stills import Source, as_source
 from oracle.report.charts import Line, chart
 from oracle.report.media import image_address, video_address
 from oracle.report.sections import Curves, Section, Table, Text, Videos
-from oracle.result import HEADER, Check, Result
-from oracle.stills import Source, as_source
 
 _MOST_REASONS = 4
 # Videos in one row follow each other: play, pause or seek any of them.

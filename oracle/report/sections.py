@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from oracle.files import StrPath
-from oracle.stills import Source
+from oracle.media.stills import Source
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from oracle import judge, rerun, sidecar
-from oracle.calibration import FrameStore, fit
-from oracle.checks import DEFAULT_LIMITS
-from oracle.defects import LIBRARY
 from oracle.files import write_text
-from oracle.harmless import reencoded
-from oracle.measure import measure
+from oracle.goldens import sidecar
+from oracle.goldens.calibration import FrameStore, fit
+from oracle.goldens.defects import LIBRARY
+from oracle.goldens.harmless import reencoded
+from oracle.judge import exact, rerun
+from oracle.judge.checks import DEFAULT_LIMITS
+from oracle.measure.stream import measure
 from oracle.video import iter_frames
 from tests.benchmarks import oracle_peer, oracle_unseen
 from tests.real_clips import REAL_CLIPS
@@ -59,7 +60,7 @@ def verdicts(clip, frames, gates):
     return {
         gate: [
             check.name
-            for check in judge.against_golden(measured, limits, "rerun" if gate == "rerun" else "exact")
+            for check in exact.against_golden(measured, limits, "rerun" if gate == "rerun" else "exact")
             if not check.passed
         ]
         for gate, limits in gates.items()

@@ -14,11 +14,12 @@ from contextlib import closing
 from pathlib import Path
 
 import oracle
-from oracle import folders, judge, rerun
-from oracle.calibration import FrameStore
-from oracle.checks import DEFAULT_LIMITS
-from oracle.defects import LIBRARY
-from oracle.measure import measure
+from oracle.goldens.calibration import FrameStore
+from oracle.goldens.defects import LIBRARY
+from oracle.judge import exact, rerun
+from oracle.judge.checks import DEFAULT_LIMITS
+from oracle.measure.stream import measure
+from oracle.media import folders
 from oracle.video import iter_frames
 from tests.benchmarks import oracle_peer, oracle_unseen
 
@@ -28,7 +29,7 @@ def clips(folder):
 
 
 def failures(measured, limits, tolerance):
-    return [check.name for check in judge.against_golden(measured, limits, tolerance) if not check.passed]
+    return [check.name for check in exact.against_golden(measured, limits, tolerance) if not check.passed]
 
 
 def reruns(root, tally):

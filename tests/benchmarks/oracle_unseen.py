@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from oracle.defects import Defect, add, chroma, curve, filtered, noisy, pasted, retimed, somewhere
-from oracle.harmless import reencoded
+from oracle.goldens.defects import Defect, add, chroma, curve, filtered, noisy, pasted, retimed, somewhere
+from oracle.goldens.harmless import reencoded
 
 
 def fade_out(golden, depth, rng):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from oracle.files import write_text
-from oracle.result import align
+from oracle.judge.result import align
 
 # Each round's parts run side by side, so one that is timed has its round alone. Unused seconds pass to the next round.
 ROUNDS = ((("tests", "toy"), 270), (("kernel",), 70), (("lora",), 115), (("full",), 135))

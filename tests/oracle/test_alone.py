@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import oracle
-from oracle import defects
 from oracle.golden import DegenerateClip, record
+from oracle.goldens import defects
 from tests.oracle.clips import encode, failed, pan
 
 FRAMES = pan(frames=40, size=(96, 96))

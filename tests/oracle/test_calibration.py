@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import oracle
-from oracle import defects
 from oracle.golden import DegenerateClip, load_golden, record
+from oracle.goldens import defects
 from oracle.video import write_video
 from tests.oracle.clips import encode, failed, pan
 

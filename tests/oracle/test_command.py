@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import oracle
-from oracle import kernels
 from oracle.__main__ import main
+from oracle.measure import kernels
 from tests.oracle.clips import encode, pan
 
 

@@ -7,7 +7,8 @@ from PIL import ImageFilter
 from scipy import stats
 
 import oracle
-from oracle import defects, paired
+from oracle.goldens import defects
+from oracle.sets import paired
 from tests.oracle.clips import encode, pan
 from tests.oracle.test_command import run
 

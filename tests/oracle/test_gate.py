@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import oracle
-from oracle import defects, pixels
-from oracle.checks import COMPARISONS
+from oracle.goldens import defects
+from oracle.judge.checks import COMPARISONS
+from oracle.measure import pixels
 from tests.benchmarks import oracle_unseen
 from tests.oracle.clips import encode, failed, pan
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from oracle import metrics
-from oracle.measure import measure
-from oracle.pixels import scale_weights
+from oracle.measure.pixels import scale_weights
+from oracle.measure.stream import measure
 from oracle.video import read_video
 from tests.oracle.clips import pan
 
@@ -61,7 +61,7 @@ def test_small_frames_get_the_scales_that_fit(side, scales):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_streamed_figures_are_the_plain_ones_on_any_number_of_threads(workers, monkeypatch):
-    monkeypatch.setattr("oracle.measure.worker_count", lambda pixels: workers)
+    monkeypatch.setattr("oracle.measure.stream.worker_count", lambda pixels: workers)
     golden = pan(frames=9, size=(173, 165))
     clip = damaged(golden)
     measured, luma = measure(clip, golden, 9), clip.mean(-1)

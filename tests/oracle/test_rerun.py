@@ -7,7 +7,8 @@ import pytest
 from scipy import ndimage
 
 import oracle
-from oracle import defects, rerun
+from oracle.goldens import defects
+from oracle.judge import rerun
 from tests.benchmarks import oracle_unseen
 from tests.oracle.clips import encode, failed
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import gaussian_filter
 
-from oracle.paired import MEASURES, compare
+from oracle.sets.paired import MEASURES, compare
 from workflows.core import dots
 from workflows.evaluation import good, watch
 from workflows.evaluation.samples import Measurer

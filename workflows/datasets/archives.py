@@ -7,7 +7,7 @@ import tarfile
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from oracle.stills import frame_files
+from oracle.media.stills import frame_files
 from workflows.core.errors import Refusal
 from workflows.core.records import file_hash
 from workflows.datasets.paths import is_litter

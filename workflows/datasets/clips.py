@@ -17,7 +17,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
-from oracle.stills import frame_files, rgb
+from oracle.media.stills import frame_files, rgb
 from oracle.video import ANY_TAGS, upright_rgb
 from workflows.core.geometry import Geometry
 from workflows.datasets.archives import readable_source

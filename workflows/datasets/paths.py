@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oracle.stills import FRAME_SUFFIXES
+from oracle.media.stills import FRAME_SUFFIXES
 from workflows.datasets.text import fold
 
 VIDEO_SUFFIXES = frozenset(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oracle.paired import LEAST_PROMPTS, Finding
+from oracle.sets.paired import LEAST_PROMPTS, Finding
 from workflows.evaluation.scores import Scores, findings
 
 # The measures that distillation is meant to restore.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle import looks
-from oracle.result import Check
+from oracle.judge.result import Check
+from oracle.measure import looks
 
 NAMES = ("starts_at_image", "moves")
 SIDE, PATCHES = 32, 4

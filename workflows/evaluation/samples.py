@@ -13,9 +13,9 @@ from torch import Tensor
 
 from oracle.files import atomic_path
 from oracle.metrics import ms_ssim
-from oracle.scoring import Sample as Sample
-from oracle.scoring import Samples as Samples
-from oracle.scoring import describe
+from oracle.sets.scoring import Sample as Sample
+from oracle.sets.scoring import Samples as Samples
+from oracle.sets.scoring import describe
 from workflows.core.errors import RunError
 from workflows.evaluation import checker, opening
 from workflows.evaluation.features import FeatureModel, PromptModel

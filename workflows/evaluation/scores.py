@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oracle import scoring
-from oracle.paired import LEAST_PROMPTS, MEASURES, Finding, compare
+from oracle.sets import scoring
+from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare
 from workflows.evaluation import checker
 from workflows.evaluation.samples import Samples
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from oracle.result import Check
+from oracle.judge.result import Check
 from workflows.core.errors import Refusal
 
 VERSION = 1

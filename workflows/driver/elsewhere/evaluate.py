@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from oracle.files import say
+from oracle.judge.result import align
 from oracle.report import Videos
 from oracle.report import page as html
-from oracle.result import align
 from workflows.core import records
 from workflows.core.config.compose import Composed
 from workflows.core.config.schema import Config

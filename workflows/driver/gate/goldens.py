@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import recipes
-from oracle import sidecar
 from oracle.golden import load_golden
+from oracle.goldens import sidecar
 from workflows.core.config.compose import changes
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oracle.golden import load_golden
-from oracle.result import Check, Result
+from oracle.judge.result import Check, Result
 from workflows.core.config.compose import settings_of
 from workflows.evaluation import signature
 from workflows.stages.plan import Plan

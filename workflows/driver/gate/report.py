@@ -4,9 +4,9 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
+from oracle.judge.result import Result, align
 from oracle.report import Curves, Table, Videos
 from oracle.report import page as html
-from oracle.result import Result, align
 from workflows.core.folder import RunFolder
 from workflows.driver.gate import questions
 from workflows.driver.gate.questions import Answer

@@ -8,10 +8,10 @@ from typing import Any
 import oracle
 from oracle.files import say
 from oracle.golden import DegenerateClip, record, refuse_broken
+from oracle.goldens.sidecar import digest
+from oracle.judge.result import Check, Result
 from oracle.report import Text, write_html, write_junit, write_junit_error
 from oracle.report.page import write_page
-from oracle.result import Check, Result
-from oracle.sidecar import digest
 from oracle.video import read_video
 from workflows.core import records
 from workflows.core.errors import RunError

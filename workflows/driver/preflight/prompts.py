@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from oracle.paired import LEAST_PROMPTS
+from oracle.sets.paired import LEAST_PROMPTS
 from workflows import models
 from workflows.core import dots, logs
 from workflows.core.config.schema import Config

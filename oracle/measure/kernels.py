@@ -14,7 +14,7 @@ from numpy import ndarray as Array
 from numpy import uint16 as H
 from numpy import uint64 as U
 
-from oracle.layout import BLOCK, PITCH, STRIP, TAPS, ZONES
+from oracle.measure.layout import BLOCK, PITCH, STRIP, TAPS, ZONES
 
 _OFFSETS = np.arange(TAPS, dtype=F) - TAPS // 2
 _WINDOW = np.exp(-(_OFFSETS**2) / F(2 * 1.5**2))

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from oracle.curves import Measurement
-from oracle.result import Check
-from oracle.statistics import Trend
+from oracle.judge.result import Check
+from oracle.measure.measurement import Measurement
+from oracle.measure.statistics import Trend
 
 # In levels. Reruns of real models reach about 80, and a clip that is further off earns no wider limits.
 MOST_DRIFT = 60.0

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oracle import rerun
-from oracle.checks import DEFAULT_LIMITS, TOLERANCES
 from oracle.errors import OracleError
 from oracle.files import write_text
+from oracle.judge import rerun
+from oracle.judge.checks import DEFAULT_LIMITS, TOLERANCES
 
 FORMAT = "distillgate-oracle-sidecar"
 VERSION = 1

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oracle.statistics import Region
-from oracle.stills import Source
+from oracle.measure.statistics import Region
+from oracle.media.stills import Source
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from oracle import looks
+from oracle.measure import looks
 from oracle.metrics import ms_ssim
-from oracle.paired import MEASURES
+from oracle.sets.paired import MEASURES
 
 # Figures and small arrays, by name. One that does not apply is absent.
 Sample = dict[str, np.ndarray]

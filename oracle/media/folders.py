@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from oracle.errors import OracleError
-from oracle.stills import FRAME_SUFFIXES, frame_files
+from oracle.media.stills import FRAME_SUFFIXES, frame_files
 
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .webp .avif .mpg .mpeg .ts .mts .m2ts .wmv .asf .flv .ogv .y4m .ivf "  # noqa: SIM905

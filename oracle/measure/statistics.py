@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oracle.layout import BLOCK
+from oracle.measure.layout import BLOCK
 
 if TYPE_CHECKING:
-    from oracle.pixels import Difference, Picture
+    from oracle.measure.pixels import Difference, Picture
 
 TILE = 4  # blocks a side
 

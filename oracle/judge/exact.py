@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from oracle import rerun
-from oracle.checks import COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
-from oracle.curves import Measurement
-from oracle.result import Check
+from oracle.judge import rerun
+from oracle.judge.checks import COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
+from oracle.judge.result import Check
+from oracle.measure.measurement import Measurement
 
 SOLID = "a frame is solid or nearly so"
 FROZEN = "a frame repeats the one before"

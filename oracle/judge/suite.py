@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oracle import folders
 from oracle.errors import OracleError
 from oracle.files import StrPath
-from oracle.gate import check, require_tolerance
-from oracle.result import Result
+from oracle.judge.clip import check, require_tolerance
+from oracle.judge.result import Result
+from oracle.media import folders
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "refused": 2}
 

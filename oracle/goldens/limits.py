@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from oracle import rerun
-from oracle.checks import COMPARISONS, MARGIN, MIN_TEMPORAL_DIFF
-from oracle.curves import Measurement
 from oracle.errors import DegenerateClip
+from oracle.judge import rerun
+from oracle.judge.checks import COMPARISONS, MARGIN, MIN_TEMPORAL_DIFF
+from oracle.measure.measurement import Measurement
 
 Scores = dict[str, float]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.checks import COMPARISONS
-from oracle.statistics import Reading, Region, Trend
+from oracle.judge.checks import COMPARISONS
+from oracle.measure.statistics import Reading, Region, Trend
 
 
 class Peak(NamedTuple):

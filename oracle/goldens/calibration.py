@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from oracle import judge, looks, sidecar
-from oracle.curves import Measurement
-from oracle.defects import CORE, LIBRARY
 from oracle.errors import DegenerateClip, OracleError, UndecodableVideo
 from oracle.files import StrPath
-from oracle.gate import golden_frames, mismatches, probe_golden, require_tolerance
-from oracle.harmless import HARMLESS
-from oracle.limits import fit_limits, fit_rerun_limits, scores, tighten
-from oracle.measure import measure
-from oracle.result import align
-from oracle.stills import Array, Source, as_source
+from oracle.goldens import sidecar
+from oracle.goldens.defects import CORE, LIBRARY
+from oracle.goldens.harmless import HARMLESS
+from oracle.goldens.limits import fit_limits, fit_rerun_limits, scores, tighten
+from oracle.judge import exact
+from oracle.judge.clip import golden_frames, mismatches, probe_golden, require_tolerance
+from oracle.judge.result import align
+from oracle.measure import looks
+from oracle.measure.measurement import Measurement
+from oracle.measure.stream import measure
+from oracle.media.stills import Array, Source, as_source
 from oracle.video import Frame, Geometry, iter_frames, probe
 
 # Good real generations have edges of 35 or more, and a `static` of 0.13 or less unless they are dithered.
@@ -191,7 +193,7 @@ def _broken(path: Source, golden: Geometry) -> str | None:
 def _inspect(golden: Path, frames: Sequence[Frame]) -> list[str]:
     """Refuses a golden that proves nothing, and returns warnings about one that looks like a failed generation."""
     measured = measure(frames, None, len(frames))
-    fault = judge.golden_fault(measured)
+    fault = exact.golden_fault(measured)
     if len(frames) == 1:
         fault = "it has a single frame"
     if fault:
@@ -203,7 +205,7 @@ def _inspect(golden: Path, frames: Sequence[Frame]) -> list[str]:
 
 
 def _failures(measured: Measurement, limits: dict[str, float], tolerance: str) -> list[str]:
-    return [check.name for check in judge.against_golden(measured, limits, tolerance) if not check.passed]
+    return [check.name for check in exact.against_golden(measured, limits, tolerance) if not check.passed]
 
 
 def _first_failures(

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from oracle import kernels, statistics
-from oracle.checks import PER_FRAME, PER_SPAN
-from oracle.curves import Measurement
-from oracle.layout import BLOCK
-from oracle.pixels import Difference, Picture, Scanner
-from oracle.standalone import History
-from oracle.statistics import Moment, Reading, Region, Span
+from oracle.judge.checks import PER_FRAME, PER_SPAN
+from oracle.measure import kernels, statistics
+from oracle.measure.layout import BLOCK
+from oracle.measure.measurement import Measurement
+from oracle.measure.pixels import Difference, Picture, Scanner
+from oracle.measure.single_clip import History
+from oracle.measure.statistics import Moment, Reading, Region, Span
 from oracle.threads import ordered_map, worker_count
 from oracle.video import Frame
 

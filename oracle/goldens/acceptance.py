@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oracle import folders, sidecar
 from oracle.errors import DegenerateClip, OracleError, UndecodableVideo
 from oracle.files import StrPath
-from oracle.gate import check, require_tolerance
 from oracle.golden import previous_path, record
-from oracle.stills import as_source, is_file
+from oracle.goldens import sidecar
+from oracle.judge.clip import check, require_tolerance
+from oracle.media import folders
+from oracle.media.stills import as_source, is_file
 from oracle.video import probe, read_video, write_video
 
 # Only for playing the golden: frames that have no rate are judged without one.

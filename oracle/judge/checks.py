@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from oracle import statistics as s
+from oracle.measure import statistics as s
 
 MIN_LUMA_STD = 2.0
 MIN_TEMPORAL_DIFF = 0.2

@@ -4,11 +4,11 @@ from itertools import groupby
 
 import numpy as np
 
-from oracle.checks import MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
-from oracle.curves import Measurement
-from oracle.judge import FROZEN, SOLID, each_frame
-from oracle.rerun import lasting
-from oracle.result import Check
+from oracle.judge.checks import MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
+from oracle.judge.exact import FROZEN, SOLID, each_frame
+from oracle.judge.rerun import lasting
+from oracle.judge.result import Check
+from oracle.measure.measurement import Measurement
 
 # Shares of the clip: what may be faded out or at rest, and the end that must move.
 MOST_IDLE, TAIL = 1 / 3, 1 / 8

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from oracle.errors import OracleError
-from oracle.statistics import Region
-from oracle.stills import Source
+from oracle.measure.statistics import Region
+from oracle.media.stills import Source
 from oracle.video import Frame, iter_frames, probe
 
 ERROR_RANGE = 64  # levels of error at which the map turns white

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oracle.checks import MIN_MOVEMENT
-from oracle.statistics import Reading
+from oracle.judge.checks import MIN_MOVEMENT
+from oracle.measure.statistics import Reading
 
 if TYPE_CHECKING:
-    from oracle.pixels import Picture
+    from oracle.measure.pixels import Picture
 
 _REACH = 3  # frames on either side within which a picture that leaves and comes back is a flash
 _LATTICE = 64  # samples along the short side, roughly

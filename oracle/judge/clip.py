@@ -8,13 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from oracle import alone, judge, rerun, sidecar
-from oracle.checks import TOLERANCES
-from oracle.curves import Measurement
 from oracle.errors import OracleError, UndecodableVideo
 from oracle.files import StrPath
-from oracle.result import RERUN_HINT, Check, Result
-from oracle.stills import Source, as_source, is_file
+from oracle.goldens import sidecar
+from oracle.judge import exact, no_golden, rerun
+from oracle.judge.checks import TOLERANCES
+from oracle.judge.result import RERUN_HINT, Check, Result
+from oracle.measure.measurement import Measurement
+from oracle.media.stills import Source, as_source, is_file
 from oracle.threads import read_ahead
 from oracle.video import Frame, Geometry, iter_frames, probe
 
@@ -52,7 +53,9 @@ def check(
         unmeasured = [Check(name, False) for name in ("geometry", "luma_std", "temporal_diff", "ms_ssim")]
         return Result(clip, golden, [Check("decode", False, detail=str(error)), *unmeasured], notes, tolerance)
     found = replace(found, frames=counts[0])
-    checks = judge.against_golden(measured, limits, tolerance) if comparable and tolerance else alone.checks(measured)
+    checks = (
+        exact.against_golden(measured, limits, tolerance) if comparable and tolerance else no_golden.checks(measured)
+    )
     if golden and not comparable:
         unlike = Check("ms_ssim", False, limit=limits.get("ms_ssim"), detail="the sizes differ", is_floor=True)
         checks = [unlike if each.name == "ms_ssim" else each for each in checks]
@@ -176,7 +179,7 @@ def _tolerance_notes(measured: Measurement, checks: list[Check], tolerance: str 
         return [rerun.blind_spots(measured)]
     if all(check.passed for check in checks):
         return []
-    passes = all(check.passed for check in judge.against_golden(measured, rerun.DEFAULT_LIMITS, "rerun"))
+    passes = all(check.passed for check in exact.against_golden(measured, rerun.DEFAULT_LIMITS, "rerun"))
     return [RERUN_HINT] * passes
 
 
@@ -193,18 +196,18 @@ def _measure(clip: Source, golden: Source | None, found: Geometry) -> tuple[Meas
 
     with ExitStack() as stack:
         sides = [counted(side, stack.enter_context(read_ahead(each, depth))) for side, each in enumerate(sources)]
-        from oracle.measure import measure  # imports numba, while the decoders get going
+        from oracle.measure.stream import measure
 
         measured = measure(sides[0], sides[1] if golden else None, found.frames)
         for _ in chain(*sides):
             pass
-    if golden and measured.frames == counts[1] and (fault := judge.golden_fault(measured, "golden_")):
+    if golden and measured.frames == counts[1] and (fault := exact.golden_fault(measured, "golden_")):
         raise unusable(f"{golden} proves nothing, as {fault}.")
     return measured, counts
 
 
 def _comparison_notes(found: Geometry, compared: int, longest: int) -> list[str]:
-    from oracle.pixels import scale_weights
+    from oracle.measure.pixels import scale_weights
 
     notes = []
     if (scales := len(scale_weights(found.height, found.width))) < 5:

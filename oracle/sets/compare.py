@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from oracle import folders, looks, paired, scoring
 from oracle.errors import OracleError, UndecodableVideo
 from oracle.files import StrPath
-from oracle.result import align
+from oracle.judge.result import align
+from oracle.measure import looks
+from oracle.media import folders
+from oracle.sets import paired, scoring
 from oracle.threads import ordered_map, worker_count
 from oracle.video import iter_frames, probe
 

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from oracle.defects import Frames, add, noisy
+from oracle.goldens.defects import Frames, add, noisy
 from oracle.video import Frame, to_rgb
 
 _DECODERS = {"libx264": "h264", "libx265": "hevc", "libvpx-vp9": "vp9"}

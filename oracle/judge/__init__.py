@@ -1,0 +1,1 @@
+"""From numbers to a verdict, with a golden or without one."""

@@ -1,0 +1,1 @@
+"""From pixels to numbers. Nothing here decides whether a number is too large."""

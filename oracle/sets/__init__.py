@@ -1,0 +1,1 @@
+"""One set of clips against another that shares only its prompts."""
