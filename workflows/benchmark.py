@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--output-dir", type=Path, help="for the video and the traces (default: ROOT/benchmark)")
     parser.add_argument("--summary-path", type=Path, help="default: summary.json in the output folder")
     arguments = parser.parse_intermixed_args(argv)
-    session = "workflows.driver.benchmark.session:run"  # It imports torch, which --help should not wait for.
+    session = "workflows.tools.benchmark.command:run"  # It imports torch, which --help should not wait for.
     return cli.carry_out("benchmark", arguments, lambda command: pkgutil.resolve_name(session)(command, arguments))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workflows.driver import cli
-from workflows.driver.settle import Command
+from workflows.driver.resolve import Command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,9 +12,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: Command) -> int:
-    from workflows.driver.conformance import session
+    from workflows.tools.conformance.command import run
 
-    return session.run(command)
+    return run(command)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from oracle.files import say
 from workflows.core import gpus
 from workflows.driver import cli
-from workflows.driver.settle import Command, settle
+from workflows.driver.resolve import Command, settle
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.workflows import rig
 from workflows.models import source
 from workflows.training.memory.estimate import estimate, size
-from workflows.training.trainee import trainable
+from workflows.training.train_state import trainable
 
 CAPTION_TOKENS = 512
 SETTINGS = (

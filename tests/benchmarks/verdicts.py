@@ -16,7 +16,7 @@ from tests.workflows import tiny
 from workflows.core import records
 from workflows.methods import dmd2
 from workflows.methods.flow import per_sample, to_clean
-from workflows.models.stock import StockSampler
+from workflows.models.diffusers_pipeline import StockSampler
 
 
 def student_samples(broken):

@@ -14,7 +14,7 @@ from tests.workflows.faults import FAULTS, Fault
 from workflows import models
 from workflows.core.config.compose import compose
 from workflows.datasets import sample
-from workflows.driver.gate import goldens
+from workflows.driver.verdict import goldens
 from workflows.stages import generate
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,10 @@ import pytest
 from scipy.ndimage import gaussian_filter
 
 from oracle.sets.paired import MEASURES, compare
-from workflows.core import dots
-from workflows.evaluation import good, watch
+from workflows.evaluation import early_stopping, good
 from workflows.evaluation.samples import Measurer
 from workflows.evaluation.scores import score
+from workflows.toy import dots
 
 SCENES, SEEDS = dots.HELD_OUT[:8], 3
 
@@ -140,15 +140,15 @@ def test_the_interval_is_students_t_and_a_doubtful_loss_is_not_a_failure():
 
 def looks(*models):
     teacher, start = scores("right", 0), scores("hazy", 2)
-    return [watch.look(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
+    return [early_stopping.look(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
 
 
 def test_the_watch_stops_only_what_is_worse_than_its_start_twice_running():
-    assert watch.reason_to_stop(looks("hazy", "hazy", "hazy"), 2) is None
-    assert watch.reason_to_stop(looks("collapsed", "right", "collapsed"), 2) is None
-    assert watch.reason_to_stop(looks("collapsed", "collapsed"), 0) is None
-    assert "the same at every seed" in watch.reason_to_stop(looks("right", "collapsed", "collapsed"), 2)
+    assert early_stopping.reason_to_stop(looks("hazy", "hazy", "hazy"), 2) is None
+    assert early_stopping.reason_to_stop(looks("collapsed", "right", "collapsed"), 2) is None
+    assert early_stopping.reason_to_stop(looks("collapsed", "collapsed"), 0) is None
+    assert "the same at every seed" in early_stopping.reason_to_stop(looks("right", "collapsed", "collapsed"), 2)
 
 
 def test_the_best_is_the_latest_of_those_nearest_the_teacher():
-    assert watch.best(looks("hazy", "right", "right", "frozen")).step == 3
+    assert early_stopping.best(looks("hazy", "right", "right", "frozen")).step == 3

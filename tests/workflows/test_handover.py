@@ -18,9 +18,9 @@ from oracle.metrics import ms_ssim
 from oracle.video import read_video, write_video
 from tests.workflows import rig, tiny
 from workflows import models
-from workflows.core import usage
+from workflows.core import sampling_record
 from workflows.core.folder import RunFolder
-from workflows.driver.elsewhere.gallery import stems
+from workflows.driver.standalone.gallery import stems
 from workflows.models import adapters
 from workflows.stages import evaluate
 
@@ -218,7 +218,7 @@ def test_evaluate_samples_the_teacher_once_for_any_number_of_students(lora_run, 
 def test_a_students_steps_are_never_guessed(finished_run, tmp_path):
     student = shutil.copytree(finished_run / "student", tmp_path / "student")
     (student / "sampling.json").unlink()
-    assert usage.of_pipeline(student).steps == 4  # From the card, as in the first release.
+    assert sampling_record.of_pipeline(student).steps == 4  # From the card, as in the first release.
     (student / "README.md").unlink()
     keys = [f"evaluation.teacher={finished_run}", f"evaluation.student={student}", f"root={tmp_path / 'out'}"]
     for refused in (tiny.call("evaluate", keys), generate(student, tmp_path / "videos", "generation.prompt=a")):

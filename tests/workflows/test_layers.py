@@ -10,12 +10,13 @@ from tests.workflows.tiny import REPOSITORY
 LAYERS = [
     ["oracle", "recipes"],
     ["core"],
-    ["runtime"],
+    ["runtime", "toy"],
     ["models"],
     ["methods", "datasets", "evaluation", "debug"],
     ["training"],
     ["stages"],
     ["driver"],
+    ["tools"],
 ]
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
 TOP = list(pkgutil.iter_modules([str(REPOSITORY / "workflows")]))

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.workflows import rig, tiny
-from workflows.stages.chain import MADE_BY, STAGES, reads
+from workflows.core.chain import MADE_BY, STAGES, reads
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from workflows.core.config.schema import MiniSize
 from workflows.models.adapters import Lora
 from workflows.training import checkpoints
 from workflows.training.roles import add_lora
-from workflows.training.trainee import trainable
+from workflows.training.train_state import trainable
 
 pytestmark = pytest.mark.slow
 

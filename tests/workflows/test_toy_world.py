@@ -5,12 +5,11 @@ import pytest
 import torch
 
 from tests.workflows import tiny
-from workflows.core import dots
 from workflows.core.errors import Refusal
 from workflows.datasets.sample import SAMPLES
-from workflows.evaluation import checker
 from workflows.evaluation.samples import to_pixels
 from workflows.models.kandinsky5.mini.codec import fit_codec
+from workflows.toy import checker, dots
 
 EVERY = [*dots.HELD_OUT, *dots.MIXED, *dots.PLAIN]
 

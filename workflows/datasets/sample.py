@@ -11,8 +11,8 @@ from PIL import Image
 
 from oracle.files import write_text
 from oracle.video import write_video
-from workflows.core import dots
 from workflows.core.geometry import Geometry
+from workflows.toy import dots
 
 View = tuple[float, float, float]
 

@@ -16,7 +16,7 @@ from oracle.files import say
 from workflows.core import logs
 from workflows.core.errors import Refusal, RunError
 from workflows.core.torchrun import refuse_lone_tasks
-from workflows.driver.settle import Command, settle, works_elsewhere
+from workflows.driver.resolve import Command, settle, works_elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def _print_keys(command: Command) -> int:
 
 def _run(command: Command) -> int:
     if command.name in ("generate", "evaluate") and works_elsewhere(command.name, (composed := command.at()).config):
-        return int(import_module(f"workflows.driver.elsewhere.{command.name}").run(command, composed))
+        return int(import_module(f"workflows.driver.standalone.{command.name}").run(command, composed))
     refuse_lone_tasks()
     settled = settle(command)
     # Only now, as torch takes seconds to import.

@@ -14,15 +14,15 @@ import torch
 from oracle.errors import OracleError
 from oracle.files import say
 from workflows.core import logs, records
+from workflows.core.chain import STAGES, TRAINING, downstream
 from workflows.core.config.schema import Config
 from workflows.core.errors import RunError
-from workflows.driver.gate import report, verdict
 from workflows.driver.launch import launch
+from workflows.driver.verdict import judge, report
 from workflows.models.loading import release_memory
 from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.stages import lineage
-from workflows.stages.chain import STAGES, TRAINING, downstream
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import advice
@@ -40,7 +40,7 @@ def start(plan: Plan, world: World, ranks: int) -> int:
     except RunError as error:
         if plan.judged and world.is_main:
             try:
-                verdict.report_failure(plan, error)
+                judge.report_failure(plan, error)
             except OSError as second:  # A full disk must not hide the first error.
                 log.warning("The summary and report could not be written: %s", second)
         raise
@@ -71,14 +71,14 @@ def execute(plan: Plan, world: World) -> int:
             if not (world.is_main and plan.judged):
                 return 0
             with explained("oracle", config):
-                summary = verdict.judge(plan)
+                summary = judge.judge(plan)
         except RunError as error:
-            tracker.summary({"verdict": verdict.of_error(error), "message": str(error)} if plan.judged else {})
+            tracker.summary({"verdict": judge.of_error(error), "message": str(error)} if plan.judged else {})
             raise
         tracker.summary(
             {key: summary[key] for key in ("verdict", "proves", "stage2", "evaluation", "distillation", "seconds")}
         )
-        return verdict.EXIT_STATUS[summary["verdict"]]
+        return judge.EXIT_STATUS[summary["verdict"]]
 
 
 def _run_stage(job: Job, name: str) -> None:
@@ -120,10 +120,10 @@ def _begin(job: Job, name: str) -> lineage.Manifest | None:
 
 
 def _outdate(plan: Plan, stages: list[str], cause: str) -> None:
-    named = ["the verdict"] * verdict.outdate(plan, cause)
+    named = ["the verdict"] * judge.outdate(plan, cause)
     named[:0] = [f"{STAGES[name].writes}/" for name in lineage.mark(plan.run, stages, cause) if name not in plan.stages]
     if named:
-        log.info("Now out of date: %s. %s", ", ".join(named), verdict.catch_up(plan, cause))
+        log.info("Now out of date: %s. %s", ", ".join(named), judge.catch_up(plan, cause))
 
 
 @contextmanager

@@ -17,8 +17,9 @@ from oracle.sets.scoring import Sample as Sample
 from oracle.sets.scoring import Samples as Samples
 from oracle.sets.scoring import describe
 from workflows.core.errors import RunError
-from workflows.evaluation import checker, opening
+from workflows.evaluation import first_frame
 from workflows.evaluation.features import FeatureModel, PromptModel
+from workflows.toy import checker
 
 Video = np.ndarray
 # Part of the name of every stored sample. Raise it with any change to what is measured.
@@ -45,7 +46,7 @@ class Measurer:
     def __call__(self, video: Video, prompt: str, image: np.ndarray | None = None) -> Sample:
         found: dict[str, Any] = describe(video)
         if image is not None:
-            found |= opening.describe(video, image)
+            found |= first_frame.describe(video, image)
         if scores := [ms_ssim(video, clip).mean() for clip in self.clips.get(prompt, {}).values()]:
             found |= {"fidelity": max(scores), "nearest": np.argmax(scores)}
         if self.feature_model:

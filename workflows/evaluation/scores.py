@@ -6,8 +6,8 @@ import numpy as np
 
 from oracle.sets import scoring
 from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare
-from workflows.evaluation import checker
 from workflows.evaluation.samples import Samples
+from workflows.toy import checker
 
 # A solid colour has an MS-SSIM of up to 0.71 against a real clip, and a sharp clip of the same scene less than that.
 MEMORISED = 0.75

@@ -12,7 +12,7 @@ from torch import Tensor
 from oracle.metrics import ms_ssim
 from workflows.core import records
 from workflows.core.folder import ADAPTER
-from workflows.core.usage import Usage
+from workflows.core.sampling_record import Usage
 from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, weights

@@ -6,8 +6,8 @@ from typing import Any
 
 from workflows.core import records
 from workflows.core.errors import JudgedBad, Refusal
-from workflows.core.usage import Usage
-from workflows.evaluation.watch import BEST
+from workflows.core.sampling_record import Usage
+from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models.adapters import Lora
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler

@@ -8,12 +8,12 @@ from torch import Tensor
 from oracle.video import write_video
 from workflows.datasets import images
 from workflows.debug.trace import tracing
-from workflows.evaluation import checker
 from workflows.evaluation.samples import to_pixels
 from workflows.models.protocol import Condition
 from workflows.stages.job import Job
 from workflows.stages.model_card import student_call
 from workflows.stages.references import image_of, starting_at
+from workflows.toy import checker
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 from workflows.training.checkpoints import Checkpoint
 from workflows.training.roles import add_lora
-from workflows.training.trainee import trainable
+from workflows.training.train_state import trainable
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from itertools import zip_longest
 from pathlib import Path
 
 from workflows import models
+from workflows.core.chain import PIPELINES, reads, trained_by
 from workflows.core.config.schema import Config
 from workflows.core.folder import RunFolder
 from workflows.datasets.prompts import Cue
 from workflows.datasets.store import Store
 from workflows.models.protocol import Architecture, Outline, Shapes
-from workflows.stages.chain import PIPELINES, reads, trained_by
 
 
 @dataclass

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from workflows import models
-from workflows.core import dots
 from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.datasets import images
 from workflows.datasets.prompts import Cue, read_cues, read_prompts
 from workflows.datasets.shards import content_key
+from workflows.toy import dots
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workflows.core import dots
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 from workflows.datasets import images
@@ -20,6 +19,7 @@ from workflows.evaluation.samples import Video, to_pixels
 from workflows.evaluation.workload import CLIPS_PER_CAPTION
 from workflows.models.protocol import IMAGE, Condition
 from workflows.stages.job import Job
+from workflows.toy import dots
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from workflows.core import records
+from workflows.core.chain import LORA, STAGES
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.ownership import unused_name
 from workflows.debug import precision
-from workflows.stages.chain import LORA, STAGES
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)

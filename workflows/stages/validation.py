@@ -17,7 +17,7 @@ from workflows.datasets import images
 from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
-from workflows.evaluation import samples, watch
+from workflows.evaluation import early_stopping, samples
 from workflows.evaluation.samples import Measurer, Sample, Samples, to_pixels
 from workflows.evaluation.scores import Scores, score
 from workflows.methods.draws import Draws
@@ -30,7 +30,7 @@ from workflows.stages.references import image_of, training_clips
 from workflows.training import checkpoints
 from workflows.training.batches import on_device
 from workflows.training.roles import Role
-from workflows.training.trainee import Trainee
+from workflows.training.train_state import Trainee
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Validation:
         prompt = {**self.start, **self.texts[job.plan.prompt]}
         latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
         job.world.on_main(lambda: self._show(latents, step))
-        if self.student and watch.is_on(self.config):
+        if self.student and early_stopping.is_on(self.config):
             self._watch(self.student, self._sample(sampling), step)
 
     def _few_steps(self, role: str, batch: Batch) -> Tensor:
@@ -99,7 +99,7 @@ class Validation:
         write_video(path, video, self.config.video.fps)
         job.tracker.video(self.stage.name, step, "validation/video", path)
         sample = self._measure_one(video, job.plan.prompt)
-        figures = {f"validation/{name}": float(sample[name]) for name in watch.OF_ONE_SAMPLE if name in sample}
+        figures = {f"validation/{name}": float(sample[name]) for name in early_stopping.OF_ONE_SAMPLE if name in sample}
         job.tracker.log(self.stage.name, step, figures)
 
     @cached_property
@@ -157,25 +157,26 @@ class Validation:
         return self._by_prompt(found)
 
     def _watch(self, student: Trainee, found: list[Sample], step: int) -> None:
-        job, path, best = self.job, self.folder / "watch.json", self.stage / watch.BEST
+        job, path, best = self.job, self.folder / "watch.json", self.stage / early_stopping.BEST
         teacher, *references = self._references
-        now = watch.look(step, score(self._by_prompt(found), teacher), *references)
+        now = early_stopping.look(step, score(self._by_prompt(found), teacher), *references)
         job.tracker.log(self.stage.name, step, now.figures)
         log.info("%s", now)
         stored = job.world.on_main(lambda: records.read_record(path)) or {"looks": []}
-        history = [*(watch.Look(**each) for each in stored["looks"] if each["step"] < step), now]
-        if watch.best(history) is now:
+        history = [*(early_stopping.Look(**each) for each in stored["looks"] if each["step"] < step), now]
+        if early_stopping.best(history) is now:
             weights = {f"student.{name}": x for name, x in student.state().items() if not name.startswith("optimizer.")}
             updates = {"student": int(student.optimizer.updates)}
             job.world.on_main(partial(_discard_later, best, step))
             checkpoints.save(best, step, updates, weights, 1, job.world)
         job.world.on_main(lambda: records.write_record(path, {"looks": [*map(asdict, history)]}))
         patience = self.config.validation.patience * self.config.evaluation.gate
-        if step < self.steps and (reason := watch.reason_to_stop(history, patience)):
+        if step < self.steps and (reason := early_stopping.reason_to_stop(history, patience)):
             raise JudgedBad(
                 f"Stage 2 was stopped at step {step} of {self.steps}. {reason}\n"
                 f"See {self.folder}, and lower the learning rates. The best student so far, of step "
-                f"{watch.best(history).step}, is kept: `python -m workflows.export export.checkpoint=best` exports it. "
+                f"{early_stopping.best(history).step}, is kept: "
+                "`python -m workflows.export export.checkpoint=best` exports it. "
                 "To go on regardless, add resume=true validation.patience=0."
             )
 

@@ -24,7 +24,7 @@ from workflows.training.batches import Batches
 from workflows.training.cost import Meter
 from workflows.training.optimizer import learning_rate
 from workflows.training.tracking import Tracker
-from workflows.training.trainee import Trainee
+from workflows.training.train_state import Trainee
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
 from workflows.training.cost import Meter
-from workflows.training.trainee import Trainee
+from workflows.training.train_state import Trainee
 
 # All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
 COMPILED_VARIANTS = 64

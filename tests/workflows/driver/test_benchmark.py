@@ -6,9 +6,9 @@ import torch
 from tests.workflows import rig, tiny
 from workflows import benchmark
 from workflows.core.errors import Refusal
-from workflows.driver.benchmark import fastvideo
-from workflows.driver.benchmark.measure import Request, profiler_range
 from workflows.models.kandinsky5.pipeline import KandinskySampler
+from workflows.tools.benchmark import fastvideo
+from workflows.tools.benchmark.measure import Request, profiler_range
 
 pytestmark = pytest.mark.slow
 

@@ -12,9 +12,9 @@ import torch
 
 from tests.workflows import rig, tiny
 from workflows.core.errors import Refusal
-from workflows.driver import settle as settling
-from workflows.driver.gate import goldens
+from workflows.driver import resolve as settling
 from workflows.driver.preflight import hardware, machine
+from workflows.driver.verdict import goldens
 from workflows.evaluation.features import FeatureModel
 from workflows.models import hub, source
 from workflows.runtime.attention import backends

@@ -4,8 +4,8 @@ import pytest
 
 from tests.workflows import rig
 from tests.workflows.families import forms
-from workflows.driver.conformance.session import SMALL
-from workflows.driver.conformance.specimen import Specimen
+from workflows.tools.conformance.command import SMALL
+from workflows.tools.conformance.tiny_pipeline import Specimen
 
 FORMS = {"14B": forms.like_14b_i2v, "5B": forms.like_5b}
 

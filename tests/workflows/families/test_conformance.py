@@ -9,11 +9,11 @@ from tests.workflows import rig, tiny
 from workflows import conformance, models
 from workflows.core import plugins
 from workflows.core.errors import Refusal
-from workflows.driver.conformance import checks
 from workflows.models.kandinsky5.i2v import family as kandinsky_i2v
 from workflows.models.wan import attention
 from workflows.models.wan import family as wan
 from workflows.models.wan.denoiser import WanDenoiser
+from workflows.tools.conformance import checks
 
 NAMES = ["wan", "wan 5B", "wan_i2v", "wan_i2v 5B", "wan_i2v 14B", "kandinsky5_i2v"]
 

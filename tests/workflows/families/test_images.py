@@ -13,12 +13,11 @@ from PIL import Image
 from oracle.video import read_video, write_video
 from tests.workflows import rig, tiny
 from tests.workflows.families.test_recipes import frames_by_card
-from workflows.core import dots
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 from workflows.datasets.prompts import Cue, read_cues
 from workflows.datasets.sample import SHOTS, film
-from workflows.evaluation import checker, good, opening
+from workflows.evaluation import first_frame, good
 from workflows.evaluation.samples import Measurer
 from workflows.evaluation.scores import score
 from workflows.methods.dmd2 import DMD2, Discriminator
@@ -27,6 +26,7 @@ from workflows.methods.finetune import Finetune
 from workflows.methods.from_scratch import FromScratch
 from workflows.methods.protocol import Batch
 from workflows.stages.prompts import labelled
+from workflows.toy import checker, dots
 
 PROMPTS = ["The camera pans.", "The camera pans.", "A cup, then a spoon.", "Lift-off."]
 
@@ -199,7 +199,7 @@ def test_the_given_frame_counts_in_no_loss(loss, gan):
 
 
 def failing(video, image):
-    return [check.name for check in opening.checks(video, image) if not check.passed]
+    return [check.name for check in first_frame.checks(video, image) if not check.passed]
 
 
 def assert_told_apart(clips):

@@ -15,10 +15,10 @@ from workflows import models
 from workflows.core.errors import Refusal
 from workflows.debug import precision
 from workflows.debug.precision.plan import EXAMPLES
-from workflows.driver.conformance import checks
-from workflows.driver.conformance.specimen import Specimen, loading
 from workflows.models import source, weights
 from workflows.models.kandinsky5.outline import LITE, PRO
+from workflows.tools.conformance import checks
+from workflows.tools.conformance.tiny_pipeline import Specimen, loading
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.workflows import rig
 from workflows.memory import main
 from workflows.models import source
 from workflows.training.memory.estimate import advice, estimate
-from workflows.training.memory.ledger import Ledger
+from workflows.training.memory.tracker import Ledger
 
 pytestmark = pytest.mark.slow
 

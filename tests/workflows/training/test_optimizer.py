@@ -6,7 +6,7 @@ from torch import nn
 
 from workflows.core.config.schema import OptimizerConfig
 from workflows.training.optimizer import Optimizer, learning_rate
-from workflows.training.trainee import Trainee
+from workflows.training.train_state import Trainee
 
 ADAMW = OptimizerConfig("adamw", 1e-2, [0.9, 0.99], 0.1, 1e9, "constant", 0)
 

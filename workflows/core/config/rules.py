@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from workflows.core import dots, gpus
+from workflows.core import gpus
 from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config, DistributedConfig, StageConfig
 from workflows.core.errors import Refusal, require_choice
+from workflows.toy import dots
 
 DTYPES = ("float32", "bfloat16")
 MOST_BUCKETS = 256

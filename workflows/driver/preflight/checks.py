@@ -9,17 +9,17 @@ import torch
 
 from oracle.errors import OracleError
 from workflows import models
-from workflows.core import logs, records
+from workflows.core import logs, records, saved_settings
 from workflows.core.config.compose import settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.torchrun import local_ranks
 from workflows.debug import precision, trace
-from workflows.driver import remembered, threads
-from workflows.driver.gate import goldens, verdict
+from workflows.driver import threads
 from workflows.driver.preflight import data, machine, root
-from workflows.driver.settle import ELSEWHERE, Command, Settled
-from workflows.evaluation import features, watch
+from workflows.driver.resolve import ELSEWHERE, Command, Settled
+from workflows.driver.verdict import goldens, judge
+from workflows.evaluation import early_stopping, features
 from workflows.models import source
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading
@@ -51,14 +51,14 @@ def prepare(command: Command, settled: Settled, config: Config, held: ExitStack)
         log.info(note)
 
     held.enter_context(plan.run.claim(config.scale, plan.clears_root))
-    for name in verdict.OUTPUTS if judged else ():  # A run that is killed must not leave an earlier verdict standing.
+    for name in judge.OUTPUTS if judged else ():  # A run that is killed must not leave an earlier verdict standing.
         (plan.run / name).unlink(missing_ok=True)
     lineage.upgrade(plan)
     own = (before.own if before else {}) | settled.composed.own
-    memory = remembered.Memory(settings_of(settled.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
+    memory = saved_settings.Memory(settings_of(settled.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
     # Trying another prompt or seed does not change what the run is.
     looks_only = command.name in ("generate", "evaluate")
-    records.write_record(plan.run / remembered.FILE, asdict(before if before and looks_only else memory))
+    records.write_record(plan.run / saved_settings.FILE, asdict(before if before and looks_only else memory))
     records.write_record(plan.run / "plan.json", asdict(plan))
     return plan
 
@@ -80,9 +80,9 @@ def require_shared_root(plan: Plan) -> None:
 
 def _check(plan: Plan, config_dir: Path | None) -> None:
     config = plan.config
-    if plan.judged and config.export.checkpoint not in (None, watch.BEST):
+    if plan.judged and config.export.checkpoint not in (None, early_stopping.BEST):
         raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
-    if plan.judged and config.export.checkpoint and not watch.is_on(config):
+    if plan.judged and config.export.checkpoint and not early_stopping.is_on(config):
         raise Refusal("export.checkpoint=best needs validations to choose by. Set validation.every below stage2.steps.")
     if stray := [key for key in ELSEWHERE if settings_of(config)[key] is not None]:
         command = "generate" if stray[0].startswith("generation") else "evaluate"
@@ -124,7 +124,7 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     uses_triton = any(each["reason"].endswith(f"runs {TRITON}") for each in plan.attention.values())
     if uses_triton and (fault := trial.fault(config.device, config.model.dtype, plan.shapes.head_dim)):
         raise Refusal(fault)
-    if "evaluate" in plan.stages or ("distill" in plan.stages and watch.is_on(config)):
+    if "evaluate" in plan.stages or ("distill" in plan.stages and early_stopping.is_on(config)):
         features.load(config.evaluation, torch.device("cpu"))
 
 

@@ -7,11 +7,11 @@ import torch
 from huggingface_hub import constants
 
 from workflows import models
+from workflows.core.chain import STAGES
 from workflows.core.errors import Refusal
 from workflows.driver.preflight import hardware
-from workflows.evaluation import watch
+from workflows.evaluation import early_stopping
 from workflows.models import hub, source
-from workflows.stages.chain import STAGES
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import Footprint, size
 
@@ -53,7 +53,7 @@ def _written(plan: Plan, footprints: Mapping[str, Footprint]) -> dict[str, int]:
         # An old checkpoint goes only once the new one is whole.
         planned[name] = footprint.checkpoint * min(saves, config.checkpoint.keep + 1)
         # The best student, and the next best while it is written, are together no larger than one more.
-        planned[name] += footprint.checkpoint * (name == "stage2" and watch.is_on(config))
+        planned[name] += footprint.checkpoint * (name == "stage2" and early_stopping.is_on(config))
     if exports := [STAGES[name].writes for name in plan.stages if STAGES[name].writes in ("teacher", "student")]:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)

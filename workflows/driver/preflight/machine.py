@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from workflows.core.chain import TRAINING, trained_by
 from workflows.core.config import rules
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.torchrun import local_ranks
-from workflows.driver.gate import goldens
 from workflows.driver.preflight import disk, hardware
+from workflows.driver.verdict import goldens
 from workflows.models import source
-from workflows.stages.chain import TRAINING, trained_by
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints, cost
 from workflows.training.memory.estimate import Footprint, advice, describe, estimate, size

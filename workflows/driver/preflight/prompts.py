@@ -8,7 +8,7 @@ from pathlib import Path
 
 from oracle.sets.paired import LEAST_PROMPTS
 from workflows import models
-from workflows.core import dots, logs
+from workflows.core import logs
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.datasets import images
@@ -18,6 +18,7 @@ from workflows.models import source
 from workflows.stages.base import build_mini
 from workflows.stages.plan import Plan
 from workflows.stages.prompts import as_understood, require_images
+from workflows.toy import dots
 
 # Room for the tokens that a template puts after a prompt.
 MARK_TOKENS = 16

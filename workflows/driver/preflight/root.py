@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from workflows.core import records
+from workflows.core.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
-from workflows.evaluation.watch import BEST
+from workflows.evaluation.early_stopping import BEST
 from workflows.models import source
 from workflows.stages import lineage, resume
-from workflows.stages.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 

@@ -11,12 +11,12 @@ from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsk
 from torch import Tensor
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
+from workflows.models.diffusers_pipeline import Stock, StockSampler
 from workflows.models.kandinsky5 import attention
 from workflows.models.kandinsky5.denoiser import pack, unpack
 from workflows.models.kandinsky5.mini.codec import skip_idle_branches
 from workflows.models.kandinsky5.outline import COMPONENTS, DENSE
 from workflows.models.protocol import Condition
-from workflows.models.stock import Stock, StockSampler
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.offloading import Loading
 

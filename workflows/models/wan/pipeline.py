@@ -11,8 +11,8 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from workflows.models.diffusers_pipeline import Stock, StockSampler
 from workflows.models.protocol import Attend, Condition, Loading
-from workflows.models.stock import Stock, StockSampler
 from workflows.models.wan import attention
 from workflows.models.wan.denoiser import padded
 from workflows.models.wan.mini.codec import skip_idle_branches

@@ -10,7 +10,7 @@ from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.models.protocol import Architecture
 from workflows.runtime import offloading
-from workflows.training.memory.rehearsal import Rehearsal, Tally, stack_of
+from workflows.training.memory.dry_run import Rehearsal, Tally, stack_of
 
 # Both even, because the GAN term reads the critic half-way.
 DEPTHS = (2, 4)

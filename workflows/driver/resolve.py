@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workflows.core import saved_settings
+from workflows.core.chain import STAGES, TRAINING, stages_of, trained_by
 from workflows.core.config import rules
 from workflows.core.config.cases import SCALES
 from workflows.core.config.compose import NO_RECIPE, Composed, compose, settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
-from workflows.driver import remembered
-from workflows.driver.remembered import Memory
+from workflows.core.saved_settings import Memory
 from workflows.driver.threads import Load
-from workflows.stages.chain import STAGES, TRAINING, stages_of, trained_by
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def _continued(command: Command, composed: Composed) -> Settled | None:
     resumes = composed.config.resume or (scale == "full" and "resume" not in composed.given)
     if not scale or asked not in ("auto", scale) or command.name == "memory" or (command.name == "e2e" and not resumes):
         return None
-    memory = remembered.read(run)
+    memory = saved_settings.read(run)
     if memory and "recipe" in composed.given:
         now, (name, family) = composed.config, (memory.settings[key] for key in ("name", "model.family"))
         if name != now.name and family != now.model.family:

@@ -14,12 +14,12 @@ from oracle.report import Text, write_html, write_junit, write_junit_error
 from oracle.report.page import write_page
 from oracle.video import read_video
 from workflows.core import records
+from workflows.core.chain import STAGES
 from workflows.core.errors import RunError
 from workflows.datasets import images
-from workflows.driver.gate import goldens, questions, report
-from workflows.driver.gate.questions import Answer
-from workflows.evaluation import opening
-from workflows.stages.chain import STAGES
+from workflows.driver.verdict import goldens, questions, report
+from workflows.driver.verdict.questions import Answer
+from workflows.evaluation import first_frame
 from workflows.stages.plan import Plan
 
 EXIT_STATUS = {"pass": 0, "recorded": 0, "fail": 1, "error": 3}
@@ -47,7 +47,7 @@ def judge(plan: Plan) -> dict[str, Any]:
         for each, result in zip(plans, results, strict=True):
             if not result["geometry"].passed:
                 raise DegenerateClip(f"{each.video} is not {config.video}, and was not recorded as the golden.")
-            if astray := [check for check in result.failures if check.name in opening.NAMES]:
+            if astray := [check for check in result.failures if check.name in first_frame.NAMES]:
                 raise DegenerateClip(f"{each.video} was not recorded as the golden: {astray[0].detail}.")
         if failed := [name for name in ("trained", "good") if answers[name].fails]:
             return _finish(plan, "fail", f"Nothing was recorded: the student is not {failed[0]}.", results, answers)
@@ -74,7 +74,7 @@ def _check(plan: Plan, with_golden: bool) -> Result:
     )
     if not (plan.outline.image_keys and result["geometry"].passed):
         return result
-    started = opening.checks(read_video(plan.video), images.load(str(plan.image), video))
+    started = first_frame.checks(read_video(plan.video), images.load(str(plan.image), video))
     return replace(result, checks=[*started, *result.checks])
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from workflows.core import dots
+from workflows.toy import dots
 
 STILL = (0.0, 0.0)
 # In levels, as a distance in RGB. Halfway between any two things that a site may show is further than this from both.

@@ -16,11 +16,11 @@ from workflows.core.config.compose import Composed
 from workflows.core.config.schema import Config
 from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.folder import RunFolder
-from workflows.driver.elsewhere import naming, setting_up
-from workflows.driver.elsewhere.naming import Named
-from workflows.driver.gate import questions, report
 from workflows.driver.preflight.prompts import require_whole, settle_evaluation
-from workflows.driver.settle import Command
+from workflows.driver.resolve import Command
+from workflows.driver.standalone import naming, setting_up
+from workflows.driver.standalone.naming import Named
+from workflows.driver.verdict import questions, report
 from workflows.evaluation import features, pictures
 from workflows.evaluation.good import QUALITIES
 from workflows.evaluation.scores import findings, merit, score

@@ -15,10 +15,10 @@ from workflows.core.logs import progress
 from workflows.datasets import images
 from workflows.datasets.prompts import Cue
 from workflows.datasets.shards import content_key
-from workflows.driver.elsewhere import naming, setting_up
-from workflows.driver.elsewhere.gallery import Gallery, stems
 from workflows.driver.preflight.prompts import require_whole
-from workflows.driver.settle import Command
+from workflows.driver.resolve import Command
+from workflows.driver.standalone import naming, setting_up
+from workflows.driver.standalone.gallery import Gallery, stems
 from workflows.evaluation.samples import to_pixels
 from workflows.stages import prompts, subjects
 from workflows.stages.job import Job

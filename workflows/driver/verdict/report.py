@@ -8,8 +8,8 @@ from oracle.judge.result import Result, align
 from oracle.report import Curves, Table, Videos
 from oracle.report import page as html
 from workflows.core.folder import RunFolder
-from workflows.driver.gate import questions
-from workflows.driver.gate.questions import Answer
+from workflows.driver.verdict import questions
+from workflows.driver.verdict.questions import Answer
 from workflows.evaluation import pictures
 from workflows.stages.plan import Plan
 from workflows.training.tracking import read_metrics

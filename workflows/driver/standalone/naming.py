@@ -7,18 +7,17 @@ from typing import Any
 import torch
 
 from workflows import models
-from workflows.core import records, usage
+from workflows.core import records, sampling_record, saved_settings
+from workflows.core.chain import LORA
 from workflows.core.config.compose import ADDED_KEYS
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
-from workflows.core.usage import Usage
-from workflows.driver import remembered
-from workflows.evaluation.watch import BEST
+from workflows.core.sampling_record import Usage
+from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, hub, source
 from workflows.models.protocol import Architecture
-from workflows.stages.chain import LORA
 from workflows.stages.resume import SETTINGS
 from workflows.stages.subjects import Subject, renoises
 from workflows.training import checkpoints
@@ -51,13 +50,13 @@ class Named:
         return next((RunFolder(place) for place in places if (place / MARKER).is_file()), None)
 
     def usage(self) -> Usage | None:
-        return usage.of_adapter(self.path) if self.is_adapter else usage.of_pipeline(self.path)
+        return sampling_record.of_adapter(self.path) if self.is_adapter else sampling_record.of_pipeline(self.path)
 
     def habits(self) -> dict[str, Any]:
         """The keys that it was sampled with, as far as it or its root says."""
-        memory, found = self.run and remembered.read(self.run), self.usage()
+        memory, found = self.run and saved_settings.read(self.run), self.usage()
         stored = (memory.settings if memory else {}) | (found.settings if found else {})
-        under = tuple(f"{key}." for key in usage.KEYS)
+        under = tuple(f"{key}." for key in sampling_record.KEYS)
         return {key: value for key, value in stored.items() if f"{key}.".startswith(under)}
 
 
@@ -114,7 +113,7 @@ def subject(named: Named, pipeline: Path, config: Config, given: set[str], may_t
     bare, method = Subject(str(named.path), pipeline, config.method.student_steps), config.method
     if named.is_checkpoint:
         return _of_checkpoint(named, bare, config)
-    found = named.usage() if named.is_adapter else usage.of_pipeline(pipeline)
+    found = named.usage() if named.is_adapter else sampling_record.of_pipeline(pipeline)
     if named.is_adapter:
         if not found and not {STEPS, SHIFT} <= given:
             raise Refusal(f"{named} does not say how it is sampled. Give {STEPS} and {SHIFT}.")

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from workflows.driver.conformance.specimen import CAPTIONS, SDPA, Specimen, loading
 from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule, to_clean
 from workflows.models import adapters
 from workflows.models.schedulers import few_step_scheduler
+from workflows.tools.conformance.tiny_pipeline import CAPTIONS, SDPA, Specimen, loading
 from workflows.training.roles import add_lora
 
 # Of the norm. Rounding leaves under a third of these.

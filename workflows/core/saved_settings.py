@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from workflows.core import records
+from workflows.core.chain import TRAINING
 from workflows.core.config.cases import CASES
 from workflows.core.config.compose import ADDED_KEYS, KEYS, Composed, flatten, settings_of
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
-from workflows.stages.chain import TRAINING
 
 FILE = "settings.json"
 # These say what one command is to do, not what the run is.

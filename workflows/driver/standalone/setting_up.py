@@ -14,9 +14,9 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.torchrun import local_ranks
 from workflows.driver import execute, threads
-from workflows.driver.elsewhere.naming import Named
 from workflows.driver.preflight import checks, hardware, machine
-from workflows.driver.settle import Command
+from workflows.driver.resolve import Command
+from workflows.driver.standalone.naming import Named
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading, process
 from workflows.runtime.world import join

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workflows.driver.benchmark.measure import COMPONENTS, Request
+from workflows.tools.benchmark.measure import COMPONENTS, Request
 
 
 def summarise(request: Request, ranks: list[dict[str, Any]]) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from workflows.core import logs, records
 from workflows.core.config.compose import NO_RECIPE
 from workflows.core.errors import Refusal, RunError, first_line
 from workflows.driver import cli
-from workflows.driver.conformance.checks import CHECKS, Breach
-from workflows.driver.conformance.specimen import Specimen
-from workflows.driver.settle import Command
+from workflows.driver.resolve import Command
+from workflows.tools.conformance.checks import CHECKS, Breach
+from workflows.tools.conformance.tiny_pipeline import Specimen
 
 SMALL = (
     *("scale=mini", "device=cpu", "video.height=32", "video.width=64", "wandb.mode=disabled", "oracle.reference=null"),

@@ -7,7 +7,7 @@ import pytest
 
 from tests.workflows import tiny
 from workflows.core.config.compose import settings_of
-from workflows.driver.settle import Command, settle
+from workflows.driver.resolve import Command, settle
 
 
 def keys(entry, root, *given, config_dir=None):

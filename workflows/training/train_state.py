@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from workflows.core.config.schema import OptimizerConfig
 from workflows.runtime.sharding import local
-from workflows.training.average import Average
+from workflows.training.ema import Average
 from workflows.training.optimizer import Optimizer
 
 

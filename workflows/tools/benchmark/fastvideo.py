@@ -9,7 +9,7 @@ from workflows import models
 from workflows.core.config.compose import flatten, with_settings
 from workflows.core.errors import Refusal
 from workflows.datasets.text import read_text, tidy
-from workflows.driver.benchmark.measure import Request
+from workflows.tools.benchmark.measure import Request
 
 PRECISIONS = {"bf16": "bfloat16", "fp32": "float32"}
 KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}

@@ -10,6 +10,7 @@ from pathlib import Path
 from oracle.files import say
 from workflows import models
 from workflows.core import logs, records
+from workflows.core.chain import MADE_BY, PIPELINES
 from workflows.core.config import rules
 from workflows.core.config.compose import with_settings
 from workflows.core.errors import Refusal
@@ -17,19 +18,18 @@ from workflows.core.folder import RunFolder
 from workflows.core.torchrun import local_ranks, under_torchrun
 from workflows.datasets import sample
 from workflows.driver import threads
-from workflows.driver.benchmark import fastvideo
-from workflows.driver.benchmark.measure import Request, measure
-from workflows.driver.benchmark.summary import as_text, summarise
 from workflows.driver.launch import launch
 from workflows.driver.preflight import hardware, machine
-from workflows.driver.settle import Command, settle
+from workflows.driver.resolve import Command, settle
 from workflows.models import hub, source
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading
 from workflows.runtime.world import join
 from workflows.stages import prompts
 from workflows.stages.base import build_mini
-from workflows.stages.chain import MADE_BY, PIPELINES
+from workflows.tools.benchmark import fastvideo
+from workflows.tools.benchmark.measure import Request, measure
+from workflows.tools.benchmark.summary import as_text, summarise
 
 log = logging.getLogger(__name__)
 

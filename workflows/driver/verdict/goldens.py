@@ -11,6 +11,7 @@ import torch
 import recipes
 from oracle.golden import load_golden
 from oracle.goldens import sidecar
+from workflows.core.chain import CUTTING
 from workflows.core.config.compose import changes
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -18,7 +19,6 @@ from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets import images
 from workflows.evaluation import signature
 from workflows.stages import resume
-from workflows.stages.chain import CUTTING
 from workflows.stages.plan import Plan
 
 REFERENCES = Path("data", "references")

@@ -28,9 +28,9 @@ from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import Split
 from workflows.training.loop import accumulate
-from workflows.training.memory.ledger import Ledger
+from workflows.training.memory.tracker import Ledger
 from workflows.training.roles import Cast
-from workflows.training.trainee import Trainee
+from workflows.training.train_state import Trainee
 
 META = torch.device("meta")
 

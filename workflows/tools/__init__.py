@@ -1,0 +1,1 @@
+"""Commands that examine a model, and train none to keep."""
