@@ -42,7 +42,10 @@ def velocity(denoise, roles):
 def load(rank, folder, architecture):
     dist.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
     roles = rig.Rig(CONFIG, architecture, world=World(torch.device("cpu"), rank, 2))
-    roles.cast.empty, roles.cast.fill = partial(weights.empty, rig.FAMILY, folder), weights.Stored(folder).fill
+    roles.cast.empty, roles.cast.fill = (
+        partial(weights.empty, rig.FAMILY, folder),
+        weights.SafetensorsWeights(folder).fill,
+    )
     peak, denoise = growth(lambda: roles.cast.role("teacher", learns=False))
     held = sum(sharding.local(weight).nbytes for weight in roles.teacher.transformer.parameters())
     torch.save((peak, held, velocity(denoise, roles)), folder / f"{rank}.pt")
@@ -51,7 +54,10 @@ def load(rank, folder, architecture):
 
 def write(_, folder):
     skeleton = weights.empty(rig.FAMILY, folder, torch.float32)
-    torch.save(growth(lambda: weights.write(folder / "copy", skeleton, weights.Stored(folder).get))[0], folder / "w.pt")
+    torch.save(
+        growth(lambda: weights.write(folder / "copy", skeleton, weights.SafetensorsWeights(folder).get))[0],
+        folder / "w.pt",
+    )
 
 
 def main(blocks=3):

@@ -16,18 +16,18 @@ from tests.workflows import tiny
 from workflows.core import records
 from workflows.methods import dmd2
 from workflows.methods.flow import per_sample, to_clean
-from workflows.models.diffusers_pipeline import StockSampler
+from workflows.models.diffusers_pipeline import DiffusersSampler
 
 
 def student_samples(broken):
     """Changes what the export samples, and leaves the teacher's samples alone."""
-    real = StockSampler.__call__
+    real = DiffusersSampler.__call__
 
     def call(sampler, *arguments, **named):
         is_student = Path(sampler.transformer.config._name_or_path).parent.name == "student"
         return broken(real, sampler, *arguments, **named) if is_student else real(sampler, *arguments, **named)
 
-    return mock.patch.object(StockSampler, "__call__", call)
+    return mock.patch.object(DiffusersSampler, "__call__", call)
 
 
 def collapsed(real, *arguments, seeds=(0,)):

@@ -14,7 +14,7 @@ def no_estimate_of_the_tiny_model():
     def estimate(config, architecture, stage, real=machine.estimate):
         width = models.outline(config.model.family).shapes(architecture, config.video).width
         is_tiny = width == 64 and config.distributed.sequence_parallel == 1
-        return machine.Footprint(2**20, 2**20, 0, 2**20) if is_tiny else real(config, architecture, stage)
+        return machine.MemoryEstimate(2**20, 2**20, 0, 2**20) if is_tiny else real(config, architecture, stage)
 
     with mock.patch.object(machine, "estimate", estimate):
         yield

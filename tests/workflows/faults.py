@@ -13,7 +13,7 @@ from workflows.datasets.store import Store
 from workflows.methods import dmd2
 from workflows.models import weights
 from workflows.stages import export, generate
-from workflows.training.roles import Cast
+from workflows.training.roles import Roles
 
 STAGES = {"pretrain": "stage1", "distill": "stage2", "export": "student", "generate": "generated"}
 
@@ -38,10 +38,10 @@ class Fault:
 
 def never_steps(has_average):
     def broken(real, *arguments):
-        trainee = real(*arguments)
-        if bool(trainee.ema) == has_average:  # Only the student keeps one.
-            trainee.optimizer.config = replace(trainee.optimizer.config, lr=0.0)
-        return trainee
+        train_state = real(*arguments)
+        if bool(train_state.ema) == has_average:  # Only the student keeps one.
+            train_state.optimizer.config = replace(train_state.optimizer.config, lr=0.0)
+        return train_state
 
     return broken
 
@@ -55,7 +55,7 @@ def drops_a_tensor(real, file, *arguments):
 
 
 def exports_the_teacher(real, job, start, *_):
-    return weights.Stored(start).get
+    return weights.SafetensorsWeights(start).get
 
 
 def skips_the_scaling(real, vae, latents):
@@ -68,9 +68,9 @@ def other_caption(real, pipeline, _):
 
 FAULTS = {
     "a flipped DMD gradient": Fault("distill", dmd2, "dmd_gradient", lambda real, *scores: -real(*scores)),
-    "the student's optimiser never steps": Fault("distill", Cast, "trainee", never_steps(True)),
-    "the critic never trains": Fault("distill", Cast, "trainee", never_steps(False)),
-    "teacher weights exported": Fault("export", export, "Trained", exports_the_teacher),
+    "the student's optimiser never steps": Fault("distill", Roles, "train_state", never_steps(True)),
+    "the critic never trains": Fault("distill", Roles, "train_state", never_steps(False)),
+    "teacher weights exported": Fault("export", export, "CheckpointWeights", exports_the_teacher),
     "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
     "a tensor dropped from the export": Fault("export", weights, "_write_file", drops_a_tensor),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),

@@ -18,9 +18,9 @@ from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import Split
 from workflows.runtime.world import World
 from workflows.training.batches import Batches, on_device
-from workflows.training.cost import Meter
+from workflows.training.cost import FlopCounter
 from workflows.training.loop import Loop
-from workflows.training.roles import Cast
+from workflows.training.roles import Roles
 from workflows.training.tracking import Tracker
 
 FAMILY = models.family("kandinsky5")
@@ -78,11 +78,13 @@ class Rig:
             partial(random_transformer, architecture, device=weights_on),
         )
         mesh = sharding.mesh_of(self.world, config.distributed.shard_size)
-        split, meter = (
+        split, flop_counter = (
             Split.of(self.world, config.distributed.sequence_parallel),
-            Meter(config, architecture, self.world),
+            FlopCounter(config, architecture, self.world),
         )
-        self.cast = Cast(config, FAMILY, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, meter)
+        self.cast = Roles(
+            config, FAMILY, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, flop_counter
+        )
         generator, width = torch.Generator().manual_seed(1), self.shapes.condition[TEXT][1]
         latent = torch.randn(self.shapes.latent, generator=generator).permute(3, 0, 1, 2)
         text, negative = (torch.randn(n + 1, width, generator=generator) for n in (caption_tokens, caption_tokens // 2))
@@ -104,12 +106,12 @@ class Rig:
 
     def _loop(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
-        stage, (method, trainees) = getattr(self.config, folder.name), self.cast.build(folder.name)
+        stage, (method, train_states) = getattr(self.config, folder.name), self.cast.build(folder.name)
         return Loop(
             folder=folder,
             steps=stage.steps,
             method=method,
-            trainees=trainees,
+            train_states=train_states,
             batches=Batches(
                 self.rows,
                 channels_last,
@@ -124,7 +126,7 @@ class Rig:
             tracker=Tracker(folder.parent, config={}, mode="disabled", project="", enabled=self.world.is_main),
             world=self.world,
             validate=lambda step: {},
-            meter=self.cast.meter,
+            flop_counter=self.cast.flop_counter,
         )
 
 

@@ -31,7 +31,7 @@ def empty_gpu():
 def student_gradient(folder, *overrides):
     loop = rig.Rig(rig.configure(*ONE_STEP, *SMALL, *overrides), ARCHITECTURE).stage2(folder)
     loop.method.student_loss(loop.batches.at(1)[0]).total.sum().backward()
-    return torch.cat([weight.grad.flatten().cpu() for weight in loop.trainees["student"].weights.values()])
+    return torch.cat([weight.grad.flatten().cpu() for weight in loop.train_states["student"].weights.values()])
 
 
 def test_the_cards_are_described():
@@ -64,7 +64,7 @@ def test_the_nightly_recipe_runs(tiny_base, overrides, tmp_path):
 
 
 def test_the_average_stays_off_the_gpu(tmp_path):
-    student = rig.Rig(rig.configure(*ONE_STEP, *SMALL), ARCHITECTURE).stage2(tmp_path).trainees["student"]
+    student = rig.Rig(rig.configure(*ONE_STEP, *SMALL), ARCHITECTURE).stage2(tmp_path).train_states["student"]
     assert {weight.device.type for weight in student.weights.values()} == {"cuda"}
     assert {average.device.type for average in student.ema.values()} == {"cpu"}
 

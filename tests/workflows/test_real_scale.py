@@ -27,7 +27,7 @@ ITS_OWN = ("stage1.steps", "stage2.steps", "method.generator_update_interval", "
 def student_gradient(tmp_path, *overrides):
     loop = rig.Rig(rig.configure(*STEP, *overrides), ARCHITECTURE).stage2(tmp_path)
     loop.method.student_loss(loop.batches.at(1)[0]).total.sum().backward()
-    weights = loop.trainees["student"].weights.values()
+    weights = loop.train_states["student"].weights.values()
     assert {weight.dtype for weight in weights} == {torch.float32}
     return torch.cat([weight.grad.flatten() for weight in weights])
 

@@ -27,7 +27,7 @@ KEYS += ("generation.negative_prompt", "evaluation.teacher_steps", "evaluation.t
 
 
 @dataclass(frozen=True)
-class Usage:
+class SamplingRecord:
     steps: int
     shift: float | None = None
     renoise: bool = True
@@ -35,7 +35,7 @@ class Usage:
     """The run's values under `KEYS`."""
 
     @classmethod
-    def of(cls, config: Config) -> "Usage":
+    def of(cls, config: Config) -> "SamplingRecord":
         return cls(config.method.student_steps, config.method.schedule_shift, True, settings_of(config, *KEYS))
 
     def write(self, pipeline: Path) -> None:
@@ -45,16 +45,16 @@ class Usage:
         return {"format": "pt", HEADER_KEY: json.dumps({"version": records.VERSION} | asdict(self))}
 
 
-def of_pipeline(folder: Path) -> Usage | None:
+def of_pipeline(folder: Path) -> SamplingRecord | None:
     """The first release wrote the steps only into the model card."""
     if (folder / FILE).exists():
         return _parsed((folder / FILE).read_bytes(), folder / FILE)
     card = (folder / "README.md").read_bytes() if (folder / "README.md").is_file() else b""
     steps = re.search(rb"(?s)tags: \[distillgate, dmd2\].*\n    num_inference_steps=(\d+),\n", card)
-    return Usage(int(steps[1])) if steps else None
+    return SamplingRecord(int(steps[1])) if steps else None
 
 
-def of_adapter(file: Path) -> Usage | None:
+def of_adapter(file: Path) -> SamplingRecord | None:
     try:
         with safe_open(file, "numpy") as opened:
             stored = (opened.metadata() or {}).get(HEADER_KEY)
@@ -63,9 +63,9 @@ def of_adapter(file: Path) -> Usage | None:
     return _parsed(stored, file) if stored else None
 
 
-def _parsed(text: str | bytes, source: Path) -> Usage:
+def _parsed(text: str | bytes, source: Path) -> SamplingRecord:
     try:
-        found = Usage(**records.parse_record(text, source) or {})
+        found = SamplingRecord(**records.parse_record(text, source) or {})
         if not (isinstance(found.steps, int) and found.steps > 0 and isinstance(found.settings, dict)):
             raise TypeError
     except TypeError:

@@ -29,7 +29,7 @@ PATHS += ("debug.config", "oracle.reference")
 
 
 @dataclass(frozen=True)
-class Memory:
+class SavedSettings:
     settings: dict[str, Any]
     first_caption: str
     own: dict[str, Any] = field(default_factory=dict)
@@ -64,14 +64,14 @@ class Memory:
         return str(there) if there.exists() and there.resolve() != Path(path).resolve() else path
 
 
-def read(run: RunFolder) -> Memory | None:
+def read(run: RunFolder) -> SavedSettings | None:
     if (run / FILE).exists():
         try:
-            return Memory(**records.read_record(run / FILE) or {})
+            return SavedSettings(**records.read_record(run / FILE) or {})
         except TypeError:
             raise Refusal(f"{run / FILE} is damaged. Delete it, and the root's last command gives the keys.") from None
     plan = records.read_record(run / "plan.json")
-    return Memory(_of_first_release(run, plan), plan["first_caption"]) if plan else None
+    return SavedSettings(_of_first_release(run, plan), plan["first_caption"]) if plan else None
 
 
 def _of_first_release(run: RunFolder, plan: dict[str, Any]) -> dict[str, Any]:

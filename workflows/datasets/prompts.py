@@ -34,7 +34,7 @@ Cells = Sequence[tuple[str, Any]]
 Found = Iterator[tuple[str, str, Cells]]
 
 
-class Cue(NamedTuple):
+class Request(NamedTuple):
     """What one video is made from."""
 
     prompt: str
@@ -46,13 +46,13 @@ def read_prompts(file: Path, encoding: str | None = None) -> list[str]:
     return [prompt for _, prompt, _ in _rows(file, encoding) if prompt]
 
 
-def read_cues(file: Path, encoding: str | None = None) -> list[Cue]:
+def read_requests(file: Path, encoding: str | None = None) -> list[Request]:
     """Images are looked for beside the file, and in `images/` there. Either every row has one, or none has."""
     rows, folder = _rows(file, encoding), file.absolute().parent
     columns = columns_among([*{name: None for *_, cells in rows for name, _ in cells}], IMAGE_COLUMNS)
     if not columns:
-        return [Cue(prompt) for _, prompt, _ in rows if prompt]
-    finder, cues = Finder([folder, folder / "images"]), []
+        return [Request(prompt) for _, prompt, _ in rows if prompt]
+    finder, requests = Finder([folder, folder / "images"]), []
     for where, prompt, cells in rows:
         typed = value_of(where, cells, columns, "image")
         if not (typed or prompt):
@@ -63,8 +63,8 @@ def read_cues(file: Path, encoding: str | None = None) -> list[Cue]:
             raise Refusal(f"{where}: the prompt has no image. Fill in its {columns[0]}, or remove the row.")
         if len(typed) > MOST_PATH or not (found := finder.find(typed)):
             raise Refusal(f"{where}: the image {typed[:200]!r} is missing. It was looked for from {folder}.")
-        cues.append(Cue(prompt, str(found)))
-    return cues
+        requests.append(Request(prompt, str(found)))
+    return requests
 
 
 def _rows(file: Path, encoding: str | None) -> list[tuple[str, str, Cells]]:

@@ -87,15 +87,15 @@ def _run(command: Command) -> int:
     if command.name in ("generate", "evaluate") and works_elsewhere(command.name, (composed := command.at()).config):
         return int(import_module(f"workflows.driver.standalone.{command.name}").run(command, composed))
     refuse_lone_tasks()
-    settled = settle(command)
+    resolved = settle(command)
     # Only now, as torch takes seconds to import.
     from workflows.driver import execute
     from workflows.driver.preflight import checks, machine
     from workflows.runtime.world import join
 
-    config = machine.on_device(settled.config, command.ranks(settled.config))
-    settled.announce(config.device)
+    config = machine.on_device(resolved.config, command.ranks(resolved.config))
+    resolved.announce(config.device)
     with join(config.device) as world, ExitStack() as held:
-        plan = world.on_main(lambda: checks.prepare(command, settled, config, held))
+        plan = world.on_main(lambda: checks.prepare(command, resolved, config, held))
         world.on_all(lambda: checks.require_shared_root(plan))
         return execute.start(plan, world, command.ranks(config))

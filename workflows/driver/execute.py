@@ -106,7 +106,7 @@ def _begin(job: Job, name: str) -> lineage.Manifest | None:
     plan, stage, now = job.plan, STAGES[name], lineage.inputs(job.plan, name)
     is_copy = name == "base" or (name == "pretrain" and not job.config.stage1.steps)
     may_skip = is_copy or (job.config.resume and plan.judged and not stage.is_cache)
-    if may_skip and lineage.stands(plan, name, now):
+    if may_skip and lineage.is_up_to_date(plan, name, now):
         lineage.mark(job.run, [name], None)
         log.log(logging.DEBUG if stage.is_cache else logging.INFO, "== %s: already finished", name)
         return None

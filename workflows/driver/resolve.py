@@ -13,7 +13,7 @@ from workflows.core.config.compose import NO_RECIPE, Composed, compose, settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
-from workflows.core.saved_settings import Memory
+from workflows.core.saved_settings import SavedSettings
 from workflows.driver.threads import Load
 
 log = logging.getLogger(__name__)
@@ -47,11 +47,11 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Settled:
+class ResolvedConfig:
     config: Config
     composed: Composed
     why: str
-    memory: Memory | None = None
+    memory: SavedSettings | None = None
 
     def announce(self, device: str) -> None:
         log.info("scale=%s (%s), on %s, in %s", self.config.scale, self.why, device, self.config.root)
@@ -65,20 +65,22 @@ def works_elsewhere(name: str, config: Config) -> bool:
     return any(value is not None for key, value in settings_of(config, section).items() if key in ELSEWHERE)
 
 
-def settle(command: Command) -> Settled:
+def settle(command: Command) -> ResolvedConfig:
     composed = command.at()
-    settled = _continued(command, composed)
-    if "recipe" not in composed.given and not (settled and settled.memory):
+    resolved = _continued(command, composed)
+    if "recipe" not in composed.given and not (resolved and resolved.memory):
         raise Refusal(NO_RECIPE)
-    if settled is None:
-        settled = (
-            _chosen(command) if composed.config.scale == "auto" else Settled(composed.config, composed, "as asked")
+    if resolved is None:
+        resolved = (
+            _chosen(command)
+            if composed.config.scale == "auto"
+            else ResolvedConfig(composed.config, composed, "as asked")
         )
-    rules.check(settled.config, trained_by(command.stages(settled.config), settled.config))
-    return settled
+    rules.check(resolved.config, trained_by(command.stages(resolved.config), resolved.config))
+    return resolved
 
 
-def _continued(command: Command, composed: Composed) -> Settled | None:
+def _continued(command: Command, composed: Composed) -> ResolvedConfig | None:
     """None for a command that starts a run of its own."""
     run = RunFolder(Path(composed.config.root))
     scale, asked = run.scale, composed.config.scale
@@ -94,16 +96,18 @@ def _continued(command: Command, composed: Composed) -> Settled | None:
         composed = command.at(scale)
     taken = memory.recall(composed, run, None if resumes else TRAINING.get(command.name)) if memory else {}
     config = with_settings(composed.config, taken | {"root": str(run.root), "scale": scale, "resume": resumes})
-    return Settled(config, composed, "auto: the root holds such a run" if asked == "auto" else "as asked", memory)
+    return ResolvedConfig(
+        config, composed, "auto: the root holds such a run" if asked == "auto" else "as asked", memory
+    )
 
 
-def _chosen(command: Command) -> Settled:
+def _chosen(command: Command) -> ResolvedConfig:
     from workflows.driver.preflight import machine
 
     nightly = command.at("nightly")
     if command.name != "memory" and (obstacle := machine.why_not_nightly(nightly.config)):
         mini = command.at("mini")
-        return Settled(mini.config, mini, f"auto: {obstacle}")
-    return Settled(
+        return ResolvedConfig(mini.config, mini, f"auto: {obstacle}")
+    return ResolvedConfig(
         nightly.config, nightly, "auto: the GPUs have the memory, and the golden exists or is being recorded"
     )

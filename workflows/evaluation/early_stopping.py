@@ -18,7 +18,7 @@ def is_on(config: Config) -> bool:
 
 
 @dataclass(frozen=True)
-class Look:
+class ValidationResult:
     step: int
     figures: dict[str, float]
     merit: float
@@ -32,7 +32,7 @@ class Look:
         return f"Validation at step {self.step}: {state}."
 
 
-def look(step: int, student: Scores, teacher: Scores, start: Scores) -> Look:
+def look(step: int, student: Scores, teacher: Scores, start: Scores) -> ValidationResult:
     """A student begins as the few-step teacher, far from good. Only what it loses from there is a fault of training."""
     now, since = findings(student, teacher, teacher), findings(student, start, teacher)
     failing = {name: finding for name, finding in now.items() if finding.status == "FAIL"}
@@ -47,14 +47,14 @@ def look(step: int, student: Scores, teacher: Scores, start: Scores) -> Look:
     figures = {f"validation/{name}_to_teacher": finding.mean for name, finding in now.items()}
     if (accuracy := student.mean("accuracy")) is not None:
         figures["validation/accuracy"] = accuracy
-    return Look(step, figures, merit(student, teacher), list(failing), lost)
+    return ValidationResult(step, figures, merit(student, teacher), list(failing), lost)
 
 
-def best(history: Sequence[Look]) -> Look:
+def best(history: Sequence[ValidationResult]) -> ValidationResult:
     return max(history, key=lambda each: (-len(each.failing), each.merit, each.step))
 
 
-def reason_to_stop(history: Sequence[Look], patience: int) -> str | None:
+def reason_to_stop(history: Sequence[ValidationResult], patience: int) -> str | None:
     """DMD swings, so one bad look is not enough."""
     if not patience or len(history) < patience or not all(each.lost for each in history[-patience:]):
         return None

@@ -69,9 +69,9 @@ class DMD2:
             by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.teacher_guidance)
         by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
         cleans = fixed, to_clean(noisy, by_critic, sigma), to_clean(noisy, by_teacher, sigma)
-        gradient = dmd_gradient(*map(batch.made, cleans))
+        gradient = dmd_gradient(*map(batch.generated_frames, cleans))
 
-        loss = 0.5 * sample_mean((batch.made(sample) - (batch.made(fixed) - gradient)).square())
+        loss = 0.5 * sample_mean((batch.generated_frames(sample) - (batch.generated_frames(fixed) - gradient)).square())
         if gan_loss is None or gan_gradient is None:
             return Loss(loss, {"loss": loss})
         fooling = (1 - sigma) * (sample * gan_gradient).flatten(1).sum(1)
@@ -85,13 +85,16 @@ class DMD2:
         sigma, noise = self._score_sigma(batch, "critic sigma"), batch.draws.normal("critic noise", fake)
         noisy = renoise(fake, noise, sigma)
         if self.discriminator is None:
-            loss = flow_loss(batch.made(self.critic(noisy, sigma, batch.conditions)), batch.made(noise - fake))
+            loss = flow_loss(
+                batch.generated_frames(self.critic(noisy, sigma, batch.conditions)),
+                batch.generated_frames(noise - fake),
+            )
             return Loss(loss, {"loss": loss})
 
         both = torch.cat([noisy, renoise(batch.clips, noise, sigma)])
         velocity, features = self.critic.with_features(both, sigma.repeat(2), batch.conditions * 2)
-        loss = flow_loss(batch.made(velocity[: len(fake)]), batch.made(noise - fake))
-        fake_logit, real_logit = self.discriminator(batch.made(features)).chunk(2)
+        loss = flow_loss(batch.generated_frames(velocity[: len(fake)]), batch.generated_frames(noise - fake))
+        fake_logit, real_logit = self.discriminator(batch.generated_frames(features)).chunk(2)
         gan_loss = F.softplus(fake_logit) + F.softplus(-real_logit)
         return Loss(loss + self.config.gan_weight * gan_loss, {"loss": loss, "gan_loss": gan_loss})
 
@@ -103,7 +106,7 @@ class DMD2:
         noisy, end = euler_path(self.teacher, batch, sigmas, config.teacher_guidance, keep=index)
         sigma = noisy.new_full((len(noisy),), sigmas[index])
         clean = to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma)
-        loss = distance(batch.made(clean), batch.made(end), config.regression_huber)
+        loss = distance(batch.generated_frames(clean), batch.generated_frames(end), config.regression_huber)
         return Loss(loss, {"loss": loss})
 
     def _rollout(self, batch: Batch) -> Tensor:
@@ -132,7 +135,7 @@ class DMD2:
                 return self.critic(noisy, sigma, batch.conditions), None, None
         noisy = noisy.detach().requires_grad_()
         velocity, features = self.critic.with_features(noisy, sigma, batch.conditions)
-        gan_loss = F.softplus(-self.discriminator(batch.made(features)))
+        gan_loss = F.softplus(-self.discriminator(batch.generated_frames(features)))
         # The zero term routes the backward pass through the output, where FSDP gathers the weights that it needs.
         (gradient,) = torch.autograd.grad(gan_loss.sum() + 0 * velocity.sum(), noisy)
         return velocity.detach(), gan_loss.detach(), gradient

@@ -26,7 +26,7 @@ class Finetune:
         clean, sigma = batch.clips, self.sigma(batch)
         noise = batch.draws.normal("noise", clean)
         velocity = self.model(renoise(clean, noise, sigma), sigma, self.conditions(batch))
-        loss = flow_loss(batch.made(velocity), batch.made(noise - clean))
+        loss = flow_loss(batch.generated_frames(velocity), batch.generated_frames(noise - clean))
         return Loss(loss, {"loss": loss})
 
     def sigma(self, batch: Batch) -> Tensor:

@@ -31,7 +31,7 @@ class FromScratch(Finetune):
         if self.rivals:
             target += torch.stack([*map(towards_average, clean, noise, sigma, self.rivals(batch, self.dropped(batch)))])
         velocity, features = self.model.with_features(renoise(clean, noise, sigma), sigma, self.conditions(batch))
-        loss = flow_loss(batch.made(velocity), batch.made(target))
+        loss = flow_loss(batch.generated_frames(velocity), batch.generated_frames(target))
         if self.position_head is None:
             return Loss(loss, {"loss": loss})
         position, weight = self.position_head(features), self.config.position_aid * (1 - step / self.config.steps)

@@ -28,7 +28,7 @@ class Batch:
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, device=self.device)
 
-    def made(self, frames: Tensor) -> Tensor:
+    def generated_frames(self, frames: Tensor) -> Tensor:
         """Of [B, T, ...], the frames that the model makes. The pipeline takes the others from the image."""
         return frames[:, self.given_frames :] if self.given_frames else frames
 

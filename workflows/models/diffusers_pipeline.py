@@ -18,7 +18,7 @@ from workflows.runtime.offloading import Loading
 
 
 @dataclass(frozen=True)
-class Stock:
+class DiffusersPipeline:
     pipeline: Any
     components: Mapping[str, Any]
     """By name, the class of each that has weights, or else None."""
@@ -74,7 +74,7 @@ class Stock:
             yield decode
 
 
-class StockSampler:
+class DiffusersSampler:
     channel_axis = -1
     """Of the latents that the pipeline returns."""
 

@@ -18,7 +18,7 @@ PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
 
 
 @dataclass(frozen=True)
-class Survey:
+class PipelineInfo:
     architecture: Architecture
     size: int
     to_download: int = 0
@@ -28,7 +28,7 @@ class Survey:
     """Of a hub model, NAME@COMMIT."""
 
 
-def survey(source: str, outline: Outline, key: str = "model.init_from") -> Survey:
+def inspect(source: str, outline: Outline, key: str = "model.init_from") -> PipelineInfo:
     """Refuses what is not a whole pipeline within reach. Downloads no weights."""
     name, wanted = f"{key}={source}", _wanted(outline)
     pinned = None
@@ -56,12 +56,12 @@ def survey(source: str, outline: Outline, key: str = "model.init_from") -> Surve
             for file in files:
                 parts[file.filename.partition("/")[0]] += file.file_size or 0
             absent = sum(file.file_size or 0 for file in files if file.will_download)
-            return Survey(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
+            return PipelineInfo(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
     architecture = describe(folder, outline, name)
     if fault := damage(folder, outline):
         raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
     total = sum(path.stat().st_size for pattern in wanted for path in folder.glob(pattern))
-    return Survey(architecture, total, 0, sizes(folder), pinned)
+    return PipelineInfo(architecture, total, 0, sizes(folder), pinned)
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -78,7 +78,7 @@ def architecture(config: Config) -> Architecture:
         return outline.mini_architecture(config.model.mini)
     if hub.is_folder(source):
         return describe(Path(source), outline, f"model.init_from={source}")
-    return outline.published.get(hub.split(source)[0]) or survey(source, outline).architecture
+    return outline.published.get(hub.split(source)[0]) or inspect(source, outline).architecture
 
 
 def describe(folder: Path, outline: Outline, name: str) -> Architecture:

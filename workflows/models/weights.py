@@ -22,7 +22,7 @@ STEM = "diffusion_pytorch_model"
 FILE_BYTES = 10 * 10**9
 
 
-class Stored(Mapping[str, Tensor]):
+class SafetensorsWeights(Mapping[str, Tensor]):
     """The files in `transformer/`. Each tensor maps its file anew, so its pages are let go with it."""
 
     def __init__(self, pipeline: Path) -> None:
@@ -87,7 +87,7 @@ def empty(family: Family, pipeline: Path, dtype: torch.dtype) -> Any:
         config = json.loads((pipeline / "transformer" / "config.json").read_bytes())
     with init_empty_weights(include_buffers=False):
         transformer = family.new_transformer({"transformer": config})
-    Stored(pipeline).require_fit(transformer)
+    SafetensorsWeights(pipeline).require_fit(transformer)
     return as_loaded(transformer, dtype)
 
 
@@ -115,7 +115,7 @@ def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor]) -> Non
     if len(parts) > 1:
         index = {"metadata": {"total_size": max(ends.values())}, "weight_map": files}
         (folder / f"{STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-    (stored := Stored(pipeline)).require_fit(skeleton)
+    (stored := SafetensorsWeights(pipeline)).require_fit(skeleton)
     if changed := [name for name in stored if zlib.crc32(stored[name].numpy().data) != sums[name]]:
         raise RunError(f"The exported transformer does not reload as it was saved: {', '.join(changed[:5])}.")
 

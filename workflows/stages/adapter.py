@@ -12,16 +12,16 @@ from torch import Tensor
 from oracle.metrics import ms_ssim
 from workflows.core import records
 from workflows.core.folder import ADAPTER
-from workflows.core.sampling_record import Usage
+from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, weights
 from workflows.models.adapters import Factors
 from workflows.stages import model_card, subjects
 from workflows.stages.job import Job
-from workflows.stages.pipelines import Trained
+from workflows.stages.pipelines import CheckpointWeights
 from workflows.stages.references import image_of, starting_at
-from workflows.stages.subjects import Subject
+from workflows.stages.subjects import ResolvedModel
 from workflows.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ SEEDS = 4
 LARGE_GAP = 0.5
 
 
-def write(job: Job, checkpoint: Checkpoint, student: Trained) -> dict[str, Any]:
+def write(job: Job, checkpoint: Checkpoint, student: CheckpointWeights) -> dict[str, Any]:
     layers = _factors(job, student)
     found: dict[str, Any] = {"rank": max(len(down) for _, down in layers.values()), "layers": len(layers)}
     with records.atomic_folder(job.run.adapter.parent) as folder:
         tensors = adapters.as_tensors(job.family, layers, job.loading.dtype)
-        save_file(tensors, folder / ADAPTER, Usage.of(job.config).as_header())
+        save_file(tensors, folder / ADAPTER, SamplingRecord.of(job.config).as_header())
         found |= {"bytes": (folder / ADAPTER).stat().st_size} | _score(job, folder / ADAPTER)
         found["gap"] = _in_words(found)
         model_card.write(job, folder, model_card.of_adapter(job, checkpoint, found))
@@ -49,10 +49,10 @@ def write(job: Job, checkpoint: Checkpoint, student: Trained) -> dict[str, Any]:
     return found
 
 
-def _factors(job: Job, student: Trained) -> dict[str, Factors]:
+def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
     """A LoRA student keeps its own factors, beside those of what stage 1 changed."""
     trained, asked = job.config.model.lora_rank, job.config.export.lora_rank
-    model, base = (weights.Stored(job.run / name) for name in ("student" if asked else "teacher", "base"))
+    model, base = (weights.SafetensorsWeights(job.run / name) for name in ("student" if asked else "teacher", "base"))
     names = sorted(adapters.linear_layers(weights.empty(job.family, job.run / "base", torch.float32)))
     layers = adapters.extract(names, model, base, asked or trained)
     for name in () if asked else names:
@@ -64,9 +64,9 @@ def _factors(job: Job, student: Trained) -> dict[str, Factors]:
 def _score(job: Job, file: Path) -> dict[str, Any]:
     """On the judged prompt. The first seed is the judged video's, and so that of the card's call."""
     schedule, base = Schedule.of(job.config.method), job.run / "base"
-    student = _sample(job, Subject("student", job.run / "student", schedule.steps))
-    adapted = _sample(job, Subject("adapter", base, schedule.steps, schedule=schedule, adapter=file))
-    bare = _sample(job, Subject("base", base, schedule.steps, schedule=schedule))
+    student = _sample(job, ResolvedModel("student", job.run / "student", schedule.steps))
+    adapted = _sample(job, ResolvedModel("adapter", base, schedule.steps, schedule=schedule, adapter=file))
+    bare = _sample(job, ResolvedModel("base", base, schedule.steps, schedule=schedule))
     with job.family.video_decoder(job.run / "student", job.loading) as decode:
         pairs = (
             tuple(to_pixels(decode(x[None])[0], "A sample") for x in pair)
@@ -77,9 +77,9 @@ def _score(job: Job, file: Path) -> dict[str, Any]:
     return {"ms_ssim": scores[0], "mean_ms_ssim": fmean(scores), "distance_left": left}
 
 
-def _sample(job: Job, subject: Subject) -> Tensor:
+def _sample(job: Job, subject: ResolvedModel) -> Tensor:
     prompt, first, samples = job.plan.prompt, job.config.generation.seed, []
-    condition = starting_at(image_of(job, job.plan.cue), job.texts([prompt])[prompt])
+    condition = starting_at(image_of(job, job.plan.request), job.texts([prompt])[prompt])
     with subjects.sampler(job, subject, None) as sampler:
         for seed in range(first, first + SEEDS):
             with job.seeded_sampling(seed):

@@ -31,7 +31,7 @@ from workflows.models.schedulers import few_step_scheduler
 from workflows.stages import prompts, subjects
 from workflows.stages.job import Job
 from workflows.stages.references import images_of, starting_at, training_clips
-from workflows.stages.subjects import Subject
+from workflows.stages.subjects import ResolvedModel
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +69,12 @@ class Tested:
 def run(job: Job) -> dict[str, Any]:
     folder, steps = job.run / "evaluation", job.run.student_steps
     evaluation = Evaluation(job, folder)
-    with evaluation.using(Subject("teacher", job.run / "teacher", job.config.evaluation.teacher_steps), "teacher"):
+    with evaluation.using(
+        ResolvedModel("teacher", job.run / "teacher", job.config.evaluation.teacher_steps), "teacher"
+    ):
         teacher = evaluation.test("teacher", *evaluation.choose_teacher())
         baseline = evaluation.test("teacher_few_step", *evaluation.choose_baseline(teacher.candidate, steps))
-    student = evaluation.test_student("student", Subject("student", job.run / "student", steps))
+    student = evaluation.test_student("student", ResolvedModel("student", job.run / "student", steps))
     tested = {"teacher": teacher, "teacher_few_step": baseline, "student": student}
     rows = {name: evaluation.row(each, teacher) for name, each in tested.items()}
     strips = {name: each.tiles for name, each in tested.items()}
@@ -88,27 +90,27 @@ class Evaluation:
 
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.config, self.folder = job, job.config.evaluation, folder / "samples"
-        cues, first = job.plan.evaluation_cues, job.config.generation.seed
-        self.images = images_of(job, cues)
-        if skipped := [cue for cue in cues if job.family.image_keys and cue not in self.images]:
+        requests, first = job.plan.evaluation_requests, job.config.generation.seed
+        self.images = images_of(job, requests)
+        if skipped := [request for request in requests if job.family.image_keys and request not in self.images]:
             log.warning("%d prompt(s) are left out, as their clips were skipped and so give no image.", len(skipped))
-        self.cues = prompts.labelled(cue for cue in cues if cue not in skipped)
-        if not self.cues:
+        self.requests = prompts.labelled(request for request in requests if request not in skipped)
+        if not self.requests:
             raise Refusal("No prompt of the evaluation has an image. Give evaluation.prompt_file a column, image.")
-        self.measure = job.measurer(job.world.device, training_clips(job, [x.prompt for x in cues if not x.image]))
+        self.measure = job.measurer(job.world.device, training_clips(job, [x.prompt for x in requests if not x.image]))
         # No two prompts share a seed: their samples would err alike, and the intervals would be too narrow.
         self.seeds: dict[str, range] = {}
-        for prompt in self.cues:
+        for prompt in self.requests:
             count = self.config.samples_per_clip * max(len(self.measure.clips.get(prompt, ())), 1)
             self.seeds[prompt], first = range(first, first + count), first + count
         self.used: set[Path] = set()
 
     @contextmanager
-    def using(self, subject: Subject, role: str) -> Iterator[None]:
+    def using(self, subject: ResolvedModel, role: str) -> Iterator[None]:
         """With its own text encoders and VAE: another tool's student may have others than its teacher."""
         job, self.model = self.job, subject.digest()
         self.texts = job.texts(
-            [*(x.prompt for x in self.cues.values()), job.config.generation.negative_prompt], subject.pipeline
+            [*(x.prompt for x in self.requests.values()), job.config.generation.negative_prompt], subject.pipeline
         )
         with (
             job.family.video_decoder(subject.pipeline, job.loading) as self.decode,
@@ -122,7 +124,7 @@ class Evaluation:
         drawn = self.sample(candidate)
         return Tested(candidate, drawn, self.show(drawn, self.folder.parent / f"{name}.mp4"), tried)
 
-    def test_student(self, name: str, student: Subject) -> Tested:
+    def test_student(self, name: str, student: ResolvedModel) -> Tested:
         with self.using(student, "sampling"):
             return self.test(name, Candidate("the export's scheduler", self.model, student.steps, student.guidance))
 
@@ -183,7 +185,9 @@ class Evaluation:
         way = candidate.model, candidate.name, candidate.steps
         key = content_key(samples.VERSION, *way, settings_of(job.config, *_MEASURED_BY), job.plan.dataset)
         starts = {
-            name: [hashlib.sha256(self.images[x].tobytes()).hexdigest()] for name, x in self.cues.items() if self.images
+            name: [hashlib.sha256(self.images[x].tobytes()).hexdigest()]
+            for name, x in self.requests.items()
+            if self.images
         }
         names = (content_key(key, prompt, list(seeds), *starts.get(prompt, ())) for prompt, seeds in batches)
         paths = [self.folder / f"{name}.safetensors" for name in names]
@@ -201,9 +205,11 @@ class Evaluation:
 
     def _draw(self, candidate: Candidate, prompt: str, seeds: range) -> list[Sample]:
         job, sampler, video, calls = self.job, self.sampler, self.job.config.video, []
-        sampler.scheduler, cue = candidate.scheduler or self.own_scheduler, self.cues[prompt]
-        image = self.images.get(cue)
-        conditions = (starting_at(image, self.texts[x]) for x in (cue.prompt, job.config.generation.negative_prompt))
+        sampler.scheduler, request = candidate.scheduler or self.own_scheduler, self.requests[prompt]
+        image = self.images.get(request)
+        conditions = (
+            starting_at(image, self.texts[x]) for x in (request.prompt, job.config.generation.negative_prompt)
+        )
         with sampler.transformer.register_forward_hook(lambda *_: calls.append(1)):
             started = time.perf_counter()
             latents = sampler(
@@ -213,7 +219,7 @@ class Evaluation:
         cost = {"seconds": np.array((time.perf_counter() - started) / len(seeds)), "model_calls": np.array(len(calls))}
         groups = latents.split(max(PIXELS_TOGETHER // (video.num_frames * video.height * video.width), 1))
         videos = (to_pixels(frames, f"A sample ({candidate.name})") for x in groups for frames in self.decode(x))
-        batch = [self.measure(each, cue.prompt, image) | cost for each in videos]
+        batch = [self.measure(each, request.prompt, image) | cost for each in videos]
         if seeds[0] == self.seeds[prompt][0]:
             batch[0]["latent"] = latents[0].contiguous().numpy()
         return batch

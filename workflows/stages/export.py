@@ -6,14 +6,14 @@ from typing import Any
 
 from workflows.core import records
 from workflows.core.errors import JudgedBad, Refusal
-from workflows.core.sampling_record import Usage
+from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models.adapters import Lora
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
 from workflows.stages import adapter, model_card
 from workflows.stages.job import Job
-from workflows.stages.pipelines import Trained, same_weights, write_pipeline
+from workflows.stages.pipelines import CheckpointWeights, same_weights, write_pipeline
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def run(job: Job) -> dict[str, Any]:
     config, teacher = job.config, job.run / "teacher"
     checkpoint = _checkpoint(job)
     prefix = "student.ema" if config.export.weights == "ema" else "student.model"
-    student = Trained(job, teacher, checkpoint, prefix, Lora.of(config.model))
+    student = CheckpointWeights(job, teacher, checkpoint, prefix, Lora.of(config.model))
     with records.atomic_folder(job.run / "student") as partial:
         schedule = Schedule.of(config.method)
         write_pipeline(job, teacher, partial, student, few_step_scheduler(*schedule))
@@ -34,7 +34,7 @@ def run(job: Job) -> dict[str, Any]:
             )
         require_student_scheduler(partial, schedule.sigmas)
         model_card.write(job, partial, model_card.of_student(job, checkpoint))
-        Usage.of(config).write(partial)
+        SamplingRecord.of(config).write(partial)
         if job.run.adapter.exists():  # It is of the student that this one replaces.
             log.info("Removing the earlier student's adapter, %s.", job.run.adapter)
             records.discard(job.run.adapter.parent)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> dict[str, Any]:
     student, seed, steps = job.run / "student", job.config.generation.seed, job.run.student_steps
     plans = job.plan.per_prompt()
-    starts = [image_of(job, plan.cue) for plan in plans]
+    starts = [image_of(job, plan.request) for plan in plans]
     with job.family.text_encoder(student, job.loading) as encode:
         conditions = [starting_at(image, encode(plan.prompt)) for plan, image in zip(plans, starts, strict=True)]
     samples = _sample(job, conditions, steps)

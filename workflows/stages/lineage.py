@@ -45,7 +45,7 @@ def inputs(plan: Plan, name: str) -> Manifest:
     return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in reads(name, plan.config)}}
 
 
-def stands(plan: Plan, name: str, now: Manifest) -> bool:
+def is_up_to_date(plan: Plan, name: str, now: Manifest) -> bool:
     """Whether the stage finished on the inputs that it has `now`, and what it wrote is as it left it."""
     manifest = read(plan, name)
     if not manifest or changes(manifest["inputs"], now["inputs"]) or manifest["read"] != now["read"]:

@@ -14,7 +14,7 @@ from workflows.training.checkpoints import Checkpoint
 
 def write(job: Job, folder: Path, card: str) -> None:
     (folder / "README.md").write_text(card, encoding="utf-8")
-    if (image := image_of(job, job.plan.cue)) is not None:
+    if (image := image_of(job, job.plan.request)) is not None:
         images.write(folder / "image.png", image)
 
 

@@ -40,11 +40,11 @@ def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
             shutil.copyfile(path, target / name / path.name)
 
 
-class Trained:
+class CheckpointWeights:
     """A stage's float32 weights, by name: those under `prefix` in its checkpoint, or `start`'s with the adapters'."""
 
     def __init__(self, job: Job, start: Path, checkpoint: Checkpoint, prefix: str, lora: Lora) -> None:
-        self.start, self.checkpoint, self.prefix = weights.Stored(start), checkpoint, prefix
+        self.start, self.checkpoint, self.prefix = weights.SafetensorsWeights(start), checkpoint, prefix
         skeleton = weights.empty(job.family, start, torch.float32)
         if lora.rank:
             add_lora(skeleton, job.family, lora)
@@ -91,5 +91,5 @@ def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], 
 
 
 def same_weights(one: Path, other: Path) -> bool:
-    ours, theirs = weights.Stored(one), weights.Stored(other)
+    ours, theirs = weights.SafetensorsWeights(one), weights.SafetensorsWeights(other)
     return all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours)

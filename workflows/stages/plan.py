@@ -8,7 +8,7 @@ from workflows import models
 from workflows.core.chain import PIPELINES, reads, trained_by
 from workflows.core.config.schema import Config
 from workflows.core.folder import RunFolder
-from workflows.datasets.prompts import Cue
+from workflows.datasets.prompts import Request
 from workflows.datasets.store import Store
 from workflows.models.protocol import Architecture, Outline, Shapes
 
@@ -33,7 +33,7 @@ class Plan:
     more_prompts: list[str] = field(default_factory=list)
     """Judged beside the first."""
     images: list[str] = field(default_factory=list)
-    """Of each judged prompt, as a `Cue` holds it."""
+    """Of each judged prompt, as a `Request` holds it."""
     number: int = 1
     """Which of the judged prompts `prompt` is."""
     evaluation_prompts: list[str] | None = None
@@ -57,8 +57,8 @@ class Plan:
         return self.numbered(self.run.video)
 
     @property
-    def cue(self) -> Cue:
-        return Cue(self.prompt, *self.images[self.number - 1 : self.number])
+    def request(self) -> Request:
+        return Request(self.prompt, *self.images[self.number - 1 : self.number])
 
     @property
     def image(self) -> Path:
@@ -66,8 +66,10 @@ class Plan:
         return self.numbered(self.run.video.with_name("image.png"))
 
     @property
-    def evaluation_cues(self) -> list[Cue]:
-        return [Cue(*pair) for pair in zip_longest(self.evaluation_prompts or (), self.evaluation_images, fillvalue="")]
+    def evaluation_requests(self) -> list[Request]:
+        return [
+            Request(*pair) for pair in zip_longest(self.evaluation_prompts or (), self.evaluation_images, fillvalue="")
+        ]
 
     def numbered(self, first: str | Path) -> Path:
         """From the first prompt's video.mp4 to this one's, such as video-2.mp4."""

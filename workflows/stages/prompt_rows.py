@@ -21,12 +21,12 @@ Encoder = Callable[[], AbstractContextManager[Callable[[str], Tensors]]]
 
 
 def encode(job: Job, prune: bool = False) -> PromptRows:
-    cues, config, folder = prompts.for_training(job.config), job.config, Path(job.plan.data_dir)
-    if prompts.fingerprint(cues) != job.plan.prompts:
+    requests, config, folder = prompts.for_training(job.config), job.config, Path(job.plan.data_dir)
+    if prompts.fingerprint(requests) != job.plan.prompts:
         raise Refusal(f"data.prompts={config.data.prompts} has changed since this run began.")
     texts, listed = (
         EncodedTexts(folder / "prompts", job.encoders.text_key, job.family.text_keys),
-        [x.prompt for x in cues],
+        [x.prompt for x in requests],
     )
     _fill(job, "Prompts", texts, listed, job.encoders.text, prune)
     latents = {x: job.family.shapes(job.plan.architecture, x).latent for x in config.buckets or [config.video]}
@@ -36,7 +36,7 @@ def encode(job: Job, prune: bool = False) -> PromptRows:
 
     pairs = []
     sources: dict[str, tuple[str, Geometry]] = {}
-    for prompt, file in cues:
+    for prompt, file in requests:
         for to in images.nearest(file, list(buckets)):
             key = content_key(DECODING_VERSION, images.digest(file), to.height, to.width, to.num_frames)
             sources[key] = file, to

@@ -14,7 +14,7 @@ from workflows.core.geometry import Geometry
 from workflows.datasets import images
 from workflows.datasets.clips import cover, load_clip
 from workflows.datasets.manifests import read_dataset
-from workflows.datasets.prompts import Cue
+from workflows.datasets.prompts import Request
 from workflows.evaluation.samples import Video, to_pixels
 from workflows.evaluation.workload import CLIPS_PER_CAPTION
 from workflows.models.protocol import IMAGE, Condition
@@ -42,25 +42,29 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
     return {prompt: {store.ids[row]: clips[row] for row in found} for prompt, found in rows.items()}
 
 
-def images_of(job: Job, cues: Iterable[Cue]) -> dict[Cue, np.ndarray]:
+def images_of(job: Job, requests: Iterable[Request]) -> dict[Request, np.ndarray]:
     """uint8 [H, W, 3] for each. There is none if the model takes none, or if the prompt's clips were all skipped."""
     found, video = {}, job.config.video
-    rows: dict[Cue, int] = {}
-    for cue in dict.fromkeys(cues) if job.family.image_keys else ():
-        if cue.image:
-            found[cue] = images.load(cue.image, video)
+    rows: dict[Request, int] = {}
+    for request in dict.fromkeys(requests) if job.family.image_keys else ():
+        if request.image:
+            found[request] = images.load(request.image, video)
         elif job.config.data.sample == "dots":
-            found[cue] = dots.read(cue.prompt).picture()
+            found[request] = dots.read(request.prompt).picture()
         else:
             every = chain(job.rows_at_geometry(job.store), range(len(job.store)))
-            rows |= dict(islice(((cue, row) for row in every if job.store.captions[row].strip() == cue.prompt), 1))
+            rows |= dict(
+                islice(((request, row) for row in every if job.store.captions[row].strip() == request.prompt), 1)
+            )
     firsts = _frames(job, list(rows.values()), replace(video, num_frames=1))
-    return found | {cue: firsts[row][0] for cue, row in rows.items()}
+    return found | {request: firsts[row][0] for request, row in rows.items()}
 
 
-def image_of(job: Job, cue: Cue) -> np.ndarray | None:
-    if (image := images_of(job, [cue]).get(cue)) is None and job.family.image_keys:
-        raise Refusal(f"Every clip of {cue.prompt[:80]!r} was skipped, so its image is missing. Give generation.image.")
+def image_of(job: Job, request: Request) -> np.ndarray | None:
+    if (image := images_of(job, [request]).get(request)) is None and job.family.image_keys:
+        raise Refusal(
+            f"Every clip of {request.prompt[:80]!r} was skipped, so its image is missing. Give generation.image."
+        )
     return image
 
 

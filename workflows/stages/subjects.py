@@ -17,12 +17,12 @@ from workflows.models.adapters import Lora
 from workflows.models.protocol import Sampler
 from workflows.runtime.attention.external import Attend
 from workflows.stages.job import Job
-from workflows.stages.pipelines import Trained
+from workflows.stages.pipelines import CheckpointWeights
 from workflows.training import checkpoints
 
 
 @dataclass(frozen=True)
-class Subject:
+class ResolvedModel:
     name: str
     pipeline: Path
     steps: int
@@ -50,7 +50,7 @@ def renoises(pipeline: Path) -> bool:
 
 
 @contextmanager
-def sampler(job: Job, subject: Subject, attend: Attend | None) -> Iterator[Sampler]:
+def sampler(job: Job, subject: ResolvedModel, attend: Attend | None) -> Iterator[Sampler]:
     from workflows.models.schedulers import few_step_scheduler
 
     def place(component: str, module: nn.Module) -> None:
@@ -64,7 +64,7 @@ def sampler(job: Job, subject: Subject, attend: Attend | None) -> Iterator[Sampl
         yield opened
 
 
-def _put_weights(job: Job, subject: Subject, transformer: nn.Module) -> None:
+def _put_weights(job: Job, subject: ResolvedModel, transformer: nn.Module) -> None:
     if subject.adapter:
         adapters.attach(job.family, transformer, subject.adapter)
         adapters.merge(transformer)
@@ -72,6 +72,6 @@ def _put_weights(job: Job, subject: Subject, transformer: nn.Module) -> None:
     elif subject.checkpoint:
         if not (found := checkpoints.read(subject.checkpoint)):
             raise Refusal(f"{subject.checkpoint} is damaged or half-written.")
-        trained = Trained(job, subject.pipeline, found, subject.prefix, subject.lora)
+        trained = CheckpointWeights(job, subject.pipeline, found, subject.prefix, subject.lora)
         for name, weight in sorted(transformer.state_dict().items()):
             weight.copy_(trained(name))

@@ -16,13 +16,13 @@ from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
 from workflows.stages import prompt_rows, resume
 from workflows.stages.job import Job
-from workflows.stages.pipelines import Trained, copy_components, write_pipeline
+from workflows.stages.pipelines import CheckpointWeights, copy_components, write_pipeline
 from workflows.stages.validation import Validation
 from workflows.training import checkpoints
 from workflows.training.batches import Batches, on_device
-from workflows.training.cost import Meter
+from workflows.training.cost import FlopCounter
 from workflows.training.loop import Loop
-from workflows.training.roles import Cast
+from workflows.training.roles import Roles
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def pretrain(job: Job) -> dict[str, Any]:
     def export() -> None:
         checkpoint = checkpoints.Checkpoint(job.run / "stage1" / f"checkpoint-{steps}", steps, updates)
         with records.atomic_folder(job.run / "teacher") as folder:
-            teacher = Trained(job, base, checkpoint, "teacher.model", Lora.of(job.config.model))
+            teacher = CheckpointWeights(job, base, checkpoint, "teacher.model", Lora.of(job.config.model))
             write_pipeline(job, base, folder, teacher)
 
     job.world.on_main(export)
@@ -70,17 +70,17 @@ class Training:
         texts = world.on_main(lambda: dict(job.texts(["", config.generation.negative_prompt, job.plan.prompt])))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
         shapes = [family.shapes(job.plan.architecture, geometry) for geometry in geometries]
-        self.cast = Cast(
+        self.cast = Roles(
             config,
             family,
             shapes,
             empty=partial(weights.empty, family, self.start),
-            fill=weights.Stored(self.start).fill,
+            fill=weights.SafetensorsWeights(self.start).fill,
             attend=job.attend,
             loading=job.loading,
             mesh=sharding.mesh_of(world, config.distributed.shard_size),
             split=Split.of(world, config.distributed.sequence_parallel),
-            meter=Meter(config, job.plan.architecture, world),
+            flop_counter=FlopCounter(config, job.plan.architecture, world),
             watch=self._attach_probe,
         )
 
@@ -91,10 +91,10 @@ class Training:
         normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
         layout = job.world, self.cast.split.degree, job.plan.shapes.given_frames
         batches = Batches(self.rows, normalise, self.texts[negative], stage, config.seed, name, *layout)
-        method, trainees = self.cast.build(name, partial(batches.rivals, count) if count else None)
-        validate = Validation(job, self.folder, self.cast.roles, trainees.get("student"), self.texts, self.rows)
-        watching = job.tracker, job.world, validate, self.probe, self.cast.meter, name in job.plan.reduce_once
-        return Loop(self.folder, stage.steps, method, trainees, batches, config.checkpoint, *watching).run()
+        method, train_states = self.cast.build(name, partial(batches.rivals, count) if count else None)
+        validate = Validation(job, self.folder, self.cast.roles, train_states.get("student"), self.texts, self.rows)
+        watching = job.tracker, job.world, validate, self.probe, self.cast.flop_counter, name in job.plan.reduce_once
+        return Loop(self.folder, stage.steps, method, train_states, batches, config.checkpoint, *watching).run()
 
     def _attach_probe(self, transformer: nn.Module) -> None:
         if plan := precision.load(self.job.config.debug.config, self.job.config.debug.recipe):

@@ -30,7 +30,7 @@ from workflows.stages.references import image_of, training_clips
 from workflows.training import checkpoints
 from workflows.training.batches import on_device
 from workflows.training.roles import Role
-from workflows.training.train_state import Trainee
+from workflows.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Validation:
         job: Job,
         stage: Path,
         roles: dict[str, Role],
-        student: Trainee | None,
+        student: TrainState | None,
         texts: Mapping[str, Condition],
         store: Store | PromptRows,
     ) -> None:
@@ -59,7 +59,7 @@ class Validation:
         self.bucket = max(store.buckets.values(), key=lambda each: len(each.rows)) if job.family.image_keys else None
 
     def _encode_image(self) -> Condition:
-        if (image := image_of(self.job, self.job.plan.cue)) is None:
+        if (image := image_of(self.job, self.job.plan.request)) is None:
             return {}
         with self.job.family.image_encoder(self.pipeline, self.job.loading) as encode:
             return encode(images.as_input(image), self.config.video)
@@ -104,7 +104,7 @@ class Validation:
 
     @cached_property
     def _measure_one(self) -> Measurer:
-        return Measurer({} if self.job.plan.cue.image else training_clips(self.job, [self.job.plan.prompt]))
+        return Measurer({} if self.job.plan.request.image else training_clips(self.job, [self.job.plan.prompt]))
 
     @cached_property
     def _measure(self) -> Measurer:
@@ -156,14 +156,14 @@ class Validation:
             world.on_main(partial(samples.store, path, found))
         return self._by_prompt(found)
 
-    def _watch(self, student: Trainee, found: list[Sample], step: int) -> None:
+    def _watch(self, student: TrainState, found: list[Sample], step: int) -> None:
         job, path, best = self.job, self.folder / "watch.json", self.stage / early_stopping.BEST
         teacher, *references = self._references
         now = early_stopping.look(step, score(self._by_prompt(found), teacher), *references)
         job.tracker.log(self.stage.name, step, now.figures)
         log.info("%s", now)
         stored = job.world.on_main(lambda: records.read_record(path)) or {"looks": []}
-        history = [*(early_stopping.Look(**each) for each in stored["looks"] if each["step"] < step), now]
+        history = [*(early_stopping.ValidationResult(**each) for each in stored["looks"] if each["step"] < step), now]
         if early_stopping.best(history) is now:
             weights = {f"student.{name}": x for name, x in student.state().items() if not name.startswith("optimizer.")}
             updates = {"student": int(student.optimizer.updates)}

@@ -77,7 +77,7 @@ def describe(config: Config, stage: str, cost: Cost, speed: Speed | None) -> str
 
 
 @dataclass
-class Meter:
+class FlopCounter:
     """Counts the model calls of a step on this rank. All ranks do alike."""
 
     config: Config
@@ -89,7 +89,7 @@ class Meter:
     _known: dict[object, tuple[Flops, int]] = field(default_factory=dict)
 
     def watching(self, denoiser: Denoiser) -> Denoiser:
-        return _Metered(denoiser, self)
+        return _CountedDenoiser(denoiser, self)
 
     def start(self) -> None:
         self.flops, self.tokens, self.started = 0.0, 0, time.perf_counter()
@@ -126,16 +126,16 @@ class Meter:
 
 
 @dataclass(frozen=True)
-class _Metered:
+class _CountedDenoiser:
     denoiser: Denoiser
-    meter: Meter
+    flop_counter: FlopCounter
 
     def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
         velocity = self.denoiser(noisy, sigma, conditions)
-        self.meter.count(noisy, conditions, velocity.requires_grad)
+        self.flop_counter.count(noisy, conditions, velocity.requires_grad)
         return velocity
 
     def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
         velocity, features = self.denoiser.with_features(noisy, sigma, conditions)
-        self.meter.count(noisy, conditions, velocity.requires_grad)
+        self.flop_counter.count(noisy, conditions, velocity.requires_grad)
         return velocity, features

@@ -10,7 +10,7 @@ from torch import Tensor
 from workflows.runtime.sharding import local
 
 
-class Average:
+class EMA:
     """Beside a GPU it is updated by a thread, on a stream of its own, while the critic trains."""
 
     def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
@@ -21,7 +21,7 @@ class Average:
         self.worker = ThreadPoolExecutor(1) if device else None
         self._pending: Future[None] | None = None
 
-    def settled(self) -> dict[str, Tensor]:
+    def wait(self) -> dict[str, Tensor]:
         """Call this before the weights change."""
         if self._pending:
             self._pending.result()

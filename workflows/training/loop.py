@@ -21,10 +21,10 @@ from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.training import checkpoints
 from workflows.training.batches import Batches
-from workflows.training.cost import Meter
+from workflows.training.cost import FlopCounter
 from workflows.training.optimizer import learning_rate
 from workflows.training.tracking import Tracker
-from workflows.training.train_state import Trainee
+from workflows.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,14 @@ class Loop:
     folder: Path
     steps: int
     method: Method
-    trainees: dict[str, Trainee]
+    train_states: dict[str, TrainState]
     batches: Batches
     checkpoint: CheckpointConfig
     tracker: Tracker
     world: World
     validate: Callable[[int], None]
     probe: Probe | None = None
-    meter: Meter | None = None
+    flop_counter: FlopCounter | None = None
     reduce_once: bool = False
     """Whether ranks keep whole gradients until the last microbatch, and sum them only then."""
 
@@ -68,7 +68,7 @@ class Loop:
         stage = self.folder.name
         start, updates = self._restore()
         self.tracker.rewind(stage, start)
-        before = {role: trainee.checksum() for role, trainee in self.trainees.items()}
+        before = {role: train_state.checksum() for role, train_state in self.train_states.items()}
         updated: set[str] = set()
         with process.stop_when_ready() as asked, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
@@ -104,23 +104,27 @@ class Loop:
         """Make its updates. Returns what is to be logged."""
         if self.probe:
             self.probe.begin_step(step)
-        if self.meter:
-            self.meter.start()
+        if self.flop_counter:
+            self.flop_counter.start()
         batches = self.batches.at(step)
         figures: dict[str, float] = {}
         for phase in phases:
             figures |= self._update(phase, batches, step)
-        return figures | (self.probe.end_step() if self.probe else {}) | (self.meter.figures() if self.meter else {})
+        return (
+            figures
+            | (self.probe.end_step() if self.probe else {})
+            | (self.flop_counter.figures() if self.flop_counter else {})
+        )
 
     def _asked_to_stop(self, signals: list[str]) -> str | None:
         return next((name for rank in self.world.gather(signals[:1]) for name in rank), None)
 
     def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:
-        trainee = self.trainees[phase.role]
-        logged = accumulate(phase, batches, lambda is_last: trainee.sum_gradients(is_last or not self.reduce_once))
+        train_state = self.train_states[phase.role]
+        logged = accumulate(phase, batches, lambda is_last: train_state.sum_gradients(is_last or not self.reduce_once))
         columns = {name: torch.cat([parts[name] for parts in logged]) for name in logged[0]}
         # In one transfer, as each waits for the device.
-        norm, *values = torch.cat([trainee.optimizer.clip()[None], *columns.values()]).tolist()
+        norm, *values = torch.cat([train_state.optimizer.clip()[None], *columns.values()]).tolist()
         ids = [sample for batch in batches for sample in batch.ids]
         mine: Samples = [
             (sample, dict(zip(columns, values[n :: len(ids)], strict=True))) for n, sample in enumerate(ids)
@@ -128,9 +132,9 @@ class Loop:
         samples = [sample for rank in self.world.gather(mine) for sample in rank]
         self._require_finite(phase, step, samples, norm)
 
-        optimizer = trainee.optimizer_at(step)
+        optimizer = train_state.optimizer_at(step)
         lr = learning_rate(optimizer.config, step, optimizer.last_step or self.steps)
-        trainee.step(lr, optimizer)
+        train_state.step(lr, optimizer)
         figures = defaultdict(list, {"grad_norm": [norm], "lr": [lr]})
         for _, losses in samples:
             for name, value in losses.items():
@@ -154,7 +158,7 @@ class Loop:
 
     def _require_learning(self, before: dict[str, list[float]], updated: set[str]) -> None:
         for role in sorted(updated):
-            if all(self.world.gather(self.trainees[role].checksum() == before[role])):
+            if all(self.world.gather(self.train_states[role].checksum() == before[role])):
                 raise JudgedBad(
                     f"The {role}'s weights are the same after its updates in {self.folder.name}: it never trained.\n"
                     f"Look at {role}/grad_norm and {role}/lr in metrics.jsonl."
@@ -164,7 +168,7 @@ class Loop:
         checkpoints.save(self.folder, step, dict(updates), self._state(), self.checkpoint.keep, self.world)
 
     def _state(self) -> dict[str, Tensor]:
-        parts = {role: trainee.state() for role, trainee in self.trainees.items()}
+        parts = {role: train_state.state() for role, train_state in self.train_states.items()}
         parts["probe"] = self.probe.state_dict() if self.probe else {}
         return {f"{part}.{name}": value for part, state in parts.items() for name, value in state.items()}
 

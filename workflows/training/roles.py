@@ -22,8 +22,8 @@ from workflows.models.protocol import Denoiser, Family, Shapes
 from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
-from workflows.training.cost import Meter
-from workflows.training.train_state import Trainee
+from workflows.training.cost import FlopCounter
+from workflows.training.train_state import TrainState
 
 # All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
 COMPILED_VARIANTS = 64
@@ -70,7 +70,7 @@ def warm_up(config: Config) -> tuple[OptimizerConfig, int] | None:
 
 
 @dataclass
-class Cast:
+class Roles:
     """The roles of one stage, all from the same weights. Training, the memory estimate and the tests use `build`."""
 
     config: Config
@@ -85,12 +85,12 @@ class Cast:
     loading: offloading.Loading
     mesh: DeviceMesh | None = None
     split: Split = UNSPLIT
-    meter: Meter | None = None
+    flop_counter: FlopCounter | None = None
     watch: Callable[[nn.Module], None] = lambda _: None
     """Gets the model that the stage is for, before it is sharded."""
     roles: dict[str, Role] = field(default_factory=dict)
 
-    def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, Trainee]]:
+    def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, TrainState]]:
         """The method of `stage1` or `stage2`, and the roles that it updates."""
         config, width = self.config, self.shapes[0].width
         if stage == "stage1":
@@ -98,14 +98,16 @@ class Cast:
             grid = [max(sides) for sides in zip(*(shapes.token_grid for shapes in self.shapes), strict=True)]
             head = self.head("position", lambda: PositionHead(width, grid)) if first.position_aid else None
             method = FromScratch(first, teacher, head, rivals) if has_aids(first) else Finetune(first, teacher)
-            return method, {"teacher": self.trainee("teacher", head, first.optimizer)}
+            return method, {"teacher": self.train_state("teacher", head, first.optimizer)}
 
         student, critic = self.role("student", learns=True, watched=True), self.role("critic", learns=True)
         teacher = self.role("teacher", learns=False)
         head = self.head("discriminator", lambda: Discriminator(width)) if config.method.gan_weight else None
         return DMD2(config.method, student, teacher, critic, head), {
-            "student": self.trainee("student", None, config.stage2.student, config.method.ema_decay, warm_up(config)),
-            "critic": self.trainee("critic", head, config.stage2.critic),
+            "student": self.train_state(
+                "student", None, config.stage2.student, config.method.ema_decay, warm_up(config)
+            ),
+            "critic": self.train_state("critic", head, config.stage2.critic),
         }
 
     def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
@@ -115,8 +117,8 @@ class Cast:
             self.watch(transformer)
         attention = "stage1" if name == "teacher" and learns else name
         denoiser = self.family.denoiser(transformer, self.attend(attention), self.loading.dtype, self.split)
-        if self.meter:
-            denoiser = self.meter.watching(denoiser)
+        if self.flop_counter:
+            denoiser = self.flop_counter.watching(denoiser)
         blocks = self.family.blocks(transformer)
         for block in blocks if model.compile else []:
             block.forward = compiled(block.forward)  # type: ignore[method-assign]
@@ -138,9 +140,9 @@ class Cast:
             sharding.shard(head, [], self.mesh, torch.float32)
         return head
 
-    def trainee(self, name: str, head: nn.Module | None, config: OptimizerConfig, *more: Any) -> Trainee:
+    def train_state(self, name: str, head: nn.Module | None, config: OptimizerConfig, *more: Any) -> TrainState:
         transformer = self.roles[name].transformer
-        return Trainee(transformer, head, config, self.family.hidden_matrices(transformer), *more)
+        return TrainState(transformer, head, config, self.family.hidden_matrices(transformer), *more)
 
     def _learner(self, name: str) -> nn.Module:
         """Float32 master weights, or float32 adapters over the shared base."""

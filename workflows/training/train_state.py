@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from workflows.core.config.schema import OptimizerConfig
 from workflows.runtime.sharding import local
-from workflows.training.ema import Average
+from workflows.training.ema import EMA
 from workflows.training.optimizer import Optimizer
 
 
@@ -16,7 +16,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
-class Trainee:
+class TrainState:
     def __init__(
         self,
         transformer: nn.Module,
@@ -32,14 +32,14 @@ class Trainee:
         self.weights |= {f"head.{name}": weight for name, weight in trainable(head).items()} if head is not None else {}
         self.optimizer = Optimizer(config, self.weights, hidden)
         self.warm_up = Optimizer(warm_up[0], self.weights, hidden, warm_up[1]) if warm_up else None
-        self.average = Average(own, ema_decay)
+        self.average = EMA(own, ema_decay)
         modules: tuple[object, ...] = transformer, head
         self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
         self._sums = True
 
     @property
     def ema(self) -> dict[str, Tensor]:
-        return self.average.settled()
+        return self.average.wait()
 
     def sum_gradients(self, now: bool) -> None:
         """Whether the next backward pass sums its gradients over the ranks, or leaves them for a later one to."""
@@ -52,7 +52,7 @@ class Trainee:
 
     @torch.no_grad()
     def step(self, lr: float, optimizer: Optimizer | None = None) -> None:
-        self.average.settled()
+        self.average.wait()
         (optimizer or self.optimizer).step(lr)
         self.average.update()
 

@@ -8,7 +8,7 @@ from workflows import benchmark
 from workflows.core.errors import Refusal
 from workflows.models.kandinsky5.pipeline import KandinskySampler
 from workflows.tools.benchmark import fastvideo
-from workflows.tools.benchmark.measure import Request, profiler_range
+from workflows.tools.benchmark.measure import Benchmark, profiler_range
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +30,9 @@ def write(folder, model="folder", **changes):
 
 
 def read(path, *typed):
-    request = Request(rig.configure(*typed), "")
-    fastvideo.read(path, request, {each.partition("=")[0] for each in typed})
-    return request
+    wanted = Benchmark(rig.configure(*typed), "")
+    fastvideo.read(path, wanted, {each.partition("=")[0] for each in typed})
+    return wanted
 
 
 def test_a_fastvideo_file_gives_a_summary_and_a_trace(tiny_base, tmp_path):

@@ -54,7 +54,7 @@ def settle(*overrides):
 def checked(*overrides):
     config = settle("scale=nightly", *overrides)
     plan = Plan(config, CHAIN, True, architecture=source.architecture(config))
-    machine.check(plan, source.Survey(plan.architecture, 24 * GIB, 24 * GIB))
+    machine.check(plan, source.PipelineInfo(plan.architecture, 24 * GIB, 24 * GIB))
     return "\n".join(plan.notes)
 
 
@@ -139,7 +139,9 @@ def test_frozen_models_that_pass_the_hosts_memory_are_named(here):
     here.gpus, here.memory = cards(80, count=2), 24 * GIB
     config = settle("scale=nightly", "model.lora_rank=64", "distributed.nproc=2")
     plan = Plan(config, CHAIN[:2], True, architecture=source.architecture(config))
-    machine.check(plan, source.Survey(plan.architecture, 0, 0, {"text_encoder": 15 * GIB, "transformer": 4 * GIB}))
+    machine.check(
+        plan, source.PipelineInfo(plan.architecture, 0, 0, {"text_encoder": 15 * GIB, "transformer": 4 * GIB})
+    )
     assert [note[:36] for note in plan.notes if "will pass" in note] == ["The text encoders will pass 30.0 GiB"]
 
 
@@ -187,7 +189,7 @@ def test_the_golden_pins_the_hubs_commit(silent_hub, tiny_base, trained_run, tmp
     outcome = tiny.run("e2e", "some/model", "run", *keys)
     assert outcome.status == 0 and f"The base is some/model@{old}." in outcome.out, outcome.out + outcome.err
     assert f"'some/model', revision='{old}'" in (tmp_path / "run/lora/README.md").read_text()
-    assert source.survey("some/model", rig.FAMILY).pinned == f"some/model@{new}"
+    assert source.inspect("some/model", rig.FAMILY).pinned == f"some/model@{new}"
 
 
 def test_disk(here):
@@ -248,11 +250,11 @@ def test_cached_weights_need_no_hub_and_a_cached_config_is_not_enough(silent_hub
     snapshot = shutil.copytree(tiny_base, repository / "snapshots" / ("0" * 40))
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
-    assert source.survey(HUB, rig.FAMILY) == source.survey(str(tiny_base), rig.FAMILY)
+    assert source.inspect(HUB, rig.FAMILY) == source.survey(str(tiny_base), rig.FAMILY)
     assert source.fetch(HUB, rig.FAMILY) == snapshot
     next(snapshot.glob("vae/*.safetensors")).unlink()
     with pytest.raises(Refusal, match="does not serve it"):
-        source.survey(HUB, rig.FAMILY)
+        source.inspect(HUB, rig.FAMILY)
 
 
 def test_the_download_is_sized_from_the_hubs_listing_and_leaves_pickles_out(tiny_base, monkeypatch):
@@ -263,7 +265,7 @@ def test_the_download_is_sized_from_the_hubs_listing_and_leaves_pickles_out(tiny
         return listing if dry_run else tiny_base
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    survey = source.survey(HUB, rig.FAMILY)
+    survey = source.inspect(HUB, rig.FAMILY)
     assert (survey.size, survey.to_download) == (24, 20)
 
 

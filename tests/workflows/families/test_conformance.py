@@ -19,11 +19,11 @@ NAMES = ["wan", "wan 5B", "wan_i2v", "wan_i2v 5B", "wan_i2v 14B", "kandinsky5_i2
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_conforms(specimen_of, name):
+def test_it_conforms(tiny_pipeline_of, name):
     """Among the checks: training feeds the transformer exactly what the stock pipeline does."""
     for check in checks.CHECKS.values():
         if not (name.endswith("5B") and check is checks.latents_decode_to_their_clip):  # That form's VAE is random.
-            assert check(specimen_of(name)) is None
+            assert check(tiny_pipeline_of(name)) is None
 
 
 def rounded_timestep(patch):
@@ -47,8 +47,8 @@ def names_of_diffusers(patch):
     patch.setattr(wan, "OWN_NAMES", {})
 
 
-def feeds(specimen):
-    checks.training_feeds_what_sampling_does(specimen, torch.float32)
+def feeds(tiny_pipeline):
+    checks.training_feeds_what_sampling_does(tiny_pipeline, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def feeds(specimen):
         ("kandinsky5_i2v", image_left_out, checks.samples_are_independent, "the given frame"),
     ],
 )
-def test_a_fault_is_named(specimen_of, monkeypatch, name, fault, check, said):
-    specimen = specimen_of(name)
-    assert specimen.folder.exists()
+def test_a_fault_is_named(tiny_pipeline_of, monkeypatch, name, fault, check, said):
+    tiny_pipeline = tiny_pipeline_of(name)
+    assert tiny_pipeline.folder.exists()
     fault(monkeypatch)
     with pytest.raises((checks.Breach, Refusal), match=said):
-        check(specimen)
+        check(tiny_pipeline)
 
 
 @pytest.fixture

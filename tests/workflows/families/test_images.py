@@ -15,7 +15,7 @@ from tests.workflows import rig, tiny
 from tests.workflows.families.test_recipes import frames_by_card
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
-from workflows.datasets.prompts import Cue, read_cues
+from workflows.datasets.prompts import Request, read_requests
 from workflows.datasets.sample import SHOTS, film
 from workflows.evaluation import first_frame, good
 from workflows.evaluation.samples import Measurer
@@ -59,7 +59,7 @@ def pairs(tmp_path):
 )
 def test_pairs_as_users_save_them(pairs, name, text):
     (pairs / name).write_text(text, "utf-8-sig")
-    assert read_cues(pairs / name) == [Cue("Rain, then sun.", str(pairs / "images/0.jpg"))]
+    assert read_requests(pairs / name) == [Request("Rain, then sun.", str(pairs / "images/0.jpg"))]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +73,12 @@ def test_pairs_as_users_save_them(pairs, name, text):
 def test_a_row_without_its_image_or_prompt_is_named(pairs, row, said):
     (pairs / "a.csv").write_text(f"image,prompt\n0.jpg,Sun.\n{row}\n")
     with pytest.raises(Refusal, match=said):
-        read_cues(pairs / "a.csv")
+        read_requests(pairs / "a.csv")
 
 
 def test_labels_tell_the_images_of_one_prompt_apart():
-    cues = [Cue("a", "1"), Cue("a", "2"), Cue("a (image 1)", "3"), Cue("a", "1")]
-    assert labelled(cues) == {"a (image 2)": cues[0], "a (image 3)": cues[1], "a (image 1)": cues[2]}
+    requests = [Request("a", "1"), Request("a", "2"), Request("a (image 1)", "3"), Request("a", "1")]
+    assert labelled(requests) == {"a (image 2)": requests[0], "a (image 3)": requests[1], "a (image 1)": requests[2]}
 
 
 @pytest.mark.parametrize(
@@ -98,17 +98,17 @@ def test_labels_tell_the_images_of_one_prompt_apart():
         (["generation.image=images/0.jpg", "+recipe=wan"], "wan takes no image"),
     ],
 )
-def test_a_missing_or_unreadable_image_is_refused_before_any_work(specimen_of, pairs, monkeypatch, keys, said):
+def test_a_missing_or_unreadable_image_is_refused_before_any_work(tiny_pipeline_of, pairs, monkeypatch, keys, said):
     monkeypatch.chdir(pairs)
     (pairs / "cut.jpg").write_bytes((pairs / "images/0.jpg").read_bytes()[:1200])
     (pairs / "cut.csv").write_text("image,prompt\n0.jpg,Sun.\ncut.jpg,Rain.\n")
     (pairs / "plain.txt").write_text("Rain.\n")
-    outcome = tiny.run("e2e", specimen_of("wan_i2v").folder, "run", "+recipe=wan_i2v", *keys)
+    outcome = tiny.run("e2e", tiny_pipeline_of("wan_i2v").folder, "run", "+recipe=wan_i2v", *keys)
     assert (outcome.status, (pairs / "run").exists()) == (2, False) and said in outcome.err, outcome.err
 
 
 @pytest.fixture(scope="module")
-def paired_run(specimen_of, tmp_path_factory):
+def paired_run(tiny_pipeline_of, tmp_path_factory):
     """In the 14B models' form, on two geometries."""
     folder = photographs(tmp_path_factory.mktemp("paired"))
     keys = ("+recipe=wan_i2v", "stage1.steps=0", f"data.prompts={folder / 'pairs.csv'}", "model.lora_rank=2")
@@ -120,7 +120,7 @@ def paired_run(specimen_of, tmp_path_factory):
         "evaluation.teacher_steps=2",
     )
     return tiny.finish(
-        "e2e", specimen_of("wan_i2v 14B").folder, folder / "run", *keys, "evaluation.teacher_guidance=[1]"
+        "e2e", tiny_pipeline_of("wan_i2v 14B").folder, folder / "run", *keys, "evaluation.teacher_guidance=[1]"
     )
 
 

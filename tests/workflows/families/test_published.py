@@ -18,7 +18,7 @@ from workflows.debug.precision.plan import EXAMPLES
 from workflows.models import source, weights
 from workflows.models.kandinsky5.outline import LITE, PRO
 from workflows.tools.conformance import checks
-from workflows.tools.conformance.tiny_pipeline import Specimen, loading
+from workflows.tools.conformance.tiny_pipeline import TinyPipeline, loading
 
 
 @pytest.mark.parametrize(
@@ -39,18 +39,20 @@ def test_sizes(recipe, name, parameters, tokens):
 
 
 @pytest.mark.parametrize("name", ["wan", "wan_i2v", "wan_i2v 14B"])
-def test_the_count_of_work_is_near_torchs(specimen_of, name):
-    specimen = specimen_of(name)
-    condition, denoiser = specimen.conditions()[0], specimen.denoiser(specimen.transformer())
+def test_the_count_of_work_is_near_torchs(tiny_pipeline_of, name):
+    tiny_pipeline = tiny_pipeline_of(name)
+    condition, denoiser = tiny_pipeline.conditions()[0], tiny_pipeline.denoiser(tiny_pipeline.transformer())
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        denoiser(specimen.noise(1), torch.ones(1), [condition])
-    shapes = replace(specimen.shapes, condition={key: x.shape for key, x in condition.items()})
-    assert sum(specimen.family.flops(specimen.architecture, shapes)) == pytest.approx(counter.get_total_flops(), 0.03)
+        denoiser(tiny_pipeline.noise(1), torch.ones(1), [condition])
+    shapes = replace(tiny_pipeline.shapes, condition={key: x.shape for key, x in condition.items()})
+    assert sum(tiny_pipeline.family.flops(tiny_pipeline.architecture, shapes)) == pytest.approx(
+        counter.get_total_flops(), 0.03
+    )
 
 
-def test_a_frozen_wan_has_the_stock_loaders_types(specimen_of):
-    specimen = specimen_of("wan")
-    both = specimen.transformer(torch.bfloat16), rig.load_transformer(specimen.folder, torch.bfloat16)
+def test_a_frozen_wan_has_the_stock_loaders_types(tiny_pipeline_of):
+    tiny_pipeline = tiny_pipeline_of("wan")
+    both = tiny_pipeline.transformer(torch.bfloat16), rig.load_transformer(tiny_pipeline.folder, torch.bfloat16)
     ours, theirs = ({name: x.dtype for name, x in each.named_parameters()} for each in both)
     assert ours == theirs and ours["scale_shift_table"] == torch.float32
 
@@ -75,15 +77,15 @@ def test_what_cannot_work_is_refused_before_the_hub_is_asked(keys, said, tmp_pat
     assert (outcome.status, asked, (tmp_path / "run").exists()) == (2, [], False) and said in outcome.err, outcome.err
 
 
-def test_a_folder_is_refused_by_what_its_configs_say(specimen_of, tmp_path):
-    folder = shutil.copytree(specimen_of("wan").folder, tmp_path / "pipeline")
+def test_a_folder_is_refused_by_what_its_configs_say(tiny_pipeline_of, tmp_path):
+    folder = shutil.copytree(tiny_pipeline_of("wan").folder, tmp_path / "pipeline")
     assert "needs a WanImageToVideoPipeline" in tiny.run("e2e", folder, tmp_path / "run", "+recipe=wan_i2v").err
     index = json.loads((folder / "model_index.json").read_text())
     (folder / "model_index.json").write_text(json.dumps(index | {"boundary_ratio": 0.875}))
     assert "two-expert" in tiny.run("e2e", folder, tmp_path / "run", "+recipe=wan").err
-    wide = tiny.run("e2e", specimen_of("wan 5B").folder, tmp_path / "run", "+recipe=wan")
+    wide = tiny.run("e2e", tiny_pipeline_of("wan 5B").folder, tmp_path / "run", "+recipe=wan")
     assert wide.status == 2 and "video.width=48: this Wan model takes multiples of 32" in wide.err
-    shutil.rmtree(shutil.copytree(specimen_of("wan_i2v 14B").folder, tmp_path / "14B") / "image_processor")
+    shutil.rmtree(shutil.copytree(tiny_pipeline_of("wan_i2v 14B").folder, tmp_path / "14B") / "image_processor")
     assert "lacks image_processor" in tiny.run("e2e", tmp_path / "14B", tmp_path / "run", "+recipe=wan_i2v").err
 
 
@@ -103,9 +105,9 @@ def test_only_a_five_second_pro_may_ask_for_nabla(config, name, is_taken, caplog
             rig.FAMILY.check_architecture(sparse, name)
 
 
-def test_a_model_that_asks_for_nabla_is_sampled_and_exported_dense(specimen_of, tmp_path):
-    dense = specimen_of("kandinsky5_i2v")
-    (sparse := Specimen(dense.config, tmp_path)).folder = shutil.copytree(dense.folder, tmp_path / "pipeline")
+def test_a_model_that_asks_for_nabla_is_sampled_and_exported_dense(tiny_pipeline_of, tmp_path):
+    dense = tiny_pipeline_of("kandinsky5_i2v")
+    (sparse := TinyPipeline(dense.config, tmp_path)).folder = shutil.copytree(dense.folder, tmp_path / "pipeline")
     sparse.architecture, file = dense.architecture, sparse.folder / "transformer/config.json"
     file.write_text(json.dumps(config := json.loads(file.read_text()) | {"attention_type": "nabla"}))
     checks.training_feeds_what_sampling_does(sparse, torch.float32)
@@ -114,8 +116,8 @@ def test_a_model_that_asks_for_nabla_is_sampled_and_exported_dense(specimen_of, 
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_each_precision_example_finds_its_layers_in_wan(specimen_of, example):
+def test_each_precision_example_finds_its_layers_in_wan(tiny_pipeline_of, example):
     recipe = re.search(r"Run with debug.recipe=(\w+)", example.read_text())
     plan = precision.load(example.stem, recipe and recipe[1])
-    found = plan.rules_by_layer(specimen_of("wan_i2v 14B").transformer())
+    found = plan.rules_by_layer(tiny_pipeline_of("wan_i2v 14B").transformer())
     assert any(found["blocks.0.ffn.net.2"] is section.rules for section in plan.sections)

@@ -13,7 +13,9 @@ FILE = "transformer/diffusion_pytorch_model.safetensors"
 
 
 def loaded(pipeline, dtype=torch.float32):
-    weights.Stored(pipeline).fill(transformer := weights.empty(FAMILY, pipeline, dtype), torch.device("cpu"))
+    weights.SafetensorsWeights(pipeline).fill(
+        transformer := weights.empty(FAMILY, pipeline, dtype), torch.device("cpu")
+    )
     return transformer
 
 
@@ -30,13 +32,15 @@ def test_writing_gives_the_bytes_that_the_stock_writer_gives(tiny_base, tmp_path
     stock = rig.load_transformer(tiny_base, torch.float32)
     stock.register_to_config(_name_or_path="")
     stock.save_pretrained(tmp_path / "stock/transformer")
-    weights.write(tmp_path / "ours", weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
+    weights.write(
+        tmp_path / "ours", weights.empty(FAMILY, tiny_base, torch.float32), weights.SafetensorsWeights(tiny_base).get
+    )
     assert tiny.snapshot(tmp_path / "ours") == tiny.snapshot(tmp_path / "stock")
 
 
 def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "FILE_BYTES", 300_000)
-    weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), weights.Stored(tiny_base).get)
+    weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), weights.SafetensorsWeights(tiny_base).get)
     assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
     for again in (rig.load_transformer(tmp_path, torch.float32), loaded(tmp_path)):
         assert tiny.largest_difference(again.state_dict(), tiny.weights(tiny_base, "")) == 0

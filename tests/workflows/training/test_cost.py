@@ -22,7 +22,7 @@ def test_the_meter_counts_what_torch_counts(rank, tmp_path):
     loop = rig.Rig(config, source.architecture(config)).stage2(tmp_path)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counted:
         loop.method.critic_loss(loop.batches.at(1)[0]).total.sum().backward()
-    assert loop.meter.flops == pytest.approx(counted.get_total_flops(), rel=0.02)
+    assert loop.flop_counter.flops == pytest.approx(counted.get_total_flops(), rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_an_average_kept_by_a_thread_is_the_same(tmp_path):
     config, averages = rig.configure(*SMALL, "stage2.steps=4"), []
     for worker in (None, ThreadPoolExecutor(1)):
         loop = rig.Rig(config, source.architecture(config)).stage2(tmp_path / str(len(averages)))
-        loop.trainees["student"].average.worker = worker
+        loop.train_states["student"].average.worker = worker
         rig.train(loop)
-        averages.append(loop.trainees["student"].ema)
+        averages.append(loop.train_states["student"].ema)
     assert averages[0] and all(torch.equal(value, averages[1][name]) for name, value in averages[0].items())

@@ -9,7 +9,7 @@ from tests.workflows import rig
 from workflows.memory import main
 from workflows.models import source
 from workflows.training.memory.estimate import advice, estimate
-from workflows.training.memory.tracker import Ledger
+from workflows.training.memory.tracker import MemoryTracker
 
 pytestmark = pytest.mark.slow
 
@@ -26,15 +26,15 @@ def footprint(stage, *overrides):
 
 
 def test_ledger_counts_a_storage_once_and_until_it_is_freed():
-    with Ledger() as ledger:
-        ledger.phase = "only"
+    with MemoryTracker() as tracker:
+        tracker.phase = "only"
         whole = torch.zeros(1000)
         view = whole[:10]
         other = whole + 1
         del whole, other
-        assert ledger.live == 4000
+        assert tracker.live == 4000
         del view
-    assert (ledger.live, max(ledger.peaks.values())) == (0, 8000)
+    assert (tracker.live, max(tracker.peaks.values())) == (0, 8000)
 
 
 @pytest.mark.parametrize(("name", "count"), [("Lite", 2_007_702_848), ("Pro", 19_311_325_248)])

@@ -6,7 +6,7 @@ from torch import nn
 
 from workflows.core.config.schema import OptimizerConfig
 from workflows.training.optimizer import Optimizer, learning_rate
-from workflows.training.train_state import Trainee
+from workflows.training.train_state import TrainState
 
 ADAMW = OptimizerConfig("adamw", 1e-2, [0.9, 0.99], 0.1, 1e9, "constant", 0)
 
@@ -62,8 +62,8 @@ def test_schedules(schedule, rates):
 def test_the_average_follows_the_weights():
     layer = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(layer.weight)
-    trainee = Trainee(layer, None, replace(ADAMW, weight_decay=0.0), [], ema_decay=0.75)
+    train_state = TrainState(layer, None, replace(ADAMW, weight_decay=0.0), [], ema_decay=0.75)
     layer.weight.grad = -torch.ones(1, 1)
-    trainee.step(1.0)
-    assert (layer.weight.item(), trainee.ema["weight"].item()) == pytest.approx((1.0, 0.25))
+    train_state.step(1.0)
+    assert (layer.weight.item(), train_state.ema["weight"].item()) == pytest.approx((1.0, 0.25))
     assert layer.weight.grad is None

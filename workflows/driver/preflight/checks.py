@@ -17,7 +17,7 @@ from workflows.core.torchrun import local_ranks
 from workflows.debug import precision, trace
 from workflows.driver import threads
 from workflows.driver.preflight import data, machine, root
-from workflows.driver.resolve import ELSEWHERE, Command, Settled
+from workflows.driver.resolve import ELSEWHERE, Command, ResolvedConfig
 from workflows.driver.verdict import goldens, judge
 from workflows.evaluation import early_stopping, features
 from workflows.models import source
@@ -32,12 +32,12 @@ from workflows.training import tracking
 log = logging.getLogger(__name__)
 
 
-def prepare(command: Command, settled: Settled, config: Config, held: ExitStack) -> Plan:
-    """`config` is `settled`'s, on its device. The root stays locked until `held` closes."""
-    before, judged = settled.memory, command.name == "e2e"
+def prepare(command: Command, resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
+    """`config` is `resolved`'s, on its device. The root stays locked until `held` closes."""
+    before, judged = resolved.memory, command.name == "e2e"
     stages = [name for name in command.stages(config) if name != "evaluate" or config.evaluation.enabled or not judged]
     config = with_settings(config, {"attention.backend": attention.check_name(config.attention.backend)})
-    if "attention.sampling" not in settled.composed.given | settled.composed.own.keys():
+    if "attention.sampling" not in resolved.composed.given | resolved.composed.own.keys():
         config = with_settings(config, {"attention.sampling": _sampling_attention(config, judged)})
     plan = Plan(config, stages, judged, first_caption=before.first_caption if before else "")
     try:
@@ -54,8 +54,10 @@ def prepare(command: Command, settled: Settled, config: Config, held: ExitStack)
     for name in judge.OUTPUTS if judged else ():  # A run that is killed must not leave an earlier verdict standing.
         (plan.run / name).unlink(missing_ok=True)
     lineage.upgrade(plan)
-    own = (before.own if before else {}) | settled.composed.own
-    memory = saved_settings.Memory(settings_of(settled.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
+    own = (before.own if before else {}) | resolved.composed.own
+    memory = saved_settings.SavedSettings(
+        settings_of(resolved.config), plan.first_caption, own, str(Path.cwd()), plan.threads
+    )
     # Trying another prompt or seed does not change what the run is.
     looks_only = command.name in ("generate", "evaluate")
     records.write_record(plan.run / saved_settings.FILE, asdict(before if before and looks_only else memory))
@@ -103,7 +105,7 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         goldens.check_place(each)
     plan.notes += dict.fromkeys(note for each in plan.per_prompt() for note in goldens.compare(each))
     root.check_resume(plan)
-    survey = _settle_architecture(plan)
+    info = _settle_architecture(plan)
     data.check_fit(plan)
     settle_attention(plan)
     plan.notes += offloading.check(config, with_weights(plan.outline), "distill" in plan.stages)
@@ -120,7 +122,7 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         trace.check_layers(transformer)
         if probes:
             probes.rules_by_layer(transformer)
-    machine.check(plan, survey)
+    machine.check(plan, info)
     uses_triton = any(each["reason"].endswith(f"runs {TRITON}") for each in plan.attention.values())
     if uses_triton and (fault := trial.fault(config.device, config.model.dtype, plan.shapes.head_dim)):
         raise Refusal(fault)
@@ -130,11 +132,11 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
 
 def _builds_base(plan: Plan) -> bool:
     return "base" in plan.stages and (
-        plan.clears_root or not lineage.stands(plan, "base", lineage.inputs(plan, "base"))
+        plan.clears_root or not lineage.is_up_to_date(plan, "base", lineage.inputs(plan, "base"))
     )
 
 
-def _settle_architecture(plan: Plan) -> source.Survey | None:
+def _settle_architecture(plan: Plan) -> source.PipelineInfo | None:
     """Returns what is known of `model.init_from`, if that is to be copied into the root."""
     model, outline = plan.config.model, plan.outline
     if not _builds_base(plan):
@@ -143,10 +145,10 @@ def _settle_architecture(plan: Plan) -> source.Survey | None:
     elif model.init_from is None:
         plan.architecture = outline.mini_architecture(model.mini)
     else:
-        survey = source.survey(goldens.pinned_source(plan) or model.init_from, outline)
-        plan.architecture, plan.source = survey.architecture, survey.pinned
-        plan.notes += [f"The base is {survey.pinned}."] * bool(survey.pinned)
-        return survey
+        info = source.inspect(goldens.pinned_source(plan) or model.init_from, outline)
+        plan.architecture, plan.source = info.architecture, info.pinned
+        plan.notes += [f"The base is {info.pinned}."] * bool(info.pinned)
+        return info
     return None
 
 

@@ -9,7 +9,7 @@ from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import read_dataset
-from workflows.datasets.prompts import Cue
+from workflows.datasets.prompts import Request
 from workflows.datasets.sample import SAMPLES
 from workflows.datasets.windows import Cutting, first_usable
 from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
@@ -43,18 +43,23 @@ def settle(plan: Plan) -> tuple[list[str], list[str]]:
         captions = _to_preprocess(plan)
     elif needs_data:
         captions = _preprocessed(plan)
-    judged = [prompts.as_understood(config, Cue(prompt or plan.first_caption, image)), *more]
+    judged = [prompts.as_understood(config, Request(prompt or plan.first_caption, image)), *more]
     paired = dict(reversed(trained)) if not config.has_clips else {}
-    plan.prompt, *plan.more_prompts = [cue.prompt for cue in judged]
-    plan.images = [cue.image or paired.get(cue.prompt, "") for cue in judged]
-    cues = [*(each.cue for each in plan.per_prompt()), *trained * bool({"preprocess", "distill"} & set(plan.stages))]
-    prompts.require_images(config, cues, {caption.strip() for caption in captions}, "Give generation.image.")
+    plan.prompt, *plan.more_prompts = [request.prompt for request in judged]
+    plan.images = [request.image or paired.get(request.prompt, "") for request in judged]
+    requests = [
+        *(each.request for each in plan.per_prompt()),
+        *trained * bool({"preprocess", "distill"} & set(plan.stages)),
+    ]
+    prompts.require_images(config, requests, {caption.strip() for caption in captions}, "Give generation.image.")
     if prompt.strip() not in ("", plan.prompt):
         plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
     if "evaluate" in plan.stages:
         settle_evaluation(plan, given, captions, trained)
     if plan.clears_root:
-        plan.run.check_holds_none({f"the image {x.image}": x.image for x in (*cues, *plan.evaluation_cues) if x.image})
+        plan.run.check_holds_none(
+            {f"the image {x.image}": x.image for x in (*requests, *plan.evaluation_requests) if x.image}
+        )
     return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], [x.prompt for x in trained]
 
 
@@ -71,7 +76,7 @@ def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained
         log.warning("The text %s. The model never sees its end.", fault)
 
 
-def _only_prompts(plan: Plan, trained: list[Cue]) -> None:
+def _only_prompts(plan: Plan, trained: list[Request]) -> None:
     out = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
     if not is_writable_folder(existing := nearest_existing(out.absolute())):
         raise Refusal(f"The encoded prompts cannot be kept in {out}: {existing} is not a writable folder.")

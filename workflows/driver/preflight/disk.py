@@ -13,17 +13,17 @@ from workflows.driver.preflight import hardware
 from workflows.evaluation import early_stopping
 from workflows.models import hub, source
 from workflows.stages.plan import Plan
-from workflows.training.memory.estimate import Footprint, size
+from workflows.training.memory.estimate import MemoryEstimate, size
 
 
-def check(plan: Plan, footprints: Mapping[str, Footprint], survey: source.Survey | None) -> None:
+def check(plan: Plan, footprints: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
     """Counts weights and checkpoints. Preprocessed data is not counted: it is a cache, and is written first."""
     config, root = plan.config, plan.run.root
     origin, disk = config.model.init_from, hardware.disk(root)
     planned = _written(plan, footprints)
     download = 0
-    if origin and survey:
-        download, cache = survey.to_download, constants.HF_HUB_CACHE
+    if origin and info:
+        download, cache = info.to_download, constants.HF_HUB_CACHE
         home = hardware.disk(Path(origin if hub.is_folder(origin) else cache))
         if download > home.free:
             raise Refusal(
@@ -31,7 +31,7 @@ def check(plan: Plan, footprints: Mapping[str, Footprint], survey: source.Survey
                 "free.\nMake room, or point HF_HOME at a larger disk."
             )
         if home.identity != disk.identity:  # Nothing can be hard-linked.
-            planned["base"], download = survey.size, 0
+            planned["base"], download = info.size, 0
 
     # What a folder holds now is either kept as part of its total, or removed before it is written again.
     more = {name: max(total - _held(root / name), 0) for name, total in planned.items()} | {"the download": download}
@@ -45,7 +45,7 @@ def check(plan: Plan, footprints: Mapping[str, Footprint], survey: source.Survey
         )
 
 
-def _written(plan: Plan, footprints: Mapping[str, Footprint]) -> dict[str, int]:
+def _written(plan: Plan, footprints: Mapping[str, MemoryEstimate]) -> dict[str, int]:
     config, planned = plan.config, {}
     for name, footprint in footprints.items():
         steps, every = getattr(config, name).steps, config.checkpoint.every

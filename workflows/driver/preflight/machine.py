@@ -12,7 +12,7 @@ from workflows.driver.verdict import goldens
 from workflows.models import source
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints, cost
-from workflows.training.memory.estimate import Footprint, advice, describe, estimate, size
+from workflows.training.memory.estimate import MemoryEstimate, advice, describe, estimate, size
 
 # CUDA's context, and the libraries' workspaces.
 CONTEXT_BYTES = 2**30
@@ -65,7 +65,7 @@ def why_not_nightly(nightly: Config) -> str | None:
     return None
 
 
-def check(plan: Plan, survey: source.Survey | None) -> None:
+def check(plan: Plan, info: source.PipelineInfo | None) -> None:
     """Adds the estimates to the plan's notes, or refuses a run that cannot fit."""
     config = plan.config
     footprints = {stage: estimate(config, plan.architecture, stage) for stage in plan.training_folders}
@@ -78,8 +78,8 @@ def check(plan: Plan, survey: source.Survey | None) -> None:
             plan.notes += _check_gpu(config, stage, footprints[stage].peak)
         _check_host(config, footprints)
         _choose_reduction(plan, footprints)
-    plan.notes += _host_notes(plan, survey)
-    disk.check(plan, footprints, survey)
+    plan.notes += _host_notes(plan, info)
+    disk.check(plan, footprints, info)
 
 
 def _tightest_gpu(config: Config) -> hardware.Gpu:
@@ -102,7 +102,7 @@ def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
     raise Refusal(f"Too little GPU memory: {facts}{busy}\n{advice(config)}\nOr run the small model: scale=mini.")
 
 
-def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
+def _check_host(config: Config, footprints: dict[str, MemoryEstimate]) -> None:
     on_cpu, ranks, available = config.device == "cpu", local_ranks(config.distributed.nproc), hardware.host_memory()
     for stage, footprint in footprints.items():
         saving = 2 * min(checkpoints.FILE_BYTES, footprint.checkpoint / config.distributed.nproc)
@@ -115,7 +115,7 @@ def _check_host(config: Config, footprints: dict[str, Footprint]) -> None:
             )
 
 
-def _choose_reduction(plan: Plan, footprints: dict[str, Footprint]) -> None:
+def _choose_reduction(plan: Plan, footprints: dict[str, MemoryEstimate]) -> None:
     config, ranks = plan.config, plan.config.distributed
     for name, footprint in footprints.items():
         stage = getattr(config, name)
@@ -133,9 +133,9 @@ def _choose_reduction(plan: Plan, footprints: dict[str, Footprint]) -> None:
             plan.notes.append(f"In {name} the ranks sum their gradients after each microbatch, to save {more} on each.")
 
 
-def _host_notes(plan: Plan, survey: source.Survey | None) -> list[str]:
+def _host_notes(plan: Plan, info: source.PipelineInfo | None) -> list[str]:
     """The stock loaders read a frozen model through the host. Its pages are the file's, so too little only slows it."""
-    parts, ranks = survey.parts if survey else source.sizes(plan.pipeline), local_ranks(plan.config.distributed.nproc)
+    parts, ranks = info.parts if info else source.sizes(plan.pipeline), local_ranks(plan.config.distributed.nproc)
     texts = sum(count for name, count in parts.items() if plan.outline.components.get(name) == "text_encoder")
     needs = {"The text encoders": texts * (ranks if "preprocess" in plan.stages else 1)}
     needs["The transformer that samples"] = parts.get("transformer", 0) * ("generate" in plan.stages)

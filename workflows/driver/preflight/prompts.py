@@ -12,7 +12,7 @@ from workflows.core import logs
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.datasets import images
-from workflows.datasets.prompts import Cue
+from workflows.datasets.prompts import Request
 from workflows.evaluation import good, workload
 from workflows.models import source
 from workflows.stages.base import build_mini
@@ -25,32 +25,39 @@ MARK_TOKENS = 16
 
 
 def settle_evaluation(
-    plan: Plan, given: list[Cue] | None, captions: Iterable[str], trained: Sequence[Cue] = ()
+    plan: Plan, given: list[Request] | None, captions: Iterable[str], trained: Sequence[Request] = ()
 ) -> None:
     """`captions` are those of the clips, and `trained` the prompts of stage 2."""
     config, clips, takes_images = plan.config, Counter(captions), bool(plan.outline.image_keys)
     if given is None and config.evaluation.prompts == "captions" and clips:
-        given = [plan.cue, *map(Cue, clips)]
+        given = [plan.request, *map(Request, clips)]
     elif given is None and config.data.sample == "dots":
-        given = [Cue(scene.caption) for scene in dots.HELD_OUT]
+        given = [Request(scene.caption) for scene in dots.HELD_OUT]
     elif given is None and takes_images:  # Our own held-out prompts have no images.
-        if not (given := [*map(Cue, clips)] or list(trained)):
+        if not (given := [*map(Request, clips)] or list(trained)):
             raise Refusal(f"{config.model.family} starts from an image. Give evaluation.prompt_file a column, image.")
         plan.notes.append("The evaluation uses training images. For others, give evaluation.prompt_file with images.")
     elif given is None:
-        given = [*map(Cue, files("workflows.evaluation").joinpath("prompts.txt").read_text("utf-8").splitlines())]
-    cues = list(dict.fromkeys(as_understood(config, cue) for cue in given))[: config.evaluation.max_prompts]
-    require_images(config, cues, {x.strip() for x in clips}, "Give evaluation.prompt_file a column, image.")
-    asked = {cue.prompt.casefold() for cue in cues}
-    known = (cue for cue in (*map(Cue, clips), *trained) if cue.prompt.strip().casefold() in asked)
-    seen = {(cue.prompt.strip().casefold(), images.digest(cue.image)) for cue in known}
-    unseen = [cue for cue in cues if (cue.prompt.casefold(), images.digest(cue.image)) not in seen]
-    if LEAST_PROMPTS <= len(unseen) < len(cues):
-        plan.notes.append(f"The evaluation leaves out {len(cues) - len(unseen)} prompt(s) that are training captions.")
-        cues = unseen
-    plan.evaluation_prompts, plan.evaluation_images = [cue.prompt for cue in cues], [cue.image for cue in cues]
+        given = [*map(Request, files("workflows.evaluation").joinpath("prompts.txt").read_text("utf-8").splitlines())]
+    requests = list(dict.fromkeys(as_understood(config, request) for request in given))[: config.evaluation.max_prompts]
+    require_images(config, requests, {x.strip() for x in clips}, "Give evaluation.prompt_file a column, image.")
+    asked = {request.prompt.casefold() for request in requests}
+    known = (request for request in (*map(Request, clips), *trained) if request.prompt.strip().casefold() in asked)
+    seen = {(request.prompt.strip().casefold(), images.digest(request.image)) for request in known}
+    unseen = [request for request in requests if (request.prompt.casefold(), images.digest(request.image)) not in seen]
+    if LEAST_PROMPTS <= len(unseen) < len(requests):
+        plan.notes.append(
+            f"The evaluation leaves out {len(requests) - len(unseen)} prompt(s) that are training captions."
+        )
+        requests = unseen
+    plan.evaluation_prompts, plan.evaluation_images = (
+        [request.prompt for request in requests],
+        [request.image for request in requests],
+    )
     plan.unseen_prompts = len(unseen)
-    counts = [min(clips[cue.prompt], not cue.image) if takes_images else clips[cue.prompt] for cue in cues]
+    counts = [
+        min(clips[request.prompt], not request.image) if takes_images else clips[request.prompt] for request in requests
+    ]
     plan.notes.append(workload.describe(config, counts))
     if why := good.why_unproved(len(unseen), config.evaluation.samples_per_clip):
         plan.notes.append(f"This run can find the student bad, but cannot prove it good: {why}.")

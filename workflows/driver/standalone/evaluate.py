@@ -19,7 +19,7 @@ from workflows.core.folder import RunFolder
 from workflows.driver.preflight.prompts import require_whole, settle_evaluation
 from workflows.driver.resolve import Command
 from workflows.driver.standalone import naming, setting_up
-from workflows.driver.standalone.naming import Named
+from workflows.driver.standalone.naming import ModelRef
 from workflows.driver.verdict import questions, report
 from workflows.evaluation import features, pictures
 from workflows.evaluation.good import QUALITIES
@@ -28,7 +28,7 @@ from workflows.stages import prompts
 from workflows.stages.evaluate import Evaluation, Tested
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
-from workflows.stages.subjects import Subject, renoises
+from workflows.stages.subjects import ResolvedModel, renoises
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def run(command: Command, composed: Composed) -> int:
         naming.subject(student, naming.fetched(pipeline, config), config, composed.given, may_teach=False)
         for student, pipeline in zip(students, pipelines, strict=True)
     ]
-    taught = Subject(str(teacher.path), naming.fetched(teacher, config), config.evaluation.teacher_steps)
+    taught = ResolvedModel(str(teacher.path), naming.fetched(teacher, config), config.evaluation.teacher_steps)
     if renoises(taught.pipeline):
         raise Refusal(f"{teacher} is a few-step student: its scheduler re-noises. Are the two the wrong way round?")
 
@@ -75,15 +75,15 @@ def run(command: Command, composed: Composed) -> int:
     return int(summary["students"][summary["best"]]["good"] is False and config.evaluation.gate)
 
 
-def _teacher(config: Config, student: Named) -> Named:
+def _teacher(config: Config, student: ModelRef) -> ModelRef:
     run = student.run or RunFolder(Path(config.root))
     if not (config.evaluation.teacher or run.manifest("pretrain")):
         raise Refusal(f"{student} lies in no run, so its teacher is unknown. Give evaluation.teacher.")
     path = Path(config.evaluation.teacher).expanduser() if config.evaluation.teacher else run.root
-    return Named("evaluation.teacher", path / "teacher" if RunFolder(path).manifest("pretrain") else path)
+    return ModelRef("evaluation.teacher", path / "teacher" if RunFolder(path).manifest("pretrain") else path)
 
 
-def _compare(job: Job, folder: Path, taught: Subject, subjects: list[Subject]) -> dict[str, Any]:
+def _compare(job: Job, folder: Path, taught: ResolvedModel, subjects: list[ResolvedModel]) -> dict[str, Any]:
     evaluation, counts = Evaluation(job, folder), sorted({each.steps for each in subjects}, reverse=True)
     with evaluation.using(taught, "teacher"):
         teacher = evaluation.test("teacher", *evaluation.choose_teacher())

@@ -13,7 +13,7 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.logs import progress
 from workflows.datasets import images
-from workflows.datasets.prompts import Cue
+from workflows.datasets.prompts import Request
 from workflows.datasets.shards import content_key
 from workflows.driver.preflight.prompts import require_whole
 from workflows.driver.resolve import Command
@@ -24,7 +24,7 @@ from workflows.stages import prompts, subjects
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
 from workflows.stages.references import image_of, starting_at
-from workflows.stages.subjects import Subject
+from workflows.stages.subjects import ResolvedModel
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,14 @@ def run(command: Command, composed: Composed) -> int:
         )
     # No checker reads these videos, so the toy model too may be asked for any size.
     config = setting_up.settle(command, composed, named, {"data.sample": "photos", "evaluation.checker": False})
-    texts, seeds = _cues(config), _seeds(config)
+    texts, seeds = _requests(config), _seeds(config)
     if len(texts) * len(seeds) > MOST_VIDEOS:
         raise Refusal(f"That is {len(texts) * len(seeds):,} videos, and the limit for a folder is {MOST_VIDEOS:,}.")
     gallery = Gallery(Path(config.generation.output_dir or f"data/{config.name}_videos").expanduser())
     gallery.check_usable()
     pipeline = naming.pipeline_of(named, config.model.init_from)
     architecture = naming.survey(pipeline, config)
-    require_whole(config, str(pipeline.path), [cue.prompt for cue in texts.values()])
+    require_whole(config, str(pipeline.path), [request.prompt for request in texts.values()])
     if named.is_adapter:
         naming.check_adapter(named, config, architecture)
     subject = naming.subject(named, naming.fetched(pipeline, config), config, composed.given, may_teach=True)
@@ -57,30 +57,34 @@ def run(command: Command, composed: Composed) -> int:
     way = content_key(subject.steps, subject.guidance, negative, settings_of(config, *SAMPLED_BY))
     shared = {"model": subject.digest(), "size": asdict(config.video), "sampler": way}
     videos: dict[str, dict[str, Any]] = {}
-    cues: dict[str, Cue] = {}
+    requests: dict[str, Request] = {}
     for label, stem in stems(texts).items():
-        cue = texts[label]
-        made_from = {"prompt": cue.prompt} | ({"image": images.digest(cue.image)} if cue.image else {})
+        request = texts[label]
+        made_from = {"prompt": request.prompt} | ({"image": images.digest(request.image)} if request.image else {})
         for number, seed in enumerate(seeds):
-            videos[name := f"{stem}-{number}.mp4"], cues[name] = made_from | {"seed": seed} | shared, cue
+            videos[name := f"{stem}-{number}.mp4"], requests[name] = made_from | {"seed": seed} | shared, request
     missing = gallery.plan(videos)
     log.info("%s: %s %d of %d videos are there already.", subject.name, about, len(videos) - len(missing), len(videos))
     if missing:
         with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
             plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
             with setting_up.working(command, plan) as job:
-                _sample(job, subject, {gallery.folder / name: (cues[name], videos[name]["seed"]) for name in missing})
+                _sample(
+                    job, subject, {gallery.folder / name: (requests[name], videos[name]["seed"]) for name in missing}
+                )
     page = gallery.write_page(subject.name, about, videos)
     say(f"Page: {page}\nVideos: {len(videos)} in {gallery.folder}")
     return 0
 
 
-def _cues(config: Config) -> dict[str, Cue]:
-    cues = [prompts.as_understood(config, cue) for cue in prompts.to_generate(config)]
-    if not cues[0].prompt:
+def _requests(config: Config) -> dict[str, Request]:
+    requests = [prompts.as_understood(config, request) for request in prompts.to_generate(config)]
+    if not requests[0].prompt:
         raise Refusal("There is no prompt. Give generation.prompt_file, or generation.prompt.")
-    prompts.require_images(config, cues, (), "Give generation.image, or generation.prompt_file with a column, image.")
-    return prompts.labelled(cues)
+    prompts.require_images(
+        config, requests, (), "Give generation.image, or generation.prompt_file with a column, image."
+    )
+    return prompts.labelled(requests)
 
 
 def _seeds(config: Config) -> list[int] | range:
@@ -92,17 +96,17 @@ def _seeds(config: Config) -> list[int] | range:
     raise Refusal(f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7].")
 
 
-def _sample(job: Job, subject: Subject, videos: dict[Path, tuple[Cue, int]]) -> None:
+def _sample(job: Job, subject: ResolvedModel, videos: dict[Path, tuple[Request, int]]) -> None:
     config, negative = job.config, job.config.generation.negative_prompt
-    texts = job.texts([negative, *(cue.prompt for cue, _ in videos.values())], subject.pipeline)
+    texts = job.texts([negative, *(request.prompt for request, _ in videos.values())], subject.pipeline)
     with (
         job.family.video_decoder(subject.pipeline, job.loading) as decode,
         subjects.sampler(job, subject, job.student_attention()) as sampler,
         progress("Generating", len(videos)) as bar,
     ):
-        for path, (cue, seed) in videos.items():
-            image = image_of(job, cue)
-            wanted, unwanted = (starting_at(image, texts[text]) for text in (cue.prompt, negative))
+        for path, (request, seed) in videos.items():
+            image = image_of(job, request)
+            wanted, unwanted = (starting_at(image, texts[text]) for text in (request.prompt, negative))
             with job.seeded_sampling(seed):
                 latents = sampler(wanted, unwanted, config.video, subject.steps, subject.guidance)
             write_video(path, to_pixels(decode(latents)[0], str(path)), config.video.fps)

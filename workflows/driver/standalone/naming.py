@@ -13,20 +13,20 @@ from workflows.core.config.compose import ADDED_KEYS
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
-from workflows.core.sampling_record import Usage
+from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, hub, source
 from workflows.models.protocol import Architecture
 from workflows.stages.resume import SETTINGS
-from workflows.stages.subjects import Subject, renoises
+from workflows.stages.subjects import ResolvedModel, renoises
 from workflows.training import checkpoints
 
 STEPS, SHIFT = "method.student_steps", "method.schedule_shift"
 
 
 @dataclass(frozen=True)
-class Named:
+class ModelRef:
     """A pipeline's folder or hub name, an adapter's file, or a checkpoint's folder."""
 
     key: str
@@ -49,7 +49,7 @@ class Named:
         places = self.path.absolute().parents[:3] if self.path.exists() else ()
         return next((RunFolder(place) for place in places if (place / MARKER).is_file()), None)
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> SamplingRecord | None:
         return sampling_record.of_adapter(self.path) if self.is_adapter else sampling_record.of_pipeline(self.path)
 
     def habits(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Named:
         return {key: value for key, value in stored.items() if f"{key}.".startswith(under)}
 
 
-def listed(key: str, value: Any) -> list[Named]:
+def listed(key: str, value: Any) -> list[ModelRef]:
     """A root stands for its student, and a `stage2/` for all its checkpoints."""
     paths: list[Path] = []
     for path in (Path(str(each)).expanduser() for each in (value if isinstance(value, list) else [value])):
@@ -75,42 +75,42 @@ def listed(key: str, value: Any) -> list[Named]:
             paths.append(path / ADAPTER if is_adapter else path)
     if not paths:
         raise Refusal(f"{key} is an empty list. Name a pipeline, a run, a checkpoint or an adapter.")
-    return [Named(key, path) for path in dict.fromkeys(paths)]
+    return [ModelRef(key, path) for path in dict.fromkeys(paths)]
 
 
-def pipeline_of(named: Named, otherwise: str | None) -> Named:
+def pipeline_of(named: ModelRef, otherwise: str | None) -> ModelRef:
     """The pipeline that it is, or that its weights go into."""
     if not (named.is_adapter or named.is_checkpoint):
         return named
     if run := named.run:
-        return Named(named.key, run / ("base" if named.is_adapter else "teacher"))
+        return ModelRef(named.key, run / ("base" if named.is_adapter else "teacher"))
     if otherwise is None:
         raise Refusal(f"{named} holds only weights. Name the pipeline that they go into with model.init_from.")
-    return Named(f"the pipeline under {named.key}", Path(otherwise))
+    return ModelRef(f"the pipeline under {named.key}", Path(otherwise))
 
 
-def survey(pipeline: Named, config: Config) -> Architecture:
+def survey(pipeline: ModelRef, config: Config) -> Architecture:
     outline = models.outline(config.model.family)
-    architecture = source.survey(str(pipeline.path), outline, pipeline.key).architecture
+    architecture = source.inspect(str(pipeline.path), outline, pipeline.key).architecture
     outline.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
     return architecture
 
 
-def check_adapter(named: Named, config: Config, architecture: Architecture) -> None:
+def check_adapter(named: ModelRef, config: Config, architecture: Architecture) -> None:
     family = models.family(config.model.family)
     with torch.device("meta"):
         skeleton = family.new_transformer(architecture)
     adapters.attach(family, skeleton, named.path)
 
 
-def fetched(pipeline: Named, config: Config) -> Path:
+def fetched(pipeline: ModelRef, config: Config) -> Path:
     name, outline = str(pipeline.path), models.outline(config.model.family)
     return pipeline.path if hub.is_folder(name) else source.fetch(name, outline, "sampling.json", "README.md")
 
 
-def subject(named: Named, pipeline: Path, config: Config, given: set[str], may_teach: bool) -> Subject:
+def subject(named: ModelRef, pipeline: Path, config: Config, given: set[str], may_teach: bool) -> ResolvedModel:
     """With `may_teach`, a pipeline that nothing marks as a student is sampled as a teacher."""
-    bare, method = Subject(str(named.path), pipeline, config.method.student_steps), config.method
+    bare, method = ResolvedModel(str(named.path), pipeline, config.method.student_steps), config.method
     if named.is_checkpoint:
         return _of_checkpoint(named, bare, config)
     found = named.usage() if named.is_adapter else sampling_record.of_pipeline(pipeline)
@@ -126,7 +126,7 @@ def subject(named: Named, pipeline: Path, config: Config, given: set[str], may_t
     return replace(bare, steps=config.evaluation.teacher_steps, guidance=config.evaluation.teacher_guidance[0])
 
 
-def _of_checkpoint(named: Named, bare: Subject, config: Config) -> Subject:
+def _of_checkpoint(named: ModelRef, bare: ResolvedModel, config: Config) -> ResolvedModel:
     stage = named.path.absolute().parent
     began = records.read_record((stage.parent if stage.name == BEST else stage) / SETTINGS)
     if not began or STEPS not in began["settings"]:

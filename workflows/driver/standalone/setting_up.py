@@ -16,7 +16,7 @@ from workflows.core.torchrun import local_ranks
 from workflows.driver import execute, threads
 from workflows.driver.preflight import checks, hardware, machine
 from workflows.driver.resolve import Command
-from workflows.driver.standalone.naming import Named
+from workflows.driver.standalone.naming import ModelRef
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading, process
 from workflows.runtime.world import join
@@ -27,7 +27,7 @@ from workflows.training.tracking import Tracker
 log = logging.getLogger(__name__)
 
 
-def settle(command: Command, composed: Composed, first: Named, fixed: Mapping[str, Any]) -> Config:
+def settle(command: Command, composed: Composed, first: ModelRef, fixed: Mapping[str, Any]) -> Config:
     """A key that is not given is what `first` was made with, if that is known, and otherwise the scale's."""
     habits, asked = first.habits(), composed.config.scale
     known = habits.get("scale") if habits.get("scale") in SCALES else None

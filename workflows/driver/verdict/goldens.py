@@ -52,7 +52,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
     return {
         "prompt": plan.prompt,
-        "image": images.digest(plan.cue.image),
+        "image": images.digest(plan.request.image),
         "seed": config.generation.seed,
         "geometry": asdict(config.video),
         "dataset": plan.dataset,

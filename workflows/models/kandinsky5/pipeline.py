@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline, Kandinsk
 from torch import Tensor
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
-from workflows.models.diffusers_pipeline import Stock, StockSampler
+from workflows.models.diffusers_pipeline import DiffusersPipeline, DiffusersSampler
 from workflows.models.kandinsky5 import attention
 from workflows.models.kandinsky5.denoiser import pack, unpack
 from workflows.models.kandinsky5.mini.codec import skip_idle_branches
@@ -28,7 +28,7 @@ MODELS = dict.fromkeys(COMPONENTS) | {
     "text_encoder": Qwen2_5_VLForConditionalGeneration,
     "text_encoder_2": CLIPTextModel,
 }
-STOCK = Stock(Kandinsky5T2VPipeline, MODELS, skip_idle_branches)
+STOCK = DiffusersPipeline(Kandinsky5T2VPipeline, MODELS, skip_idle_branches)
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def count_tokens(folder: Path, texts: Sequence[str]) -> list[int]:
     return [len(tokens) - stock.prompt_template_encode_start_idx for tokens in encoded]
 
 
-class KandinskySampler(StockSampler):
+class KandinskySampler(DiffusersSampler):
     def __init__(self, pipeline: Any, attend: Attend | None) -> None:
         super().__init__(pipeline)
         pipeline.transformer.register_to_config(**DENSE)

@@ -11,7 +11,7 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
-from workflows.models.diffusers_pipeline import Stock, StockSampler
+from workflows.models.diffusers_pipeline import DiffusersPipeline, DiffusersSampler
 from workflows.models.protocol import Attend, Condition, Loading
 from workflows.models.wan import attention
 from workflows.models.wan.denoiser import padded
@@ -23,7 +23,7 @@ MODELS = dict.fromkeys(COMPONENTS) | {
     "vae": AutoencoderKLWan,
     "text_encoder": UMT5EncoderModel,
 }
-STOCK = Stock(WanPipeline, MODELS, skip_idle_branches)
+STOCK = DiffusersPipeline(WanPipeline, MODELS, skip_idle_branches)
 
 
 def _statistics(vae: Mapping[str, Any], like: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ def _count(tokenizer: Any, text: str) -> int:
     return len(tokenizer(prompt_clean(text), verbose=False).input_ids)
 
 
-class WanSampler(StockSampler):
+class WanSampler(DiffusersSampler):
     channel_axis = 1
 
     def __init__(self, pipeline: Any, attend: Attend | None) -> None:

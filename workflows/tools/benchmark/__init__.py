@@ -1,1 +1,1 @@
-"""What `workflows.benchmark` needs: the request, FastVideo's file format, and the measurement."""
+"""What `workflows.benchmark` needs: the benchmark, FastVideo's file format, and the measurement."""

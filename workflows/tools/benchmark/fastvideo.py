@@ -1,4 +1,4 @@
-"""Reads a FastVideo benchmark file onto a request."""
+"""Reads a FastVideo benchmark file onto a benchmark."""
 
 import json
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from workflows import models
 from workflows.core.config.compose import flatten, with_settings
 from workflows.core.errors import Refusal
 from workflows.datasets.text import read_text, tidy
-from workflows.tools.benchmark.measure import Request
+from workflows.tools.benchmark.measure import Benchmark
 
 PRECISIONS = {"bf16": "bfloat16", "fp32": "float32"}
 KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
@@ -63,20 +63,20 @@ class _File:
         return found
 
 
-def read(path: Path, request: Request, typed: Collection[str]) -> None:
+def read(path: Path, benchmark: Benchmark, typed: Collection[str]) -> None:
     """`typed` are the keys given on the command line, which beat the file's."""
-    file = _File(path, request.config.data.encoding)
+    file = _File(path, benchmark.config.data.encoding)
     settings = {ours: value for key, (ours, kind) in SETTINGS.items() if (value := file.take(key, kind)) is not None}
-    request.benchmark_id, request.config_path = file.take("benchmark_id", str), str(path)
-    if not request.benchmark_id or not settings.get("model.init_from"):
-        raise Refusal(f"{path} has no {'model.model_path' if request.benchmark_id else 'benchmark_id'}. Add one.")
+    benchmark.benchmark_id, benchmark.config_path = file.take("benchmark_id", str), str(path)
+    if not benchmark.benchmark_id or not settings.get("model.init_from"):
+        raise Refusal(f"{path} has no {'model.model_path' if benchmark.benchmark_id else 'benchmark_id'}. Add one.")
     for key, ours in DTYPES.items():
         if (precision := file.take(key, str)) is not None:
             if precision not in PRECISIONS:
                 raise Refusal(f"{path}: {key} is {precision!r}. Use {' or '.join(PRECISIONS)}.")
             settings[ours] = PRECISIONS[precision]
     if offloaded := [kind for name, kind in OFFLOADS.items() if file.take(f"init_kwargs.{name}_cpu_offload", bool)]:
-        components = models.outline(request.config.model.family).components
+        components = models.outline(benchmark.config.model.family).components
         settings["offload.components"] = [name for name, kind in components.items() if kind in offloaded]
     if counts := [n for key in ("run_config.required_gpus", "init_kwargs.num_gpus") if (n := file.take(key, int, 1))]:
         settings["distributed.nproc"] = max(counts)
@@ -85,11 +85,11 @@ def read(path: Path, request: Request, typed: Collection[str]) -> None:
         if "generation.prompt_file" not in typed:
             settings["generation.prompt"] = file.take("test_prompts[0]", str)
 
-    request.config = with_settings(request.config, {key: settings[key] for key in settings.keys() - set(typed)})
-    request.model_short_name = file.take("model.model_short_name", str) or ""
-    request.steps = file.take("generation_kwargs.num_inference_steps", int, 1)
-    request.guidance = file.take("generation_kwargs.guidance_scale", float)
-    request.flow_shift = file.take("init_kwargs.flow_shift", float, 1)
+    benchmark.config = with_settings(benchmark.config, {key: settings[key] for key in settings.keys() - set(typed)})
+    benchmark.model_short_name = file.take("model.model_short_name", str) or ""
+    benchmark.steps = file.take("generation_kwargs.num_inference_steps", int, 1)
+    benchmark.guidance = file.take("generation_kwargs.guidance_scale", float)
+    benchmark.flow_shift = file.take("init_kwargs.flow_shift", float, 1)
     if (runs := file.take("run_config.num_warmup_runs", int)) is not None:
-        request.warmup_runs = runs
-    request.ignored = sorted({"thresholds" if key.startswith("thresholds.") else key for key in file.unread})
+        benchmark.warmup_runs = runs
+    benchmark.ignored = sorted({"thresholds" if key.startswith("thresholds.") else key for key in file.unread})

@@ -32,7 +32,7 @@ COMPONENTS = ("text_encoder", "dit", "vae_decode")
 
 
 @dataclass
-class Request:
+class Benchmark:
     """What is to be measured. Ranks get it whole, and decide nothing again."""
 
     config: Config
@@ -54,11 +54,11 @@ class Request:
     threads: int = 1
 
 
-def _image(request: Request) -> np.ndarray:
-    video, shot = replace(request.config.video, num_frames=1), sample.SHOTS[0]
+def _image(benchmark: Benchmark) -> np.ndarray:
+    video, shot = replace(benchmark.config.video, num_frames=1), sample.SHOTS[0]
     return (
-        images.load(request.image, video)
-        if request.image
+        images.load(benchmark.image, video)
+        if benchmark.image
         else sample.film(shot.photograph, shot.start, shot.end, video)[0]
     )
 
@@ -66,11 +66,16 @@ def _image(request: Request) -> np.ndarray:
 class Generation:
     """Text to pixels. All three parts stay loaded, so that no loading is timed."""
 
-    def __init__(self, request: Request, world: World, stack: ExitStack) -> None:
-        config, pipeline, self.request, self.device = request.config, Path(request.pipeline), request, world.device
-        family, loading = models.family(config.model.family), Loading.of(config, self.device, Path(request.output))
-        process.tune(self.device, config.model.dtype, request.threads)
-        head_dim = family.shapes(source.describe(pipeline, family, request.pipeline), config.video).head_dim
+    def __init__(self, benchmark: Benchmark, world: World, stack: ExitStack) -> None:
+        config, pipeline, self.benchmark, self.device = (
+            benchmark.config,
+            Path(benchmark.pipeline),
+            benchmark,
+            world.device,
+        )
+        family, loading = models.family(config.model.family), Loading.of(config, self.device, Path(benchmark.output))
+        process.tune(self.device, config.model.dtype, benchmark.threads)
+        head_dim = family.shapes(source.describe(pipeline, family, benchmark.pipeline), config.video).head_dim
         name = config.attention.sampling or config.attention.backend
         self.backend = attention.resolve(name, False, self.device, loading.dtype, head_dim)
         attend = None if self.backend.name == "TORCH_SDPA" else self.backend.attend
@@ -78,28 +83,28 @@ class Generation:
         self.sampler = stack.enter_context(family.sampler(pipeline, loading, attend))
         self.decode = stack.enter_context(family.video_decoder(pipeline, loading))
         self.tracer = stack.enter_context(tracing(self.sampler.transformer))
-        if request.flow_shift is not None:
+        if benchmark.flow_shift is not None:
             scheduler = self.sampler.scheduler
             shift = "flow_shift" if "flow_shift" in scheduler.config else "shift"
-            self.sampler.scheduler = scheduler.from_config(scheduler.config, **{shift: request.flow_shift})
+            self.sampler.scheduler = scheduler.from_config(scheduler.config, **{shift: benchmark.flow_shift})
         for block in family.blocks(self.sampler.transformer) if config.model.compile else []:
             block.compile()
         self.sampler.transformer.register_forward_pre_hook(self._count)
-        self.image = _image(request) if family.image_keys else None
+        self.image = _image(benchmark) if family.image_keys else None
         self.seconds: dict[str, float] = {}
         self.model_calls = 0
 
     def __call__(self) -> Tensor:
-        request, generation = self.request, self.request.config.generation
-        steps, guidance = request.steps or 1, request.guidance or 1.0
+        benchmark, generation = self.benchmark, self.benchmark.config.generation
+        steps, guidance = benchmark.steps or 1, benchmark.guidance or 1.0
         self.model_calls = 0
         torch.manual_seed(generation.seed)
         with self._timed("generation"):
             with self._timed("text_encoder"):
-                text = starting_at(self.image, self.encode(request.prompt))
+                text = starting_at(self.image, self.encode(benchmark.prompt))
                 negative = starting_at(self.image, self.encode(generation.negative_prompt)) if guidance > 1 else text
             with self._timed("dit"):
-                latents = self.sampler(text, negative, request.config.video, steps, guidance, self.tracer.begin_step)
+                latents = self.sampler(text, negative, benchmark.config.video, steps, guidance, self.tracer.begin_step)
             with self._timed("vae_decode"):
                 return self.decode(latents)[0]
 
@@ -139,18 +144,18 @@ def profiler_range(device: torch.device, trace: Path, note: Callable[[str], None
             profiler.export_chrome_trace(str(partial))
 
 
-def measure(request: Request, world: World) -> list[dict[str, Any]]:
+def measure(benchmark: Benchmark, world: World) -> list[dict[str, Any]]:
     """Every rank's figures. Each rank makes the whole clip."""
     device = world.device
     events: list[str] = []
-    trace = Path(request.output, f"trace-rank{world.rank}.json")
+    trace = Path(benchmark.output, f"trace-rank{world.rank}.json")
     logs.quieten_libraries()
 
     def on_all(step: str, work: Callable[[], object]) -> None:
         """Also a barrier: nsys ends its capture when the first rank leaves the range."""
 
         def named() -> None:
-            with explained(step, request.config):
+            with explained(step, benchmark.config):
                 work()
 
         world.on_all(named)
@@ -158,16 +163,16 @@ def measure(request: Request, world: World) -> list[dict[str, Any]]:
     made: list[Generation] = []
     videos: list[Tensor] = []
     with ExitStack() as stack:
-        on_all("loading", lambda: made.append(Generation(request, world, stack)))
+        on_all("loading", lambda: made.append(Generation(benchmark, world, stack)))
         generate = made[0]
-        for _ in range(request.warmup_runs):
+        for _ in range(benchmark.warmup_runs):
             on_all("the warm-up", generate)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         with profiler_range(device, trace, events.append):
             on_all("the profiled generation", lambda: videos.append(generate()))
-    video = Path(request.output, "video.mp4")
-    world.on_main(lambda: write_video(video, to_pixels(videos[0], "The video"), request.config.video.fps))
+    video = Path(benchmark.output, "video.mp4")
+    world.on_main(lambda: write_video(video, to_pixels(videos[0], "The video"), benchmark.config.video.fps))
     return world.gather(
         {
             "rank": world.rank,

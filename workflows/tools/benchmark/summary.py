@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from workflows.tools.benchmark.measure import COMPONENTS, Request
+from workflows.tools.benchmark.measure import COMPONENTS, Benchmark
 
 
-def summarise(request: Request, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+def summarise(benchmark: Benchmark, ranks: list[dict[str, Any]]) -> dict[str, Any]:
     """Times are those of the slowest rank, and memory is that of the fullest."""
-    config = request.config
+    config = benchmark.config
     slowest = max(ranks, key=lambda rank: rank["seconds"]["generation"])
     seconds = slowest["seconds"]
     cards = range(torch.cuda.device_count() if config.device == "cuda" else 0)
@@ -21,20 +21,20 @@ def summarise(request: Request, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         return [{"pid": rank["pid"], "rank": rank["rank"], "event": rank["events"][index]} for rank in ranks]
 
     return {
-        "benchmark_id": request.benchmark_id,
-        "model_short_name": request.model_short_name,
-        "model_path": request.model_path,
-        "config_path": request.config_path,
+        "benchmark_id": benchmark.benchmark_id,
+        "model_short_name": benchmark.model_short_name,
+        "model_path": benchmark.model_path,
+        "config_path": benchmark.config_path,
         "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-        "prompt": request.prompt,
+        "prompt": benchmark.prompt,
         "generation_kwargs": asdict(config.video)
         | {
-            "num_inference_steps": request.steps,
-            "guidance_scale": request.guidance,
+            "num_inference_steps": benchmark.steps,
+            "guidance_scale": benchmark.guidance,
             "seed": config.generation.seed,
             "neg_prompt": config.generation.negative_prompt,
         },
-        "ignored_keys": request.ignored,
+        "ignored_keys": benchmark.ignored,
         "device": config.device,
         "dtype": config.model.dtype,
         "device_names": [torch.cuda.get_device_name(card) for card in cards],
@@ -46,7 +46,7 @@ def summarise(request: Request, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         "cuda_arch_list": torch.cuda.get_arch_list(),
         "fastvideo_attention_backend": os.environ.get("DISTILLGATE_ATTENTION_BACKEND"),
         "attention": slowest["attention"],
-        "num_warmup_runs": request.warmup_runs,
+        "num_warmup_runs": benchmark.warmup_runs,
         "num_profiled_runs": 1,
         "model_calls": slowest["model_calls"],
         "profiled_generation_time_s": round(seconds["generation"], 3),

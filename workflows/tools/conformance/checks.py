@@ -15,7 +15,7 @@ from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule, to_clean
 from workflows.models import adapters
 from workflows.models.schedulers import few_step_scheduler
-from workflows.tools.conformance.tiny_pipeline import CAPTIONS, SDPA, Specimen, loading
+from workflows.tools.conformance.tiny_pipeline import CAPTIONS, SDPA, TinyPipeline, loading
 from workflows.training.roles import add_lora
 
 # Of the norm. Rounding leaves under a third of these.
@@ -60,47 +60,50 @@ def _recording(transformer: nn.Module) -> Iterator[list[Call]]:
         yield calls
 
 
-def shapes_are_true(specimen: Specimen) -> None:
-    shapes, family, (condition, _) = specimen.shapes, specimen.family, specimen.conditions()
-    _require(specimen.latent.shape == shapes.latent, f"a latent is {list(specimen.latent.shape)}, not {shapes.latent}")
+def shapes_are_true(tiny_pipeline: TinyPipeline) -> None:
+    shapes, family, (condition, _) = tiny_pipeline.shapes, tiny_pipeline.family, tiny_pipeline.conditions()
+    _require(
+        tiny_pipeline.latent.shape == shapes.latent,
+        f"a latent is {list(tiny_pipeline.latent.shape)}, not {shapes.latent}",
+    )
     keys = {*family.text_keys, *family.image_keys}
     _require(condition.keys() == keys == shapes.condition.keys(), f"a condition has {[*condition]}, not {sorted(keys)}")
     for key, most in shapes.condition.items():
         rows, *rest = condition[key].shape
         _require(rows <= most[0] and tuple(rest) == most[1:], f"{key} is {[rows, *rest]}, and `shapes` says {most}")
     with torch.no_grad():
-        _, features = specimen.denoiser(specimen.transformer()).with_features(
-            specimen.noise(1), torch.ones(1), [condition]
+        _, features = tiny_pipeline.denoiser(tiny_pipeline.transformer()).with_features(
+            tiny_pipeline.noise(1), torch.ones(1), [condition]
         )
     wanted = (1, *shapes.token_grid, shapes.width)
     _require(features.shape == wanted, f"the features are {list(features.shape)}, not {wanted}")
-    long, short = family.count_tokens(specimen.folder, CAPTIONS)
+    long, short = family.count_tokens(tiny_pipeline.folder, CAPTIONS)
     _require(long > short > 0, f"a sentence has {long} tokens, and a word {short}")
-    _require(min(family.flops(specimen.architecture, shapes)) > 0, "`flops` counts no work")
+    _require(min(family.flops(tiny_pipeline.architecture, shapes)) > 0, "`flops` counts no work")
 
 
-def latents_decode_to_their_clip(specimen: Specimen) -> None:
+def latents_decode_to_their_clip(tiny_pipeline: TinyPipeline) -> None:
     """A small VAE loses detail, but a wrong scale or order of axes loses the colours."""
-    with specimen.family.video_decoder(specimen.folder, loading()) as decode:
-        video = to_pixels(decode(specimen.latent[None])[0], "The decoded clip")
-    _require(video.shape == specimen.clip.shape, f"they decode to {video.shape}, not {specimen.clip.shape}")
-    ours, theirs = (x.reshape(len(x), 2, x.shape[1] // 2, 2, -1, 3).mean((2, 4)) for x in (video, specimen.clip))
+    with tiny_pipeline.family.video_decoder(tiny_pipeline.folder, loading()) as decode:
+        video = to_pixels(decode(tiny_pipeline.latent[None])[0], "The decoded clip")
+    _require(video.shape == tiny_pipeline.clip.shape, f"they decode to {video.shape}, not {tiny_pipeline.clip.shape}")
+    ours, theirs = (x.reshape(len(x), 2, x.shape[1] // 2, 2, -1, 3).mean((2, 4)) for x in (video, tiny_pipeline.clip))
     error = float(np.abs(ours - theirs).mean())
     _require(error < 10, f"the mean colour of each quarter is off by {error:.0f} levels")
 
 
-def training_feeds_what_sampling_does(specimen: Specimen, dtype: torch.dtype) -> None:
-    with specimen.family.sampler(specimen.folder, loading(dtype), None) as sampler:
-        sampler.scheduler, (request, _) = few_step_scheduler(*SCHEDULE), specimen.requests()
+def training_feeds_what_sampling_does(tiny_pipeline: TinyPipeline, dtype: torch.dtype) -> None:
+    with tiny_pipeline.family.sampler(tiny_pipeline.folder, loading(dtype), None) as sampler:
+        sampler.scheduler, (request, _) = few_step_scheduler(*SCHEDULE), tiny_pipeline.requests()
         with _recording(sampler.transformer) as calls:
-            sampler(request, request, specimen.video, SCHEDULE.steps, 1.0, seeds=[0])
+            sampler(request, request, tiny_pipeline.video, SCHEDULE.steps, 1.0, seeds=[0])
     _require(len(calls) == SCHEDULE.steps, f"{SCHEDULE.steps} steps without guidance take {len(calls)} calls")
-    (theirs, expected), conditions = calls[1], specimen.conditions(dtype)[:1]
-    noisy, axis = _noisy_among(theirs, specimen.shapes.latent)
-    noisy[:, : specimen.shapes.given_frames] = 0  # The denoiser must put the image there itself.
+    (theirs, expected), conditions = calls[1], tiny_pipeline.conditions(dtype)[:1]
+    noisy, axis = _noisy_among(theirs, tiny_pipeline.shapes.latent)
+    noisy[:, : tiny_pipeline.shapes.given_frames] = 0  # The denoiser must put the image there itself.
     # A frozen role is loaded in the run's dtype; one that learns has float32 weights, and computes in that dtype.
-    for transformer in map(specimen.transformer, {dtype, torch.float32}):
-        denoiser = specimen.denoiser(transformer, dtype)
+    for transformer in map(tiny_pipeline.transformer, {dtype, torch.float32}):
+        denoiser = tiny_pipeline.denoiser(transformer, dtype)
         with _recording(transformer) as calls:
             velocity = denoiser(noisy, torch.tensor(SCHEDULE.sigmas[1:2]), conditions)
         ((ours, _),) = calls
@@ -108,9 +111,11 @@ def training_feeds_what_sampling_does(specimen: Specimen, dtype: torch.dtype) ->
         for name, given in theirs.items():
             # One timestep for a sample is the same as that one for each of its tokens.
             mine = ours[name][:, None].expand_as(given) if (ours[name].ndim, given.ndim) == (1, 2) else ours[name]
-            is_exact = given.ndim < 5 or not specimen.family.image_keys  # A pipeline may round its image, or sample it.
+            is_exact = (
+                given.ndim < 5 or not tiny_pipeline.family.image_keys
+            )  # A pipeline may round its image, or sample it.
             _same(mine, given, f"the input {name}", 1e-6 if is_exact else TOLERANCE[dtype])
-        made = slice(specimen.shapes.given_frames, None)
+        made = slice(tiny_pipeline.shapes.given_frames, None)
         _same(velocity[:, made], expected.movedim(axis, -1)[:, made], "the velocity", TOLERANCE[dtype])
 
 
@@ -124,45 +129,47 @@ def _noisy_among(inputs: dict[str, Tensor], latent: tuple[int, ...]) -> tuple[Te
 
 
 @torch.no_grad()
-def samples_are_independent(specimen: Specimen) -> None:
-    denoiser, conditions = specimen.denoiser(specimen.transformer()), specimen.conditions()
-    noisy, sigma = specimen.noise(2), torch.tensor([0.3, 0.8])
+def samples_are_independent(tiny_pipeline: TinyPipeline) -> None:
+    denoiser, conditions = tiny_pipeline.denoiser(tiny_pipeline.transformer()), tiny_pipeline.conditions()
+    noisy, sigma = tiny_pipeline.noise(2), torch.tensor([0.3, 0.8])
     alone = torch.cat([denoiser(noisy[n, None], sigma[n, None], [conditions[n]]) for n in range(2)])
     _same(together := denoiser(noisy, sigma, conditions), alone, "a batch of unequal captions, against each alone,")
     _require(not torch.allclose(denoiser(noisy, sigma, conditions[::-1]), together), "the caption changes nothing")
-    if given := specimen.shapes.given_frames:
-        first = specimen.latent[:given].expand_as(noisy[:, :given])
+    if given := tiny_pipeline.shapes.given_frames:
+        first = tiny_pipeline.latent[:given].expand_as(noisy[:, :given])
         _same(to_clean(noisy, together, sigma)[:, :given], first, "the given frame, against the clip's first,", 1e-3)
 
     drawn = []
     for attend, batches in ((None, [[3], [4]]), (SDPA, [[3, 4]])):
-        with specimen.family.sampler(specimen.folder, loading(), attend) as sampler:
-            sampler.scheduler, (wanted, unwanted) = few_step_scheduler(2, 1.0), specimen.requests()
-            drawn.append(torch.cat([sampler(wanted, unwanted, specimen.video, 2, 2.0, seeds=x) for x in batches]))
-    _require(drawn[0].shape[1:] == specimen.shapes.latent, f"a sample is {list(drawn[0].shape[1:])}")
+        with tiny_pipeline.family.sampler(tiny_pipeline.folder, loading(), attend) as sampler:
+            sampler.scheduler, (wanted, unwanted) = few_step_scheduler(2, 1.0), tiny_pipeline.requests()
+            drawn.append(torch.cat([sampler(wanted, unwanted, tiny_pipeline.video, 2, 2.0, seeds=x) for x in batches]))
+    _require(drawn[0].shape[1:] == tiny_pipeline.shapes.latent, f"a sample is {list(drawn[0].shape[1:])}")
     _same(drawn[1], drawn[0], "a batch of seeds with our attention, against each alone with the pipeline's,", 1e-3)
 
 
-def adapters_train_and_load(specimen: Specimen) -> None:
-    family, transformer = specimen.family, specimen.transformer()
+def adapters_train_and_load(tiny_pipeline: TinyPipeline) -> None:
+    family, transformer = tiny_pipeline.family, tiny_pipeline.transformer()
     add_lora(transformer, family, adapters.Lora(2))
-    specimen.denoiser(transformer)(
-        specimen.noise(1), torch.tensor([0.5]), specimen.conditions()[:1]
+    tiny_pipeline.denoiser(transformer)(
+        tiny_pipeline.noise(1), torch.tensor([0.5]), tiny_pipeline.conditions()[:1]
     ).square().sum().backward()
     idle = [n for n, x in transformer.named_parameters() if "lora_B" in n and (x.grad is None or not x.grad.any())]
     _require(not idle, f"no gradient reaches {', '.join(idle[:3])}")
 
-    transformer, random = specimen.transformer(), partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    transformer, random = tiny_pipeline.transformer(), partial(torch.randn, generator=torch.Generator().manual_seed(0))
     before = {name: transformer.get_submodule(name).weight.clone() for name in adapters.linear_layers(transformer)}
     layers = {name: adapters.Factors(random(len(x), 2), random(2, x.shape[1])) for name, x in before.items()}
-    save_file(adapters.as_tensors(family, layers, torch.float32), file := specimen.place.with_name("lora.safetensors"))
+    save_file(
+        adapters.as_tensors(family, layers, torch.float32), file := tiny_pipeline.place.with_name("lora.safetensors")
+    )
     adapters.attach(family, transformer, file)
     adapters.merge(transformer)
     for name, (up, down) in layers.items():
         _same(transformer.get_submodule(name).weight.detach(), before[name] + up @ down, f"the adapted {name}")
 
 
-CHECKS: dict[str, Callable[[Specimen], None]] = {
+CHECKS: dict[str, Callable[[TinyPipeline], None]] = {
     "the outline's shapes are the real ones": shapes_are_true,
     "latents decode to their clip": latents_decode_to_their_clip,
     **{

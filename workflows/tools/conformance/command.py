@@ -17,7 +17,7 @@ from workflows.core.errors import Refusal, RunError, first_line
 from workflows.driver import cli
 from workflows.driver.resolve import Command
 from workflows.tools.conformance.checks import CHECKS, Breach
-from workflows.tools.conformance.tiny_pipeline import Specimen
+from workflows.tools.conformance.tiny_pipeline import TinyPipeline
 
 SMALL = (
     *("scale=mini", "device=cpu", "video.height=32", "video.width=64", "wandb.mode=disabled", "oracle.reference=null"),
@@ -40,9 +40,9 @@ def run(command: Command) -> int:
     models.outline(config.model.family).check_geometry(config.video)
     logs.quieten_libraries()
     with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
-        specimen = Specimen(config, Path(scratch, "pipeline"))
-        checks = {name: partial(check, specimen) for name, check in CHECKS.items()}
-        checks["the whole chain reaches a verdict"] = partial(_chain, command, specimen, Path(scratch, "run"))
+        tiny_pipeline = TinyPipeline(config, Path(scratch, "pipeline"))
+        checks = {name: partial(check, tiny_pipeline) for name, check in CHECKS.items()}
+        checks["the whole chain reaches a verdict"] = partial(_chain, command, tiny_pipeline, Path(scratch, "run"))
         failed = sum(not _passes(name, check) for name, check in checks.items())
     say(f"{config.model.family}: {f'{failed} of {len(checks)} checks failed' if failed else 'it conforms'}.")
     return int(failed > 0)
@@ -62,9 +62,9 @@ def _passes(name: str, check: Callable[[], None]) -> bool:
     return False
 
 
-def _chain(command: Command, specimen: Specimen, root: Path) -> None:
+def _chain(command: Command, tiny_pipeline: TinyPipeline, root: Path) -> None:
     """A few steps make no good student, so either verdict will do."""
-    arguments = [*command.overrides, f"root='{root}'", f"model.init_from='{specimen.folder}'"]
+    arguments = [*command.overrides, f"root='{root}'", f"model.init_from='{tiny_pipeline.folder}'"]
     arguments += [f"--config-dir={command.config_dir}"] * bool(command.config_dir)
     with contextlib.redirect_stdout(said := io.StringIO()), contextlib.redirect_stderr(said):
         cli.main("e2e", argv=arguments)

@@ -30,7 +30,7 @@ def loading(dtype: torch.dtype = torch.float32) -> Loading:
 
 
 @dataclass
-class Specimen:
+class TinyPipeline:
     config: Config
     place: Path
 
@@ -45,7 +45,7 @@ class Specimen:
         records.remove(self.place)
         self.place.mkdir(parents=True)
         if given := self.config.model.init_from:
-            source.survey(given, self.family)
+            source.inspect(given, self.family)
             copy_components(source.fetch(given, self.family), self.place, self.family.components)
         else:
             build_mini(self.config, self.place)
@@ -63,7 +63,7 @@ class Specimen:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return source.survey(str(self.folder), self.family).architecture
+        return source.inspect(str(self.folder), self.family).architecture
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -90,7 +90,7 @@ class Specimen:
         return [starting_at(self.clip[0] if self.family.image_keys else None, text) for text in self.texts]
 
     def transformer(self, dtype: torch.dtype = torch.float32) -> Any:
-        weights.Stored(self.folder).fill(made := weights.empty(self.family, self.folder, dtype), CPU)
+        weights.SafetensorsWeights(self.folder).fill(made := weights.empty(self.family, self.folder, dtype), CPU)
         return made
 
     def denoiser(self, transformer: Any, dtype: torch.dtype = torch.float32) -> Denoiser:

@@ -28,9 +28,9 @@ from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import Split
 from workflows.training.loop import accumulate
-from workflows.training.memory.tracker import Ledger
-from workflows.training.roles import Cast
-from workflows.training.train_state import Trainee
+from workflows.training.memory.tracker import MemoryTracker
+from workflows.training.roles import Roles
+from workflows.training.train_state import TrainState
 
 META = torch.device("meta")
 
@@ -62,7 +62,7 @@ class _FirstExit(Draws):
         return 0
 
 
-class Rehearsal(Cast):
+class DryRun(Roles):
     def __init__(self, config: Config, skeleton: Any, shapes: Shapes) -> None:
         """`skeleton` is the transformer with its weights on the meta device."""
         brief = {"method.regression_substeps": 1, "method.student_steps": min(config.method.student_steps, 2)}
@@ -74,7 +74,7 @@ class Rehearsal(Cast):
         self.split = Split(config.distributed.sequence_parallel)
         self.skeleton, self.on_gpu = skeleton, config.device != "cpu"
         self._share = 1 / (config.distributed.shard_size or config.distributed.nproc)
-        self.ledger, self.tally = Ledger(), Tally()
+        self.tracker, self.tally = MemoryTracker(), Tally()
         self.fakes: dict[Tensor, Tensor] = {}
         self.gathered = 0
 
@@ -83,21 +83,21 @@ class Rehearsal(Cast):
         steps = (
             [1] if name == "stage1" else [*[1] * bool(warm_up), warm_up + self.config.method.generator_update_interval]
         )
-        with torch.enable_grad(), FakeTensorMode(), self.ledger:
-            method, trainees = self.build(name)
-            for trainee in trainees.values():
-                self._place(trainee)
+        with torch.enable_grad(), FakeTensorMode(), self.tracker:
+            method, train_states = self.build(name)
+            for train_state in train_states.values():
+                self._place(train_state)
             count = stage.global_batch // (self.config.distributed.replicas * stage.micro_batch)
             batches = [self._batch(stage.micro_batch, index) for index in range(count)]
-            self.tally.resident = self.ledger.live
+            self.tally.resident = self.tracker.live
             for phase in (phase for step in steps for phase in method.phases(step)):
-                self.ledger.phase, trainee = phase.name, trainees[phase.role]
+                self.tracker.phase, train_state = phase.name, train_states[phase.role]
                 # The second microbatch meets the first one's gradients, and each later one meets the same.
                 accumulate(phase, batches[:2])
-                trainee.optimizer.clip()
-                self.ledger.charge([w.grad for w in trainee.weights.values() if w.grad is not None], self._share)
-                trainee.step(trainee.optimizer.config.lr)
-        self.tally.peaks = {kind: live + self.gathered for kind, live in self.ledger.peaks.items()}
+                train_state.optimizer.clip()
+                self.tracker.charge([w.grad for w in train_state.weights.values() if w.grad is not None], self._share)
+                train_state.step(train_state.optimizer.config.lr)
+        self.tally.peaks = {kind: live + self.gathered for kind, live in self.tracker.peaks.items()}
         return self.tally
 
     def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
@@ -109,16 +109,16 @@ class Rehearsal(Cast):
     def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
         return build()
 
-    def _place(self, trainee: Trainee) -> None:
-        state = trainee.state()
+    def _place(self, train_state: TrainState) -> None:
+        state = train_state.state()
         self.tally.checkpoint += bytes_of(state.values())
-        self.tally.gradients = max(self.tally.gradients, bytes_of(trainee.weights.values()))
-        self.ledger.charge(state.values(), self._share)
+        self.tally.gradients = max(self.tally.gradients, bytes_of(train_state.weights.values()))
+        self.tracker.charge(state.values(), self._share)
         if self.on_gpu:
-            self.ledger.charge(trainee.ema.values(), 0)
-            self.tally.host += bytes_of(trainee.ema.values()) * self._share
-        for weight in trainee.weights.values():
-            weight.register_post_accumulate_grad_hook(lambda weight: self.ledger.charge([weight.grad], self._share))
+            self.tracker.charge(train_state.ema.values(), 0)
+            self.tally.host += bytes_of(train_state.ema.values()) * self._share
+        for weight in train_state.weights.values():
+            weight.register_post_accumulate_grad_hook(lambda weight: self.tracker.charge([weight.grad], self._share))
 
     def _materialise(self, transformer: nn.Module, offloaded: bool) -> None:
         """From meta tensors, which `Module.to` can move, to fake ones, which autocast sees. Shared ones stay shared."""
@@ -146,7 +146,7 @@ class Rehearsal(Cast):
         split = {
             weight for weight in transformer.parameters() if weight.requires_grad or not self.config.model.lora_rank
         }
-        self.ledger.charge(split, self._share)
+        self.tracker.charge(split, self._share)
         blocks = [bytes_of(split & set(block.parameters())) for block in self.family.blocks(transformer)]
         self.gathered = max(self.gathered, 2 * (bytes_of(split) - sum(blocks)) + 4 * max(blocks))
 
@@ -154,7 +154,7 @@ class Rehearsal(Cast):
         offload = self.config.offload
         if offload.to == "cpu" and not self.on_gpu:
             return
-        self.ledger.charge(transformer.parameters(), 0)
+        self.tracker.charge(transformer.parameters(), 0)
         self.tally.host += bytes_of(transformer.parameters()) if offload.to == "cpu" else 0
         if offload.level == "leaf":
             group = max(bytes_of(layer.parameters(recurse=False)) for layer in transformer.modules())

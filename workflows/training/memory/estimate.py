@@ -10,7 +10,7 @@ from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.models.protocol import Architecture
 from workflows.runtime import offloading
-from workflows.training.memory.dry_run import Rehearsal, Tally, stack_of
+from workflows.training.memory.dry_run import DryRun, Tally, stack_of
 
 # Both even, because the GAN term reads the critic half-way.
 DEPTHS = (2, 4)
@@ -20,7 +20,7 @@ _NO_EFFECT = (".steps", ".lr", ".init_from", ".fps")
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """Bytes. All but `checkpoint` are for one rank."""
 
     peak: int
@@ -33,10 +33,10 @@ class Footprint:
     """Of one role, unsharded. They come on top of `peak` where the ranks sum them only once a step."""
 
 
-_known: dict[str, Footprint] = {}
+_known: dict[str, MemoryEstimate] = {}
 
 
-def estimate(config: Config, architecture: Architecture, stage: str) -> Footprint:
+def estimate(config: Config, architecture: Architecture, stage: str) -> MemoryEstimate:
     """`stage` is stage1 or stage2. It is for the largest bucket and condition, and a GPU unless the device is cpu."""
     models.check_split(config, architecture, (config.video, *config.buckets))
     config = replace(config, video=models.largest(config, architecture))
@@ -47,26 +47,26 @@ def estimate(config: Config, architecture: Architecture, stage: str) -> Footprin
     return _known[key]
 
 
-def _trace(config: Config, architecture: Architecture, stage: str) -> Footprint:
+def _trace(config: Config, architecture: Architecture, stage: str) -> MemoryEstimate:
     family = models.family(config.model.family)
     with torch.device("meta"):
         skeleton = family.new_transformer(architecture)
     stack = stack_of(skeleton)
     depth = len(stack)
 
-    def rehearse(blocks: int) -> Tally:
+    def dry_run(blocks: int) -> Tally:
         del stack[blocks:]
-        return Rehearsal(config, skeleton, family.shapes(architecture, config.video)).run(stage)
+        return DryRun(config, skeleton, family.shapes(architecture, config.video)).run(stage)
 
     if depth <= sum(DEPTHS):
-        deep = shallow = rehearse(depth)
+        deep = shallow = dry_run(depth)
     else:
-        deep, shallow = rehearse(DEPTHS[1]), rehearse(DEPTHS[0])
+        deep, shallow = dry_run(DEPTHS[1]), dry_run(DEPTHS[0])
 
     def at_depth(low: float, high: float) -> int:
         return round(high + (high - low) * (depth - DEPTHS[1]) / (DEPTHS[1] - DEPTHS[0]))
 
-    return Footprint(
+    return MemoryEstimate(
         peak=max(at_depth(shallow.peaks[kind], deep.peaks[kind]) for kind in shallow.peaks.keys() & deep.peaks.keys()),
         resident=at_depth(shallow.resident, deep.resident),
         host=at_depth(shallow.host, deep.host),
@@ -79,7 +79,7 @@ def size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
-def describe(config: Config, stage: str, footprint: Footprint) -> str:
+def describe(config: Config, stage: str, footprint: MemoryEstimate) -> str:
     ranks, unit = config.distributed.nproc, "CPU rank" if config.device == "cpu" else "GPU"
     where = f"on each of {ranks} {unit}s" if ranks > 1 else f"on one {unit}"
     host = f", and {size(footprint.host)} of host memory" if footprint.host else ""
