@@ -52,5 +52,9 @@ def image_address(image: Image.Image) -> str:
     return _address("image/png", buffer.getvalue())
 
 
+def png_address(path: Path) -> str:
+    return _address("image/png", path.read_bytes())
+
+
 def _address(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from oracle.judge.result import HEADER, Check, Result
 from oracle.media.pictures import ERROR_RANGE, error_map, outlined, stills
 from oracle.media.stills import Source, as_source
 from oracle.report.charts import Line, chart
-from oracle.report.media import image_address, video_address
+from oracle.report.media import image_address, png_address, video_address
 from oracle.report.sections import Curves, Section, Table, Text, Videos
 
 _MOST_REASONS = 4
@@ -76,6 +77,18 @@ def write_page(path: StrPath, title: str, verdict: str | None, parts: Sequence[s
 
 def paragraph(text: str, style: str = "") -> str:
     return f'<p class="{style}">{escape(text)}</p>'
+
+
+def picture(path: Path, caption: str) -> str:
+    """A PNG file, embedded as it is, at the full width of the page."""
+    text = escape(caption)
+    image = f'<img alt="{text}" src="{png_address(path)}">'
+    return f'<figure class="picture">{image}<figcaption>{text}</figcaption></figure>'
+
+
+def definitions(terms: Mapping[str, str]) -> str:
+    entries = "".join(f"<dt>{escape(term)}</dt><dd>{escape(meaning)}</dd>" for term, meaning in terms.items())
+    return f"<dl>{entries}</dl>"
 
 
 def titled(section: Section) -> str:
@@ -157,13 +170,18 @@ def _section(section: Section) -> str:
             figures = "".join(_video(label, as_source(path)) for label, path in section.videos.items())
             return f'<div class="row">{figures}</div>'
         case Curves():
-            styles = [f"c{index % 6}" for index in range(len(section.curves))]
-            lines = [Line(*points, style) for points, style in zip(section.curves.values(), styles, strict=True)]
-            keys = [
-                f'<span class="{s}">&#9632; {escape(k)}</span>' for k, s in zip(section.curves, styles, strict=True)
-            ]
-            return f'<div class="wide">{chart(lines, section.title, (640, 190), section.log)}{" ".join(keys)}</div>'
+            return _curves(section)
     raise TypeError(f"A section is a Table, Videos, Curves or Text, not {type(section).__name__}.")
+
+
+def _curves(section: Curves) -> str:
+    lines, legend = [], []
+    for index, (label, (xs, ys)) in enumerate(section.curves.items()):
+        style = f"c{index % 6}"
+        lines.append(Line(xs, ys, style))
+        legend.append(f'<span class="{style}">&#9632; {escape(label)}</span>')
+    drawing = chart(lines, section.title, (640, 200), section.log, section.x_label, section.y_label)
+    return f'<div class="wide">{drawing}{" ".join(legend)}</div>'
 
 
 def _video(label: str, path: Source) -> str:

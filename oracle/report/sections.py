@@ -24,11 +24,13 @@ class Videos:
 
 @dataclass(frozen=True)
 class Curves:
-    """One chart, with a line of (xs, ys) for each label. `log` is for the y axis."""
+    """One chart, with a line of (xs, ys) for each label. `log` is for the y axis, and the labels are axis titles."""
 
     title: str
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]
     log: bool = False
+    x_label: str = ""
+    y_label: str = ""
 
 
 @dataclass(frozen=True)
