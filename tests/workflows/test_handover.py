@@ -20,8 +20,8 @@ from tests.workflows import rig, tiny
 from workflows import models
 from workflows.core import sampling_record
 from workflows.core.folder import RunFolder
-from workflows.driver.standalone.gallery import stems
 from workflows.models import adapters
+from workflows.sampling.gallery import stems
 from workflows.stages import evaluate
 
 PROMPTS = ["A kite rises.", "風が吹く", "a/b: <c>", "A dog runs.", "Rain falls.", "A bell swings."]

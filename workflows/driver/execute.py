@@ -18,7 +18,8 @@ from workflows.core.chain import STAGES, TRAINING, downstream
 from workflows.core.config.schema import Config
 from workflows.core.errors import RunError
 from workflows.driver.launch import launch
-from workflows.driver.verdict import judge, report
+from workflows.driver.report import run as report
+from workflows.driver.verdict import judge
 from workflows.models.loading import release_memory
 from workflows.runtime import process
 from workflows.runtime.world import World

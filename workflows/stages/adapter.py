@@ -17,11 +17,12 @@ from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, weights
 from workflows.models.adapters import Factors
-from workflows.stages import model_card, subjects
+from workflows.sampling import model as subjects
+from workflows.sampling.model import ResolvedModel
+from workflows.stages import model_card
 from workflows.stages.job import Job
 from workflows.stages.pipelines import CheckpointWeights
 from workflows.stages.references import image_of, starting_at
-from workflows.stages.subjects import ResolvedModel
 from workflows.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)

@@ -28,10 +28,11 @@ from workflows.evaluation.scores import Scores, merit, score
 from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
 from workflows.models.protocol import Sampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.stages import prompts, subjects
+from workflows.sampling import model as subjects
+from workflows.sampling.model import ResolvedModel
+from workflows.stages import prompts
 from workflows.stages.job import Job
 from workflows.stages.references import images_of, starting_at, training_clips
-from workflows.stages.subjects import ResolvedModel
 
 log = logging.getLogger(__name__)
 

@@ -17,18 +17,20 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.folder import RunFolder
 from workflows.driver.preflight.prompts import require_whole, settle_evaluation
+from workflows.driver.report import run as report
 from workflows.driver.resolve import Command
-from workflows.driver.standalone import naming, setting_up
-from workflows.driver.standalone.naming import ModelRef
-from workflows.driver.verdict import questions, report
+from workflows.driver.standalone import setting_up
+from workflows.driver.verdict import questions
 from workflows.evaluation import features, pictures
 from workflows.evaluation.good import QUALITIES
 from workflows.evaluation.scores import findings, merit, score
+from workflows.sampling import names as naming
+from workflows.sampling.model import ResolvedModel, renoises
+from workflows.sampling.names import ModelRef
 from workflows.stages import prompts
 from workflows.stages.evaluate import Evaluation, Tested
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
-from workflows.stages.subjects import ResolvedModel, renoises
 
 log = logging.getLogger(__name__)
 

@@ -17,14 +17,16 @@ from workflows.datasets.prompts import Request
 from workflows.datasets.shards import content_key
 from workflows.driver.preflight.prompts import require_whole
 from workflows.driver.resolve import Command
-from workflows.driver.standalone import naming, setting_up
-from workflows.driver.standalone.gallery import Gallery, stems
+from workflows.driver.standalone import setting_up
 from workflows.evaluation.samples import to_pixels
-from workflows.stages import prompts, subjects
+from workflows.sampling import model as subjects
+from workflows.sampling import names as naming
+from workflows.sampling.gallery import Gallery, stems
+from workflows.sampling.model import ResolvedModel
+from workflows.stages import prompts
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
 from workflows.stages.references import image_of, starting_at
-from workflows.stages.subjects import ResolvedModel
 
 log = logging.getLogger(__name__)
 

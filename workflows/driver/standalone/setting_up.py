@@ -16,10 +16,10 @@ from workflows.core.torchrun import local_ranks
 from workflows.driver import execute, threads
 from workflows.driver.preflight import checks, hardware, machine
 from workflows.driver.resolve import Command
-from workflows.driver.standalone.naming import ModelRef
 from workflows.models.protocol import with_weights
 from workflows.runtime import attention, offloading, process
 from workflows.runtime.world import join
+from workflows.sampling.names import ModelRef
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
 from workflows.training.tracking import Tracker

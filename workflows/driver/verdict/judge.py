@@ -17,7 +17,8 @@ from workflows.core import records
 from workflows.core.chain import STAGES
 from workflows.core.errors import RunError
 from workflows.datasets import images
-from workflows.driver.verdict import goldens, questions, report
+from workflows.driver.report import run as report
+from workflows.driver.verdict import goldens, questions
 from workflows.driver.verdict.questions import Answer
 from workflows.evaluation import first_frame
 from workflows.stages.plan import Plan

@@ -18,8 +18,8 @@ from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, hub, source
 from workflows.models.protocol import Architecture
+from workflows.sampling.model import ResolvedModel, renoises
 from workflows.stages.resume import SETTINGS
-from workflows.stages.subjects import ResolvedModel, renoises
 from workflows.training import checkpoints
 
 STEPS, SHIFT = "method.student_steps", "method.schedule_shift"

@@ -1,0 +1,1 @@
+"""What a person reads at the end of a command: its page, and its last lines."""
