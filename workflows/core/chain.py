@@ -1,5 +1,6 @@
-"""The one table of stages. Commands, preflight, resuming and the verdict all derive from it."""
+"""The table of stages: what each reads, which files it writes, and which keys its result depends on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from workflows.core.config.schema import Config
@@ -11,33 +12,114 @@ class Stage:
     """The function under `workflows.stages` that does it, as module:name."""
     reads: tuple[str, ...]
     writes: str
-    """A folder of the root, or `data`, which may lie elsewhere."""
+    """What later stages read of it: a folder of the root, or `data`, which may lie outside the root."""
+    files: Mapping[str, tuple[str, ...]]
+    """By folder of the root, regular expressions for every file that it writes there. No other is ever deleted."""
     keys: tuple[str, ...] = ()
     """The settings that its result depends on."""
     trains: str | None = None
     """The section of the config that it trains by, which is also the folder of its checkpoints."""
     on_all_ranks: bool = False
     is_cache: bool = False
-    """Running it again is expected to change nothing, so what follows it stands unless its digest changes."""
+    """Running it again should change nothing, so later stages stay up to date unless its digest changes."""
 
 
 MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
 CUTTING = ("data.buckets", "data.windows")
 LORA = ("model.lora_rank", "model.lora_layers")
-_PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
-_TRAINING = (*MODEL, *_PRECISION, "seed", "video", *LORA, "attention.teacher", "debug", *CUTTING)
-_PRETRAINING = (*_TRAINING, "stage1", "attention.stage1")
-_DISTILLING = (*_TRAINING, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic")
-_SAMPLING = (*_PRECISION, "video", "generation", "attention")
+SCHEDULE = ("method.student_steps", "method.schedule_shift")
+PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
+_TRAINING = (*MODEL, *PRECISION, "seed", "video", *LORA, "attention.teacher", "debug", *CUTTING)
+_SAMPLING = (*PRECISION, "video", "generation", "attention")
+
+_PIPELINE_FILES = (
+    r"model_index\.json",
+    r"[^/]+/[^/]+\.(json|safetensors|jinja|model)",
+    r"[^/]+/(merges|vocab)\.txt",
+)
+_CARD_FILES = (r"README\.md", r"image\.png")
+_TRAINING_FILES = (
+    r"settings\.json",
+    r"(best/)?checkpoint-\d+/(checkpoint\.json|[^/]+\.safetensors)",
+    r"validation/(watch\.json|step-\d+\.mp4|\w+-[0-9a-f]{32}\.safetensors)",
+)
+ENCODED_TEXTS = r"[\w-]+\.safetensors"
+EVALUATION_FILES = (
+    r"rows\.png",
+    r"samples/\w+\.safetensors",
+    r"(teacher|teacher_few_step|student)(-\d+)?(\.grid)?\.mp4",
+)
 
 STAGES = {
-    "base": Stage("base:run", (), "base", MODEL, is_cache=True),
-    "preprocess": Stage("preprocess:run", ("base",), "data", on_all_ranks=True, is_cache=True),
-    "pretrain": Stage("train:pretrain", ("base", "data"), "teacher", _PRETRAINING, "stage1", True),
-    "distill": Stage("train:distill", ("teacher", "data"), "stage2", _DISTILLING, "stage2", True),
-    "export": Stage("export:run", ("teacher", "stage2", "base"), "student", (*_SAMPLING, "export")),
-    "generate": Stage("generate:run", ("student",), "generated", _SAMPLING),
-    "evaluate": Stage("evaluate:run", ("teacher", "student", "data"), "evaluation", (*_SAMPLING, "evaluation")),
+    "base": Stage(
+        work="base:run",
+        reads=(),
+        writes="base",
+        files={"base": _PIPELINE_FILES},
+        keys=MODEL,
+        is_cache=True,
+    ),
+    "preprocess": Stage(
+        work="preprocess:run",
+        reads=("base",),
+        writes="data",
+        files={
+            "raw": (r"videos2caption\.json", r"videos/(\d{3}|astronaut|cat|coffee|rocket)\.mp4"),
+            "preprocessed": (
+                r"data_\d+-\w{16}\.parquet",
+                r"distillgate-data\.json",
+                r"contact_sheet\.png",
+                r"validation_prompts\.json",
+                r"\.distillgate-work/.*",
+                rf"(prompts|first_frames)/{ENCODED_TEXTS}",
+            ),
+        },
+        on_all_ranks=True,
+        is_cache=True,
+    ),
+    "pretrain": Stage(
+        work="train:pretrain",
+        reads=("base", "data"),
+        writes="teacher",
+        files={"stage1": _TRAINING_FILES, "teacher": _PIPELINE_FILES, "debug": (r"stage1\.jsonl",)},
+        keys=(*_TRAINING, "stage1", "attention.stage1"),
+        trains="stage1",
+        on_all_ranks=True,
+    ),
+    "distill": Stage(
+        work="train:distill",
+        reads=("teacher", "data"),
+        writes="stage2",
+        files={"stage2": _TRAINING_FILES, "debug": (r"stage2\.jsonl",)},
+        keys=(*_TRAINING, "stage2", "method", "generation.negative_prompt", "attention.backend", "attention.critic"),
+        trains="stage2",
+        on_all_ranks=True,
+    ),
+    "export": Stage(
+        work="export:run",
+        reads=("teacher", "stage2", "base"),
+        writes="student",
+        files={
+            "student": (*_PIPELINE_FILES, *_CARD_FILES, r"sampling\.json"),
+            "lora": (*_CARD_FILES, r"pytorch_lora_weights\.safetensors"),
+        },
+        keys=(*_SAMPLING, "export"),
+    ),
+    "generate": Stage(
+        work="generate:run",
+        reads=("student",),
+        writes="generated",
+        files={"generated": (r"video(-\d+)?\.mp4", r"image(-\d+)?\.png")},
+        keys=(*_SAMPLING, *SCHEDULE),
+    ),
+    "evaluate": Stage(
+        work="evaluate:run",
+        reads=("teacher", "student", "data"),
+        writes="evaluation",
+        files={"evaluation": EVALUATION_FILES},
+        # The undistilled baseline is tried at stage 1's shift.
+        keys=(*_SAMPLING, *SCHEDULE, "evaluation", "stage1.shift"),
+    ),
 }
 PIPELINES = ("base", "teacher", "student")
 MADE_BY = {stage.writes: name for name, stage in STAGES.items()}
@@ -45,8 +127,11 @@ TRAINING = {name: stage.trains for name, stage in STAGES.items() if stage.trains
 
 
 def reads(name: str, config: Config) -> tuple[str, ...]:
-    """The export reads `base/` only to write an adapter over it."""
-    return tuple(part for part in STAGES[name].reads if (name, part) != ("export", "base") or config.has_adapter)
+    parts = STAGES[name].reads
+    if name == "export" and not config.has_adapter:
+        # It needs `base/` only to write an adapter over it.
+        return tuple(part for part in parts if part != "base")
+    return parts
 
 
 def stages_of(command: str, config: Config) -> list[str]:
@@ -54,13 +139,22 @@ def stages_of(command: str, config: Config) -> list[str]:
     if command == "e2e":
         return list(STAGES)
     if command in ("pretrain", "distill") and not config.stage1.steps:
-        first = ["base", *["preprocess"] * (not config.has_clips), "pretrain"]
-        return [*first, *["distill"] * (command == "distill")]
-    return ["base", command] if "base" in reads(command, config) else [command]
+        stages = ["base"]
+        if not config.has_clips:
+            stages.append("preprocess")
+        stages.append("pretrain")
+        if command == "distill":
+            stages.append("distill")
+        return stages
+    if "base" in reads(command, config):
+        return ["base", command]
+    return [command]
 
 
 def trained_by(stages: list[str], config: Config) -> list[str]:
-    return [TRAINING[name] for name in stages if name in TRAINING and getattr(config, TRAINING[name]).steps]
+    """Of `stage1` and `stage2`, those that `stages` take at least one step of."""
+    sections = [TRAINING[name] for name in stages if name in TRAINING]
+    return [section for section in sections if getattr(config, section).steps]
 
 
 def downstream(name: str) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,17 @@ def is_writable_folder(path: Path) -> bool:
     return path.is_dir() and os.access(path, os.W_OK | os.X_OK)
 
 
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a file's lock, or refuse if another process does. The system releases it however the process ends."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal(refusal) from None
+        yield
+
+
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
@@ -53,21 +64,17 @@ class RunFolder:
     @property
     def scale(self) -> str | None:
         """The scale of the run that is here, if there is one."""
-        for name, section in (("run.json", None), ("settings.json", "settings"), ("plan.json", "config")):
-            record = records.read_record(self.root / name) or {}
-            if isinstance(part := record.get(section) if section else record, dict) and isinstance(
-                part.get("scale"), str
-            ):
-                return str(part["scale"])
+        run = records.read_record(self.root / "run.json") or {}
+        settings = records.read_record(self.root / "settings.json") or {}
+        plan = records.read_record(self.root / "plan.json") or {}
+        for keys in (run, settings.get("settings"), plan.get("config")):
+            if isinstance(keys, dict) and isinstance(keys.get("scale"), str):
+                return str(keys["scale"])
         return None
 
     @property
     def has_checkpoints(self) -> bool:
         return self.steps_done() > 0
-
-    @property
-    def student_steps(self) -> int:
-        return int((self.result("export") or {})["num_inference_steps"])
 
     def manifest_path(self, stage: str) -> Path:
         return self.root / "manifests" / f"{stage}.json"
@@ -79,6 +86,10 @@ class RunFolder:
     def result(self, stage: str) -> dict[str, Any] | None:
         manifest = self.manifest(stage)
         return manifest["result"] if manifest else None
+
+    def outdated_by(self, stage: str) -> str | None:
+        """The stage that ran after this one and changed what it had read, if any did."""
+        return (self.manifest(stage) or {}).get("outdated_by")
 
     def check_ours(self) -> None:
         """Refuse a root that is someone else's or in use. Changes nothing."""
@@ -100,9 +111,11 @@ class RunFolder:
             )
 
     def check_holds_no_run(self) -> None:
-        inside = (path.parent for path in self.root.glob(f"*/**/{MARKER}"))
-        if inner := next((path for path in inside if is_ours(path.relative_to(self.root).parts[0])), None):
-            raise Refusal(f"root={self.root} holds another run, {inner}, which clearing it would delete. Move either.")
+        for marker in self.root.glob(f"*/**/{MARKER}"):
+            if is_ours(marker.relative_to(self.root).parts[0]):
+                raise Refusal(
+                    f"root={self.root} holds another run, {marker.parent}, which clearing it would delete. Move either."
+                )
 
     def check_holds_none(self, inputs: Mapping[str, str | Path | None]) -> None:
         """Both where a path is written and where its links lead: clearing the root would break either."""
@@ -112,7 +125,9 @@ class RunFolder:
                 continue
             path = Path(value).absolute()
             places = [Path(os.path.realpath(path))]
-            places += [Path(os.path.realpath(p.parent), p.name) for p in (path, *path.parents) if p.is_symlink()]
+            for step in (path, *path.parents):
+                if step.is_symlink():
+                    places.append(Path(os.path.realpath(step.parent), step.name))
             if places[0] == root or any(root in place.parents for place in places):
                 raise Refusal(
                     f"root={self.root} holds {value}, which this run needs as {key}.\n"
@@ -127,7 +142,8 @@ class RunFolder:
             # Appending, not replacing: the lock belongs to this very file.
             with (self.root / MARKER).open("a") as marker:
                 stack.enter_context(self._lock())
-                marker.write("" if marker.tell() else MARKER_TEXT)
+                if marker.tell() == 0:
+                    marker.write(MARKER_TEXT)
             if clear:
                 self._start_afresh()
             records.discard(self.root / "offload")  # What a killed run had offloaded to disk.
@@ -143,12 +159,16 @@ class RunFolder:
             self._set_aside(ours)
         else:
             # With no raw/, it is a user's data. A cache by content cannot make a run less fresh.
-            ours = [name for name in ours if name != "preprocessed" or "raw" in names]
-            if shown := [f"{name}{'/' * (self.root / name).is_dir()}" for name in ours if not name.startswith(".")]:
+            if "preprocessed" in ours and "raw" not in names:
+                ours.remove("preprocessed")
+            visible = [name for name in ours if not name.startswith(".")]
+            shown = [f"{name}/" if (self.root / name).is_dir() else name for name in visible]
+            if shown:
                 log.info("Clearing the earlier run in %s: %s.", self.root, ", ".join(shown))
             for name in ours:
                 records.discard(self.root / name)
-        if others := [name for name in names if name not in ours]:
+        others = [name for name in names if name not in ours]
+        if others:
             log.info("Left as they are in %s: %s.", self.root, ", ".join(others))
 
     def _set_aside(self, names: list[str]) -> None:
@@ -161,7 +181,9 @@ class RunFolder:
         log.warning(
             "%s held an unfinished run, and resume=true was not given. That run is now in %s. To continue it: "
             "python -m workflows.e2e root=%s resume=true",
-            *(self.root, aside, shlex.quote(str(aside))),
+            self.root,
+            aside,
+            shlex.quote(str(aside)),
         )
         # A nightly job that keeps breaking must not fill the runner's disk with three steps of training.
         for run in map(RunFolder, earlier):
@@ -177,14 +199,6 @@ class RunFolder:
         numbers = (path.name.removeprefix("checkpoint-") for path in self.root.glob("stage[12]/checkpoint-*"))
         return max((int(each) for each in numbers if each.isdecimal()), default=0)
 
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        """The system releases it however the process ends."""
-        with (self.root / MARKER).open("r+") as marker:
-            try:
-                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Refusal(
-                    f"root={self.root} is in use by another run. Wait for it, or choose another root."
-                ) from None
-            yield
+    def _lock(self) -> AbstractContextManager[None]:
+        busy = f"root={self.root} is in use by another run. Wait for it, or choose another root."
+        return locked(self.root / MARKER, busy)

@@ -28,6 +28,11 @@ def plain(text: object, keep: str = "") -> str:
     return re.sub(controls, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
 
 
+def counted(number: int, noun: str) -> str:
+    """As in `1 prompt` and `2 prompts`."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 class _AboveTheBar(logging.Handler):
     def format(self, record: logging.LogRecord) -> str:
         """A message may have several lines. What is put into it may not."""
@@ -63,11 +68,17 @@ def set_up() -> None:
     if level not in LEVELS:
         raise Refusal(f"{VARIABLE}={os.environ[VARIABLE]} is not a level. {suggest(level, LEVELS)}")
     ours = logging.getLogger("workflows")
-    ours.handlers, ours.propagate = [_AboveTheBar()], False
-    ours.setLevel(level if os.environ.get("RANK", "0") == "0" or level == "DEBUG" else "ERROR")
+    ours.handlers = [_AboveTheBar()]
+    ours.propagate = False
+    is_main_rank = os.environ.get("RANK", "0") == "0"
+    ours.setLevel(level if is_main_rank or level == "DEBUG" else "ERROR")
     if level != "DEBUG":
         for name in NOISY:
-            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+            logging.getLogger(name).addFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def quieten_libraries() -> None:
@@ -77,7 +88,7 @@ def quieten_libraries() -> None:
 
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
-    # The stock model's own RMSNorm says this in every bfloat16 run.
+    # diffusers' own RMSNorm says this in every bfloat16 run.
     warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
     # Its output is a view, and nothing here changes it in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")

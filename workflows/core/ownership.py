@@ -4,66 +4,79 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
+
+from workflows.core.chain import ENCODED_TEXTS, EVALUATION_FILES, STAGES
 
 log = logging.getLogger(__name__)
 
 MARKER = ".distillgate"
 KEPT = "kept"
-_WEIGHTS = r"[^/]+\.(json|safetensors|jinja|model)|(merges|vocab)\.txt"
-_PIPELINE = rf"model_index\.json|README\.md|sampling\.json|[^/]+/({_WEIGHTS})"
-_CHECKPOINT = r"(best/)?checkpoint-\d+/(checkpoint\.json|[^/]+\.safetensors)"
-_VALIDATION = r"validation/(watch\.json|step-\d+\.mp4|\w+-[0-9a-f]{32}\.safetensors)"
-_SAMPLES = r"summary\.json|report\.html|rows\.png|samples/\w+\.safetensors"
-_SAMPLES += r"|(teacher|teacher_few_step|student)(-\d+)?(\.grid)?\.mp4"
-_SHARDS = r"data_\d+-\w{16}\.parquet|distillgate-data\.json|contact_sheet\.png|validation_prompts\.json"
-_TEXTS = r"[\w-]+\.safetensors"
-# By the name of a folder of the root, the paths that we write under it.
-FOLDERS = {
-    **dict.fromkeys(("base", "teacher", "student"), _PIPELINE),
-    **dict.fromkeys(("stage1", "stage2"), rf"settings\.json|{_CHECKPOINT}|{_VALIDATION}"),
-    **dict.fromkeys(("evaluation", "comparison"), _SAMPLES),
-    **dict.fromkeys(("wandb", "offload"), r".*"),
-    "manifests": r"\w+\.json",
-    "lora": r"README\.md|pytorch_lora_weights\.safetensors",
-    "generated": r"video(-\d+)?\.mp4",
-    "raw": r"videos2caption\.json|videos/(\d{3}|astronaut|cat|coffee|rocket)\.mp4",
-    "preprocessed": rf"{_SHARDS}|\.distillgate-work/.*|prompts/{_TEXTS}",
-    "prompts": _TEXTS,
-    "debug": r"stage\d\.jsonl",
-    "benchmark": r".*\.(json|gz|mp4)",
-}
+# What belongs to no one stage. The stages list their own files, in `chain.py`.
 FILES = ("run.json", "plan.json", "settings.json", "metrics.jsonl", "summary.json", "report.html", "junit.xml")
+_SHARED_FOLDERS = {
+    "manifests": (r"\w+\.json",),
+    "prompts": (ENCODED_TEXTS,),
+    "wandb": (r".*",),
+    "offload": (r".*",),
+    "benchmark": (r".*\.(json|gz|mp4)",),
+    "comparison": (*EVALUATION_FILES, r"prompt-\d+\.mp4", r"summary\.json", r"report\.html"),
+}
 # What a kill leaves of a file or folder that was being written or removed.
 _UNFINISHED = r"\.tmp-[0-9a-f]{12}[^/]*|\.[\w-]+\.(partial|discarded)"
 
 
+def _patterns(folder: str) -> list[str]:
+    """Of the files that we write in that folder of the root. There are none for a user's folder."""
+    patterns = list(_SHARED_FOLDERS.get(folder, ()))
+    for stage in STAGES.values():
+        patterns += stage.files.get(folder, ())
+    return patterns
+
+
 def is_ours(name: str) -> bool:
-    """Of an entry of the root."""
-    return name in FOLDERS or name in FILES or bool(re.fullmatch(_UNFINISHED, name))
+    """Whether a file or folder of this name, directly in the root, is ours."""
+    return name in FILES or bool(_patterns(name)) or bool(re.fullmatch(_UNFINISHED, name))
 
 
-def unused_name(path: Path, pattern: str = "{}-{}") -> Path:
-    return next(each for n in count(1) if not os.path.lexists(each := path.with_name(pattern.format(path.name, n))))
+def is_our_file(folder: str, path: str) -> bool:
+    """`path` is relative to `folder`, which is one of the root's."""
+    if any(re.fullmatch(_UNFINISHED, part) for part in path.split("/")):
+        return True
+    return any(re.fullmatch(pattern, path, re.DOTALL) for pattern in _patterns(folder))
+
+
+def unused_name(path: Path, pattern: str = "{name}-{number}") -> Path:
+    number = 1
+    while True:
+        candidate = path.with_name(pattern.format(name=path.name, number=number))
+        if not os.path.lexists(candidate):
+            return candidate
+        number += 1
 
 
 def rescue(folder: Path) -> None:
     """Before a folder of a root is removed: move what a user put in it to the same place under `kept/`."""
     root = next((each for each in folder.parents[:3] if (each / MARKER).is_file()), None)
-    if root is None or folder.is_symlink() or (top := folder.relative_to(root).parts[0]) not in FOLDERS:
+    if root is None or folder.is_symlink():
+        return
+    top = folder.relative_to(root).parts[0]
+    if not _patterns(top):
         return
     for path in list(_files(folder)):
         inside = path.relative_to(root / top).as_posix()
-        if not re.fullmatch(rf"(?s){FOLDERS[top]}|(.*/)?({_UNFINISHED})(/.*)?", inside):
-            target = root / KEPT / top / inside
-            target = unused_name(target, "{1}-{0}") if os.path.lexists(target) else target
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
-            log.warning("%s is not ours, and its folder is being replaced. It is now %s.", path, target)
+        if is_our_file(top, inside):
+            continue
+        target = root / KEPT / top / inside
+        if os.path.lexists(target):
+            target = unused_name(target, "{number}-{name}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+        log.warning("%s is not ours, and its folder is being replaced. It is now %s.", path, target)
 
 
 def _files(folder: Path) -> Iterator[Path]:
     for parent, subfolders, names in os.walk(folder):
         links = [name for name in subfolders if Path(parent, name).is_symlink()]
-        yield from (Path(parent, name) for name in (*names, *links))
+        for name in (*names, *links):
+            yield Path(parent, name)

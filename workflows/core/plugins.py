@@ -20,7 +20,10 @@ def installed() -> dict[str, list[str]]:
 def recipe_folders() -> list[Path]:
     """The `recipes/` of each. They are found without importing anything, so a broken family stops only its own runs."""
     folders: list[Path] = []
-    for top, *rest in (package.split(".") for packages in installed().values() for package in packages):
-        spec = find_spec(top)
-        folders += [Path(place, *rest, "recipes") for place in (spec and spec.submodule_search_locations) or ()]
+    for packages in installed().values():
+        for package in packages:
+            top, *rest = package.split(".")
+            spec = find_spec(top)
+            if spec and spec.submodule_search_locations:
+                folders += [Path(place, *rest, "recipes") for place in spec.submodule_search_locations]
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]

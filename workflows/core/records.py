@@ -14,6 +14,8 @@ from workflows.core.errors import Refusal
 from workflows.core.ownership import rescue
 
 VERSION = 1
+# A file above this size is hard-linked from one pipeline to the next, and not copied.
+LINK_ABOVE_BYTES = 64 * 2**20
 
 _hashes: dict[tuple[int, ...], bytes] = {}
 
@@ -35,8 +37,9 @@ def parse_record(text: str | bytes, path: Path) -> dict[str, Any] | None:
         content = json.loads(text)
     except ValueError:
         return None
-    if not isinstance(content, dict) or not isinstance(version := content.pop("version", None), int):
+    if not isinstance(content, dict) or not isinstance(content.get("version"), int):
         return None
+    version = content.pop("version")
     if version > VERSION:
         raise Refusal(
             f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade distillgate."
@@ -57,11 +60,14 @@ def digest_of(paths: Iterable[Path]) -> str:
 def file_hash(path: Path) -> bytes:
     """A process reads an unchanged file once, under however many names: pipelines share their large files."""
     status = path.stat()
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    if identity not in _hashes:
+    identity = [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns]
+    if status.st_size <= LINK_ABOVE_BYTES:  # Each new hard link changes this time, and not the file.
+        identity.append(status.st_ctime_ns)
+    key = tuple(identity)
+    if key not in _hashes:
         with path.open("rb") as file:
-            _hashes[identity] = hashlib.file_digest(file, "sha256").digest()
-    return _hashes[identity]
+            _hashes[key] = hashlib.file_digest(file, "sha256").digest()
+    return _hashes[key]
 
 
 def partial_of(folder: Path) -> Path:

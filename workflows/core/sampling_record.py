@@ -13,8 +13,9 @@ from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 
-FILE, HEADER_KEY = "sampling.json", "distillgate"
-KEYS: tuple[str, ...] = (
+FILE = "sampling.json"
+HEADER_KEY = "distillgate"
+KEYS = (
     "scale",
     "video",
     "model.family",
@@ -22,8 +23,10 @@ KEYS: tuple[str, ...] = (
     "model.vae_dtype",
     "model.vae_tiling",
     "data.sample",
+    "generation.negative_prompt",
+    "evaluation.teacher_steps",
+    "evaluation.teacher_guidance",
 )
-KEYS += ("generation.negative_prompt", "evaluation.teacher_steps", "evaluation.teacher_guidance")
 
 
 @dataclass(frozen=True)

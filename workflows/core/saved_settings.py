@@ -13,19 +13,24 @@ from workflows.core.folder import RunFolder
 
 FILE = "settings.json"
 # These say what one command is to do, not what the run is.
-FORGOTTEN = ("root", "resume", "oracle.write_reference", "export.checkpoint", "data.prune")
+NEVER_RESTORED = ("root", "resume", "oracle.write_reference", "export.checkpoint", "data.prune")
 DATA = ("data.raw_dir", "data.preprocessed_dir")
-PROMPT = ("generation.prompt", "generation.prompt_file", "generation.prompt_count")
-PATHS: tuple[str, ...] = (
+PATHS = (
     *DATA,
-    PROMPT[1],
     "data.prompts",
+    "generation.prompt_file",
     "generation.image",
     "evaluation.prompt_file",
     "evaluation.feature_model",
     "evaluation.prompt_model",
+    "debug.config",
+    "oracle.reference",
 )
-PATHS += ("debug.config", "oracle.reference")
+# A key that is given, and the saved keys that it replaces.
+REPLACES = {
+    "generation.prompt": ("generation.prompt_file", "generation.prompt_count"),
+    "generation.prompt_file": ("generation.prompt", "generation.prompt_count", "generation.image"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,30 +43,53 @@ class SavedSettings:
     """Where relative paths start."""
     threads: int | None = None
 
-    def recall(self, composed: Composed, run: RunFolder, restarted: str | None) -> dict[str, Any]:
+    def restore(self, composed: Composed, run: RunFolder, restarted: str | None) -> dict[str, Any]:
         """The keys to take from the root. `restarted` is the training stage, if any, that is to start afresh."""
-        stored = ADDED_KEYS | self.settings
-        given = composed.given | {key for key, value in composed.own.items() if (key, value) not in self.own.items()}
-        given |= set(PROMPT) if given & set(PROMPT[:2]) else set()
-        given |= {"generation.image"} if PROMPT[1] in given else set()
-        followers = {key for key, led in composed.follows.items() if led in given and stored[key] == stored[led]}
-        for name, keys in composed.cases.items():
-            if CASES[name].key in given and CASES[name].holds(stored) != CASES[name].holds(
-                settings_of(composed.config)
-            ):
-                followers |= set(keys)
-        taken = {key: value for key, value in stored.items() if key in KEYS and key not in followers}
+        given = self._given(composed)
+        followers = self._followers(composed, given)
+        taken = {key: value for key, value in self.as_seen_from_here().items() if key not in followers}
         # A stage keeps the batch that it began with, whatever the ranks are now.
-        for stage in set(TRAINING.values()) - {restarted}:
-            began = _began_with(run, stage).items()
-            taken |= {key: value for key, value in began if key.startswith(stage) and key != f"{stage}.steps"}
-        taken |= {key: self._from_here(taken[key]) for key in PATHS if taken[key]}
-        taken["oracle.good"] = [self._from_here(path) for path in taken["oracle.good"]]
-        return {key: value for key, value in taken.items() if key not in (*given, *FORGOTTEN)}
+        for stage in TRAINING.values():
+            if stage != restarted:
+                began = _began_with(run, stage)
+                taken |= {key: began[key] for key in began if key.startswith(stage) and key != f"{stage}.steps"}
+        return {key: value for key, value in taken.items() if key not in given and key not in NEVER_RESTORED}
+
+    def as_seen_from_here(self) -> dict[str, Any]:
+        """Every key, with each relative path leading from the working directory to where it did."""
+        settings = {key: value for key, value in (ADDED_KEYS | self.settings).items() if key in KEYS}
+        for key in PATHS:
+            if settings[key]:
+                settings[key] = self._from_here(settings[key])
+        settings["oracle.good"] = [self._from_here(path) for path in settings["oracle.good"]]
+        return settings
+
+    def _given(self, composed: Composed) -> set[str]:
+        edited = {key for key, value in composed.own.items() if key not in self.own or self.own[key] != value}
+        given = composed.given | edited
+        for key in given & REPLACES.keys():
+            given.update(REPLACES[key])
+        return given
+
+    def _followers(self, composed: Composed, given: set[str]) -> set[str]:
+        """The keys whose defaults go with a key that is given now, and so are not taken from the root."""
+        before = ADDED_KEYS | self.settings
+        now = settings_of(composed.config)
+        followers = set()
+        for key, leader in composed.follows.items():
+            if leader in given and before[key] == before[leader]:
+                followers.add(key)
+        for name, keys in composed.cases.items():
+            case = CASES[name]
+            if case.key in given and case.holds(before) != case.holds(now):
+                followers.update(keys)
+        return followers
 
     def _from_here(self, path: str) -> str:
         there = Path(self.directory, path)
-        return str(there) if there.exists() and there.resolve() != Path(path).resolve() else path
+        if there.exists() and there.resolve() != Path(path).resolve():
+            return str(there)
+        return path
 
 
 def read(run: RunFolder) -> SavedSettings | None:
@@ -77,7 +105,9 @@ def read(run: RunFolder) -> SavedSettings | None:
 def _of_first_release(run: RunFolder, plan: dict[str, Any]) -> dict[str, Any]:
     """Such a root holds the keys of its last command, with what that had worked out written over them."""
     settings = flatten(plan["config"])
-    settings |= {key: None for key in DATA if settings[key] and Path(settings[key]).is_relative_to(settings["root"])}
+    for key in DATA:
+        if settings[key] and Path(settings[key]).is_relative_to(settings["root"]):
+            settings[key] = None
     if settings["generation.prompt_file"] or settings["generation.prompt"] == plan["first_caption"].strip():
         settings["generation.prompt"] = None
     if f"references/{settings['name']}/{settings['scale']}/" in str(settings["oracle.reference"]):

@@ -11,8 +11,10 @@ from PIL import Image
 
 from oracle.files import write_text
 from oracle.video import write_video
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal, require_choice
 from workflows.core.geometry import Geometry
-from workflows.toy import dots
+from workflows.toy import checker, dataset, dots
 
 View = tuple[float, float, float]
 
@@ -74,10 +76,23 @@ class Embedded:
     captions: dict[str, str]
     """By file name. The first is the golden's."""
     definition: object
+    """All that its clips are made from, as JSON."""
     clips: Callable[[Geometry], Iterator[np.ndarray]]
     footage: Callable[[], np.ndarray]
     """What a small VAE is fitted to."""
     words: Sequence[str] = ()
+    """All the words of its captions, if they are few."""
+    about: str = ""
+    """The task, in words for a newcomer."""
+    held_out: Sequence[str] = ()
+    """Captions that no clip has, if it has its own."""
+    as_understood: Callable[[str], str] = str.strip
+    """From a user's prompt to the text that the model is given."""
+    first_frame: Callable[[str], np.ndarray] | None = None
+    """Draws an image for any prompt to start from."""
+    check_video: Callable[[np.ndarray, str, np.ndarray | None], checker.Reading] | None = None
+    """Its checker. It takes a video, its prompt, and the image that it started from."""
+    check_config: Callable[[Config], None] | None = None
 
     def fingerprint(self) -> str:
         """Of its definition: the bytes of its files differ between builds of the H.264 encoder."""
@@ -92,24 +107,41 @@ class Embedded:
         write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
 
 
-def _drawn(scenes: Sequence[dots.Scene], seed: int, frames: int = dots.GEOMETRY.num_frames) -> Iterator[np.ndarray]:
-    random = np.random.default_rng(seed)
-    return (scene.draw(random, frames) for scene in scenes)
+def _filmed(geometry: Geometry) -> Iterator[np.ndarray]:
+    return (film(shot.photograph, shot.start, shot.end, geometry) for shot in SHOTS)
 
 
-_SCENES = [*dots.PLAIN, *(scene for scene in dots.MIXED for _ in range(14))]
 SAMPLES = {
     "photos": Embedded(
-        {shot.name: shot.caption for shot in SHOTS},
-        [asdict(shot) for shot in SHOTS],
-        lambda geometry: (film(shot.photograph, shot.start, shot.end, geometry) for shot in SHOTS),
-        stock_footage,
+        captions={shot.name: shot.caption for shot in SHOTS},
+        definition=[asdict(shot) for shot in SHOTS],
+        clips=_filmed,
+        footage=stock_footage,
     ),
     "dots": Embedded(
-        {f"{number:03}.mp4": scene.caption for number, scene in enumerate(_SCENES)},
-        [dots.COLOURS, dots.DIRECTIONS, dots.GROUND, dots.RADIUS, dots.SOFTNESS, [scene.caption for scene in _SCENES]],
-        lambda geometry: _drawn(_SCENES, 1, geometry.num_frames),
-        lambda: np.stack([*_drawn(dots.MIXED, seed=0)]),
-        dots.WORDS,
+        captions=dataset.CAPTIONS,
+        definition=dataset.DEFINITION,
+        clips=dataset.clips,
+        footage=dataset.vae_footage,
+        words=dots.WORDS,
+        about=dataset.ABOUT,
+        held_out=dataset.HELD_OUT,
+        as_understood=dataset.as_understood,
+        first_frame=dataset.first_frame,
+        check_video=checker.check,
+        check_config=dataset.check_config,
     ),
 }
+
+
+def sample_of(config: Config) -> Embedded:
+    require_choice("data.sample", config.data.sample, SAMPLES)
+    return SAMPLES[config.data.sample]
+
+
+def check(config: Config) -> None:
+    sample = sample_of(config)
+    if config.evaluation.checker and not sample.check_video:
+        raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
+    if sample.check_config:
+        sample.check_config(config)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workflows.core.config.schema import Config
+from workflows.core.logs import counted
 from workflows.evaluation.scores import Scores, findings, merit
 
 BEST = "best"
@@ -32,18 +33,17 @@ class ValidationResult:
         return f"Validation at step {self.step}: {state}."
 
 
-def look(step: int, student: Scores, teacher: Scores, start: Scores) -> ValidationResult:
+def assess(step: int, student: Scores, teacher: Scores, start: Scores) -> ValidationResult:
     """A student begins as the few-step teacher, far from good. Only what it loses from there is a fault of training."""
-    now, since = findings(student, teacher, teacher), findings(student, start, teacher)
+    now = findings(student, teacher, teacher)
+    since = findings(student, start, teacher)
     failing = {name: finding for name, finding in now.items() if finding.status == "FAIL"}
-    lost = [
-        f"{finding.measure.faults[finding.is_above]} ({finding})"
-        for name, finding in failing.items()
-        if name not in SUBTLE
-        and name in since
-        and since[name].status == "FAIL"
-        and since[name].is_above == finding.is_above
-    ]
+    lost = []
+    for name, finding in failing.items():
+        if name in SUBTLE or name not in since:
+            continue
+        if since[name].status == "FAIL" and since[name].is_above == finding.is_above:
+            lost.append(f"{finding.measure.faults[finding.is_above]} ({finding})")
     figures = {f"validation/{name}_to_teacher": finding.mean for name, finding in now.items()}
     if (accuracy := student.mean("accuracy")) is not None:
         figures["validation/accuracy"] = accuracy
@@ -55,10 +55,10 @@ def best(history: Sequence[ValidationResult]) -> ValidationResult:
 
 
 def reason_to_stop(history: Sequence[ValidationResult], patience: int) -> str | None:
-    """DMD swings, so one bad look is not enough."""
+    """DMD swings, so one bad validation is not enough."""
     if not patience or len(history) < patience or not all(each.lost for each in history[-patience:]):
         return None
     return (
-        f"At {patience} validation(s) in a row the student was worse than both its teacher and its own start. "
+        f"At {counted(patience, 'validation')} in a row the student was worse than both its teacher and its own start. "
         f"Its videos are {'; '.join(history[-1].lost)}."
     )

@@ -23,10 +23,8 @@ class _Pretrained:
         import transformers
 
         try:
-            cached, silence = (name, None) if hub.is_folder(name) else hub.reach(name, ["config.json"])
-            source = str(cached) if silence else name
-            self.processor: Any = getattr(transformers, processor).from_pretrained(source, trust_remote_code=False)
-            self.model = transformers.AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
+            self.processor: Any = getattr(transformers, processor).from_pretrained(name, trust_remote_code=False)
+            self.model = transformers.AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
             try_out(np.zeros((1, 64, 64, 3), np.uint8))
         except Exception as error:  # A missing file, the network, or a model of another kind.
             raise Refusal(
@@ -64,10 +62,12 @@ def load(config: EvaluationConfig, device: torch.device) -> tuple[FeatureModel |
     name = config.prompt_model
     if name == "auto":  # A run that keeps away from the hub for one model is not sent there for the other.
         name = SIGLIP if config.feature_model and not hub.is_folder(config.feature_model) else None
-    both = FeatureModel(config.feature_model) if config.feature_model else None, PromptModel(name) if name else None
-    for each in filter(None, both):
-        each.model.to(device)
-    return both
+    feature_model = FeatureModel(config.feature_model) if config.feature_model else None
+    prompt_model = PromptModel(name) if name else None
+    for each in (feature_model, prompt_model):
+        if each:
+            each.model.to(device)
+    return feature_model, prompt_model
 
 
 def _frames(video: np.ndarray, count: int) -> list[np.ndarray]:

@@ -5,14 +5,17 @@ import numpy as np
 from oracle.judge.result import Check
 from oracle.measure import looks
 
-NAMES = ("starts_at_image", "moves")
+MEANINGS = {
+    "starts_at_image": "The largest jump between the image and the first frames, as a share of the image's contrast.",
+    "moves": "How far the liveliest part of the video gets from its start, in grey levels.",
+}
 SIDE, PATCHES = 32, 4
 # The image, and the frames of the first latent after it. Most pipelines paste the image into frame 0, so a model that
 # ignores it shows a cut here.
 OPENING = 5
 # In levels. A nearly plain image would otherwise make any difference a large share of its contrast.
 LEAST_CONTRAST = 8.0
-# docs/models.md has the clips that these two lie between.
+# docs/results.md has the clips that these two lie between.
 FURTHEST_JUMP, LEAST_DEPARTURE = 0.6, 3.0
 
 
@@ -31,18 +34,25 @@ def departure(video: np.ndarray) -> float:
     frames = _small(video)[1:]
     change = frames[1:] - frames[0]
     change = np.abs(change - np.median(change, (1, 2), keepdims=True)).mean((0, 3))
-    return float(max(x.mean() for rows in np.array_split(change, PATCHES) for x in np.array_split(rows, PATCHES, 1)))
+    patches = [patch for band in np.array_split(change, PATCHES) for patch in np.array_split(band, PATCHES, axis=1)]
+    return float(max(patch.mean() for patch in patches))
 
 
 def checks(video: np.ndarray, image: np.ndarray) -> list[Check]:
     frames, contrast = _opening(video, image)
-    jumps, moved = np.abs(np.diff(frames, axis=0)).mean((1, 2, 3)) / contrast, departure(video)
+    jumps = np.abs(np.diff(frames, axis=0)).mean((1, 2, 3)) / contrast
     frame, jump = int(jumps.argmax()), float(jumps.max())
-    astray = f"it cuts away from its image at frame {frame}" if frame else "its first frame is not the image"
-    starts, moves = jump <= FURTHEST_JUMP, moved >= LEAST_DEPARTURE
+    if jump <= FURTHEST_JUMP:
+        astray = ""
+    elif frame == 0:
+        astray = "its first frame is not the image"
+    else:
+        astray = f"it cuts away from its image at frame {frame}"
+    moved = departure(video)
+    still = "" if moved >= LEAST_DEPARTURE else "it is a copy of one frame"
     return [
-        Check(NAMES[0], starts, jump, FURTHEST_JUMP, frame, detail=astray * (not starts)),
-        Check(NAMES[1], moves, moved, LEAST_DEPARTURE, detail="it is a copy of one frame" * (not moves), is_floor=True),
+        Check("starts_at_image", not astray, jump, FURTHEST_JUMP, frame, detail=astray),
+        Check("moves", not still, moved, LEAST_DEPARTURE, detail=still, is_floor=True),
     ]
 
 

@@ -26,36 +26,54 @@ def fault(finding: Finding) -> str:
 
 def conclusion(teacher: Scores, baseline: Scores, student: Scores, unproved: str | None) -> dict[str, Any]:
     """`good` is None where no fault was found, and the evidence still proves nothing."""
-    ours, theirs = findings(student, teacher, teacher), findings(baseline, teacher, teacher)
+    ours = findings(student, teacher, teacher)
+    theirs = findings(baseline, teacher, teacher)
     lead = findings(student, baseline, teacher)
     short = [name for name in QUALITIES if name in theirs and _falls_short(theirs[name])]
     ahead = [name for name in short if lead[name].is_clear and lead[name].is_above]
+
     faults = [fault(finding) for finding in ours.values() if finding.status == "FAIL"]
     if short and not ahead and any(_falls_short(ours[name]) for name in short):
         leads = ", ".join(str(lead[name]) for name in short)
         faults.append(f"The student is no better than the undistilled teacher in as few calls: {leads}.")
+    doubt = _doubt(ours, teacher)
 
-    doubt = None
-    if not ours:
-        doubt = f"it takes {LEAST_PROMPTS} samples to compare anything"
-    elif unclear := [str(finding) for finding in ours.values() if finding.status == "unclear"]:
-        doubt = f"{' and '.join(unclear)} lies past its limit, but within the error. More prompts would settle it"
-    elif (accuracy := teacher.mean("accuracy")) is not None and accuracy < LEAST_TEACHER_ACCURACY:
-        doubt = f"the teacher itself is right only {accuracy:.0%} of the time"
-    said = ["The student is within every limit of its teacher."] * (not doubt)
+    merits = []
+    if not doubt:
+        merits.append("The student is within every limit of its teacher.")
     if ahead:
-        said.append(f"It beats the undistilled teacher in as few calls: {', '.join(str(lead[n]) for n in ahead)}.")
+        leads = ", ".join(str(lead[name]) for name in ahead)
+        merits.append(f"It beats the undistilled teacher in as few calls: {leads}.")
     elif ours and not short:
-        said.append("The undistilled teacher does not clearly fall short in as few calls.")
+        merits.append("The undistilled teacher does not clearly fall short in as few calls.")
     warnings = [f"Unusual, though no fault: {finding}." for finding in ours.values() if finding.status == "warn"]
-    is_settled = not doubt and (not unproved or teacher.memorises)
+
+    worked = is_good = None
+    if faults:
+        worked = is_good = False
+    elif not doubt and not unproved:
+        worked = is_good = True
+    elif not doubt and teacher.memorises:  # It learnt its clips, which says nothing of other prompts.
+        worked = True
     return {
-        "worked": False if faults else is_settled or None,
-        "good": False if faults else not (doubt or unproved) or None,
+        "worked": worked,
+        "good": is_good,
         "unproved": unproved or doubt,
-        "findings": [*(faults or said), *warnings],
+        "findings": [*(faults or merits), *warnings],
         "measures": {name: _cells(finding, theirs.get(name)) for name, finding in ours.items()},
     }
+
+
+def _doubt(found: dict[str, Finding], teacher: Scores) -> str | None:
+    if not found:
+        return f"it takes {LEAST_PROMPTS} samples to compare anything"
+    unclear = [str(finding) for finding in found.values() if finding.status == "unclear"]
+    if unclear:
+        return f"{' and '.join(unclear)} lies past its limit, but within the error. More prompts would settle it"
+    accuracy = teacher.mean("accuracy")
+    if accuracy is not None and accuracy < LEAST_TEACHER_ACCURACY:
+        return f"the teacher itself is right only {accuracy:.0%} of the time"
+    return None
 
 
 def _falls_short(finding: Finding) -> bool:
@@ -63,4 +81,4 @@ def _falls_short(finding: Finding) -> bool:
 
 
 def _cells(finding: Finding, baseline: Finding | None) -> dict[str, Any]:
-    return finding.to_dict() | {"teacher_few_step": baseline and baseline.mean}
+    return finding.to_dict() | {"teacher_few_step": baseline.mean if baseline else None}

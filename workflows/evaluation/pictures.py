@@ -1,5 +1,6 @@
-"""The three rows, for people: a video of each, and one picture of all."""
+"""The evaluation's samples, laid out for people to look at."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,17 +11,31 @@ from PIL import Image, ImageDraw, ImageFont
 
 from oracle.files import atomic_path
 from oracle.video import write_video
+from workflows.core.logs import counted
 from workflows.evaluation.samples import Video
 
 TITLES = {"teacher": "Teacher", "teacher_few_step": "Teacher, few steps", "student": "Student"}
 SHOWN = 6
-SIDE, GAP, MARGIN, CAPTION = 160, 8, 190, 56
-PAPER, INK, DIM, WRONG = (13, 14, 22), (232, 234, 242), (150, 156, 175), (255, 120, 110)
+# In pixels.
+SIDE = 160
+GAP = 8
+MARGIN = 190
+CAPTION = 56
+HEADING = 26
+
+PAPER = (13, 14, 22)
+INK = (232, 234, 242)
+DIM = (150, 156, 175)
+WRONG = (255, 120, 110)
 
 
 class Tile(NamedTuple):
     video: Video
     is_right: bool | None
+
+
+# By model, a tile for each prompt.
+Tiles = Mapping[str, Sequence[Tile]]
 
 
 def tile(video: Video, is_right: bool | None) -> Tile:
@@ -31,41 +46,76 @@ def tile(video: Video, is_right: bool | None) -> Tile:
 
 
 def title(name: str, row: Mapping[str, Any]) -> list[str]:
-    right = [] if row.get("accuracy") is None else [f"{row['accuracy']:.0%} right"]
-    return [row.get("title") or TITLES[name], f"{row['model_calls']} model calls", *right]
+    """A heading, and then a line for each fact."""
+    lines = [row.get("title") or TITLES[name], counted(row["model_calls"], "model call")]
+    if row.get("accuracy") is not None:
+        lines.append(f"{row['accuracy']:.0%} right")
+    return lines
 
 
-def write(
-    folder: Path, tiles: Mapping[str, Sequence[Tile]], rows: Mapping[str, Any], prompts: Sequence[str], fps: float
-) -> None:
+def write_sheet(path: Path, tiles: Tiles, rows: Mapping[str, Any], prompts: Sequence[str]) -> None:
+    """The middle frame of every tile: a row for each model, and a column for each prompt."""
     frames, height, width, _ = tiles["teacher"][0].video.shape
-    size = MARGIN + len(prompts) * (width + GAP) + GAP, 2 * GAP + len(tiles) * (height + GAP) + CAPTION
-    sheet = Image.new("RGB", size, PAPER)
-    draw, large, small = ImageDraw.Draw(sheet), ImageFont.load_default(18), ImageFont.load_default(14)
+    sheet_width = MARGIN + len(prompts) * (width + GAP) + GAP
+    sheet_height = 2 * GAP + len(tiles) * (height + GAP) + CAPTION
+    sheet = Image.new("RGB", (sheet_width, sheet_height), PAPER)
+    draw = ImageDraw.Draw(sheet)
+    large, small = ImageFont.load_default(18), ImageFont.load_default(14)
     for column, prompt in enumerate(prompts):
         lines = textwrap.fill(prompt, max(width // 8, 12), max_lines=3, placeholder="...")
-        draw.text((MARGIN + column * (width + GAP), size[1] - CAPTION), lines, DIM, small)
+        draw.text((MARGIN + column * (width + GAP), sheet_height - CAPTION), lines, DIM, small)
     for index, (name, row) in enumerate(tiles.items()):
-        top, (heading, *facts) = 2 * GAP + index * (height + GAP), title(name, rows[name])
-        while draw.textlength(heading, large) > MARGIN - 3 * GAP:  # A path is told apart by its end.
-            heading = f"...{heading[4:]}"
-        draw.text((2 * GAP, top + height // 2 - 32), heading, INK, large)
+        top = 2 * GAP + index * (height + GAP)
+        heading, *facts = title(name, rows[name])
+        draw.text((2 * GAP, top + height // 2 - 32), _fitted(heading, large, MARGIN - 3 * GAP), INK, large)
         draw.text((2 * GAP, top + height // 2 - 6), "\n".join(facts), DIM, small)
-        for column, (video, is_right) in enumerate(row):
+        for column, each in enumerate(row):
             left = MARGIN + column * (width + GAP)
-            sheet.paste(Image.fromarray(video[frames // 2]), (left, top))
-            if is_right is False:
-                draw.rectangle((left - 2, top - 2, left + width + 1, top + height + 1), outline=WRONG, width=2)
-        write_video(folder / f"{name}.grid.mp4", _grid([each.video for each in row]), fps, crf=20)
-    with atomic_path(folder / "rows.png") as partial:
+            sheet.paste(Image.fromarray(each.video[frames // 2]), (left, top))
+            _mark_if_wrong(draw, each, left, top)
+    with atomic_path(path) as partial:
         sheet.save(partial, "PNG")
 
 
-def _grid(videos: Sequence[Video]) -> Video:
-    columns = min(len(videos), 3)
-    frames, height, width, _ = videos[0].shape
-    grid = np.full((frames, -(-len(videos) // columns) * (height + GAP), columns * (width + GAP), 3), PAPER, np.uint8)
-    for index, video in enumerate(videos):
-        top, left = index // columns * (height + GAP) + GAP // 2, index % columns * (width + GAP) + GAP // 2
-        grid[:, top : top + height, left : left + width] = video
-    return grid
+def write_grids(folder: Path, tiles: Tiles, fps: float) -> None:
+    """A video for each model, of all its prompts."""
+    for name, row in tiles.items():
+        frames, height, width, _ = row[0].video.shape
+        columns = min(len(row), 3)
+        shape = frames, math.ceil(len(row) / columns) * (height + GAP), columns * (width + GAP), 3
+        grid = np.full(shape, PAPER, np.uint8)
+        for index, each in enumerate(row):
+            top = index // columns * (height + GAP) + GAP // 2
+            left = index % columns * (width + GAP) + GAP // 2
+            grid[:, top : top + height, left : left + width] = each.video
+        write_video(folder / f"{name}.grid.mp4", grid, fps, crf=20)
+
+
+def write_strip(path: Path, tiles: Mapping[str, Tile], fps: float) -> None:
+    """A video of one prompt: every model in one row, each under its title."""
+    frames, height, width, _ = next(iter(tiles.values())).video.shape
+    cell = max(width, SIDE) + GAP
+    background = Image.new("RGB", (len(tiles) * cell, HEADING + height + GAP), PAPER)
+    draw = ImageDraw.Draw(background)
+    font = ImageFont.load_default(14)
+    lefts = [index * cell + GAP // 2 for index in range(len(tiles))]
+    for left, (heading, each) in zip(lefts, tiles.items(), strict=True):
+        draw.text((left, GAP // 2), _fitted(heading, font, cell - GAP), INK, font)
+        _mark_if_wrong(draw, each, left, HEADING)
+    strip = np.repeat(np.asarray(background)[None], frames, axis=0)
+    for left, each in zip(lefts, tiles.values(), strict=True):
+        strip[:, HEADING : HEADING + height, left : left + width] = each.video
+    write_video(path, strip, fps, crf=20)
+
+
+def _fitted(heading: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
+    """Its start is cut, as a path is told apart by its end."""
+    while font.getlength(heading) > width:
+        heading = f"...{heading[4:]}"
+    return heading
+
+
+def _mark_if_wrong(draw: ImageDraw.ImageDraw, each: Tile, left: int, top: int) -> None:
+    _, height, width, _ = each.video.shape
+    if each.is_right is False:
+        draw.rectangle((left - 2, top - 2, left + width + 1, top + height + 1), outline=WRONG, width=2)

@@ -10,7 +10,7 @@ import torch
 
 from workflows.evaluation.features import kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.samples import Samples, Video
-from workflows.evaluation.scores import Scores
+from workflows.evaluation.scores import score
 
 NO_CLIPS = "no prompt is the caption of a training clip"
 NO_FEATURES = "evaluation.feature_model is null"
@@ -25,34 +25,47 @@ MEANS = {
 RATIOS = {"edges": "are blank", "motion": "do not move", "saturation": "are grey"}
 
 
-def row(
-    ours: tuple[Samples, Scores], teacher: tuple[Samples, Scores], clips: Mapping[str, Mapping[str, Video]]
-) -> dict[str, Any]:
-    """A figure that does not apply is None, and `reasons` says why."""
-    samples, scores = ours
-    figures: dict[str, float | str] = {
-        name: why if (mean := scores.mean(name)) is None else mean for name, why in MEANS.items()
-    }
-    for name, why in RATIOS.items():
-        theirs = teacher[1].mean(name)
-        figures[f"{name}_ratio"] = (scores.mean(name) or 0) / theirs if theirs else f"the teacher's videos {why}"
+def row(samples: Samples, teacher: Samples, clips: Mapping[str, Mapping[str, Video]]) -> dict[str, Any]:
+    """A figure that does not apply is None, and `reasons` says why. `clips` are the training clips of each prompt."""
+    scores = score(samples, teacher)
+    teacher_scores = score(teacher, teacher)
+    # Each is a number, or the reason why there is none.
+    figures: dict[str, float | str] = {}
+    for name, reason in MEANS.items():
+        mean = scores.mean(name)
+        figures[name] = reason if mean is None else mean
+    for name, reason in RATIOS.items():
+        theirs = teacher_scores.mean(name)
+        figures[f"{name}_ratio"] = (scores.mean(name) or 0) / theirs if theirs else f"the teacher's videos {reason}"
 
-    scored = [(prompt, sample) for prompt, seeds in samples.items() for sample in seeds if "fidelity" in sample]
-    nearest = Counter(list(clips[prompt])[int(sample["nearest"])] for prompt, sample in scored)
+    fidelities = []
+    nearest: Counter[str] = Counter()
+    for prompt, seeds in samples.items():
+        for sample in seeds:
+            if "fidelity" in sample:
+                fidelities.append(sample["fidelity"])
+                nearest[list(clips[prompt])[int(sample["nearest"])]] += 1
     names = sorted(name for prompt in samples for name in clips.get(prompt, {}))
     figures["coverage"] = len(nearest) / len(names) if names else NO_CLIPS
-    figures["fidelity_stderr"] = "it takes two scored samples" if scored else NO_CLIPS
-    if len(scored) > 1:
-        figures["fidelity_stderr"] = float(np.std([x["fidelity"] for _, x in scored], ddof=1) / len(scored) ** 0.5)
+    if len(fidelities) > 1:
+        figures["fidelity_stderr"] = float(np.std(fidelities, ddof=1) / len(fidelities) ** 0.5)
+    else:
+        figures["fidelity_stderr"] = "it takes two scored samples" if fidelities else NO_CLIPS
 
     figures["kernel_distance"] = figures["subject_consistency"] = NO_FEATURES
     if features := _features(samples):
-        frames = (torch.cat([*map(with_motion, each)]) for each in (features, _features(teacher[0])))
-        figures["kernel_distance"] = kernel_distance(*frames)
-        figures["subject_consistency"] = fmean(map(subject_consistency, features))
-    reasons = {name: why for name, why in figures.items() if isinstance(why, str)}
-    counts = {"samples": sum(map(len, samples.values())), "nearest": {name: nearest[name] for name in names}}
-    return figures | dict.fromkeys(reasons) | counts | {"reasons": reasons}
+        our_frames = torch.cat([with_motion(video) for video in features])
+        their_frames = torch.cat([with_motion(video) for video in _features(teacher)])
+        figures["kernel_distance"] = kernel_distance(our_frames, their_frames)
+        figures["subject_consistency"] = fmean(subject_consistency(video) for video in features)
+
+    reasons = {name: figure for name, figure in figures.items() if isinstance(figure, str)}
+    return {
+        **{name: None if name in reasons else figure for name, figure in figures.items()},
+        "samples": sum(len(seeds) for seeds in samples.values()),
+        "nearest": {name: nearest[name] for name in names},
+        "reasons": reasons,
+    }
 
 
 def _features(samples: Samples) -> list[torch.Tensor]:

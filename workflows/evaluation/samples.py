@@ -1,7 +1,7 @@
 """What is kept of a sampled video: enough to compare it with others, and small enough to keep for every one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from oracle.sets.scoring import describe
 from workflows.core.errors import RunError
 from workflows.evaluation import first_frame
 from workflows.evaluation.features import FeatureModel, PromptModel
-from workflows.toy import checker
+from workflows.toy.checker import Reading
 
 Video = np.ndarray
 # Part of the name of every stored sample. Raise it with any change to what is measured.
@@ -37,26 +37,34 @@ def to_pixels(frames: Tensor, name: str) -> Video:
 
 @dataclass
 class Measurer:
-    clips: Mapping[str, Mapping[str, Video]] = field(default_factory=dict)
-    """The training clips, by caption and id."""
     feature_model: FeatureModel | None = None
     prompt_model: PromptModel | None = None
-    checks: bool = False
+    checker: Callable[[Video, str, np.ndarray | None], Reading] | None = None
 
-    def __call__(self, video: Video, prompt: str, image: np.ndarray | None = None) -> Sample:
+    def __call__(
+        self, video: Video, prompt: str, image: np.ndarray | None = None, clips: Sequence[Video] = ()
+    ) -> Sample:
+        """`clips` are the training clips with that caption."""
         found: dict[str, Any] = describe(video)
         if image is not None:
             found |= first_frame.describe(video, image)
-        if scores := [ms_ssim(video, clip).mean() for clip in self.clips.get(prompt, {}).values()]:
+        if clips:
+            scores = [ms_ssim(video, clip).mean() for clip in clips]
             found |= {"fidelity": max(scores), "nearest": np.argmax(scores)}
         if self.feature_model:
             found["features"] = self.feature_model(video).numpy()
         if self.prompt_model:
             found["prompt_match"] = self.prompt_model(video, prompt)
-        if self.checks:
-            reading = checker.check(video, prompt, image)
+        if self.checker:
+            reading = self.checker(video, prompt, image)
             found |= {"accuracy": float(reading.fault is None), "sites": reading.sites}
         return {name: np.array(value, order="C") for name, value in found.items()}
+
+
+def are_equal(one: Sample, other: Sample) -> bool:
+    """In all but the time that they took."""
+    names = one.keys() - {"seconds"}
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in names)
 
 
 def store(path: Path, samples: Sequence[Sample]) -> None:

@@ -1,5 +1,6 @@
 """From a model's samples to its value on each measure, and to findings against another model's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from oracle.sets import scoring
 from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare
 from workflows.evaluation.samples import Samples
-from workflows.toy import checker
 
 # A solid colour has an MS-SSIM of up to 0.71 against a real clip, and a sharp clip of the same scene less than that.
 MEMORISED = 0.75
@@ -34,9 +34,16 @@ def score(samples: Samples, teacher: Samples) -> Scores:
         if "nearest" in seeds[0]:
             values.setdefault("nearest", {})[prompt] = np.array([sample["nearest"] for sample in seeds])
         if len(seeds) > 1 and "sites" in seeds[0]:
-            entropy = checker.entropy([sample["sites"].tolist() for sample in seeds])
-            values.setdefault("entropy", {})[prompt] = np.array([entropy])
+            sites = [sample["sites"].tolist() for sample in seeds]
+            values.setdefault("entropy", {})[prompt] = np.array([entropy(sites)])
     return Scores(values)
+
+
+def entropy(samples: Sequence[Sequence[int]]) -> float:
+    """In bits, of what the checker read at each site over the samples of one caption. The mean over sites."""
+    readings = np.array(samples)
+    shares = (readings[..., None] == np.arange(readings.max() + 1)).mean(0)
+    return float(-(shares * np.log2(np.maximum(shares, 1e-9))).sum(1).mean())
 
 
 def findings(ours: Scores, theirs: Scores, teacher: Scores) -> dict[str, Finding]:
@@ -46,7 +53,9 @@ def findings(ours: Scores, theirs: Scores, teacher: Scores) -> dict[str, Finding
         # Unless the model memorises, haze is nearer to a training clip than any sharp video is.
         if measure.name == "fidelity" and not teacher.memorises:
             continue
-        one, other = (scores.values.get(measure.name, {}) for scores in (ours, theirs))
+        one = ours.values.get(measure.name, {})
+        other = theirs.values.get(measure.name, {})
+        # For each prompt, a row of (ours, theirs) for each seed.
         pairs = [np.stack([one[prompt], other[prompt][: len(one[prompt])]], 1) for prompt in one if prompt in other]
         if teacher.memorises and measure.name == "diversity":
             measure = replace(measure, limits=(LEAST_MEMORISED_DIVERSITY, np.inf), usual=(0, np.inf))
@@ -54,7 +63,10 @@ def findings(ours: Scores, theirs: Scores, teacher: Scores) -> dict[str, Finding
             pairs = _clip_by_clip(measure.name, ours, theirs)
         if len(pairs) >= LEAST_PROMPTS:
             pairs = [pair.mean(0, keepdims=True) for pair in pairs]
-        if sum(map(len, pairs)) >= LEAST_PROMPTS and (finding := compare(measure, *np.concatenate(pairs).T)):
+        if sum(len(pair) for pair in pairs) < LEAST_PROMPTS:
+            continue
+        our_values, their_values = np.concatenate(pairs).T
+        if finding := compare(measure, our_values, their_values):
             found[measure.name] = finding
     return found
 
@@ -63,20 +75,23 @@ def _clip_by_clip(name: str, ours: Scores, theirs: Scores) -> list[np.ndarray]:
     """Each sample beside the others' of the same training clip. Which of a caption's clips a seed picks is chance."""
     found = []
     for prompt, values in ours.values.get(name, {}).items():
-        if prompt in ours.values["nearest"] and (other := theirs.values.get(name, {}).get(prompt)) is not None:
-            picks, their_picks = (scores.values["nearest"][prompt] for scores in (ours, theirs))
-            pairs = [
-                (x, other[their_picks == pick].mean())
-                for x, pick in zip(values, picks, strict=True)
-                if pick in their_picks
-            ]
-            found += [np.array(pairs)] * bool(pairs)
+        other = theirs.values.get(name, {}).get(prompt)
+        if other is None or prompt not in ours.values["nearest"]:
+            continue
+        their_picks = theirs.values["nearest"][prompt]
+        pairs = []
+        for value, pick in zip(values, ours.values["nearest"][prompt], strict=True):
+            if pick in their_picks:
+                pairs.append((value, other[their_picks == pick].mean()))
+        if pairs:
+            found.append(np.array(pairs))
     return found
 
 
 def merit(ours: Scores, teacher: Scores) -> float:
     """For choosing among samplers or checkpoints: the best measure that there is, or else nearness to the teacher's."""
-    for name in ("accuracy", *["fidelity"] * teacher.memorises):
-        if (value := ours.mean(name)) is not None:
-            return value
+    if (accuracy := ours.mean("accuracy")) is not None:
+        return accuracy
+    if teacher.memorises and (fidelity := ours.mean("fidelity")) is not None:
+        return fidelity
     return -sum(finding.shortfall for finding in findings(ours, teacher, teacher).values())

@@ -2,16 +2,15 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
 
 from oracle.judge.result import Check
 from workflows.core.errors import Refusal
+from workflows.models.weights import SafetensorsWeights
 
 VERSION = 1
 # Rounding grows from step to step. Up to this many steps of both stages, two runs stay close.
@@ -23,16 +22,31 @@ CURVES = ("student/loss", "student/grad_norm", "critic/loss", "critic/grad_norm"
 CLOSE, ALIKE = 1.3, 3.0
 LEAST_COSINE = 0.7
 
+MEANINGS = {
+    "moved": "How far stage 2 moved the weights, as a share of their size.",
+    "change_size": "That distance against the golden run's, as a factor: 1 means equal.",
+    "change_direction": "Whether the weights moved the same way as in the golden run, as a cosine: 1 means the same.",
+    "student/loss": "The student's loss against the golden run's, as a factor.",
+    "student/grad_norm": "The size of the student's gradient against the golden run's, as a factor.",
+    "critic/loss": "The critic's loss against the golden run's, as a factor.",
+    "critic/grad_norm": "The size of the critic's gradient against the golden run's, as a factor.",
+}
+
 Signature = dict[str, Any]
 
 
 def sign(teacher: Path, student: Path, metrics: Sequence[Mapping[str, Any]], draws: Mapping[str, int]) -> Signature:
-    """From the two transformers' folders, and stage 2's records. `draws` holds the seed, the steps and the batches."""
+    """From the two pipelines' folders, and stage 2's records. `draws` holds the seed, the steps and the batches."""
     size, sketch = _change(teacher, student)
     is_short = draws["stage1.steps"] + draws["stage2.steps"] <= SHORT_STEPS
-    series = {name: [record[name] for record in metrics if record.get(name) is not None] for name in CURVES}
-    curves = {name: values if is_short else [median(values)] for name, values in series.items() if values}
-    direction = [round(float(value), 4) for value in sketch / (np.linalg.norm(sketch) or 1)] if is_short else None
+    curves = {}
+    for name in CURVES:
+        values = [record[name] for record in metrics if record.get(name) is not None]
+        if values:
+            curves[name] = values if is_short else [median(values)]
+    direction = None
+    if is_short:
+        direction = [round(float(value), 4) for value in sketch / (np.linalg.norm(sketch) or 1)]
     return {"version": VERSION, "draws": dict(draws), "size": size, "direction": direction, "curves": curves}
 
 
@@ -55,8 +69,10 @@ def of_golden(provenance: Mapping[str, Any] | None, golden: str) -> Signature | 
 
 def checks(ours: Signature, golden: Signature | None, least: float) -> list[Check]:
     size = float(ours["size"])
-    hardly = f"the student hardly differs from its teacher: its weights moved by {size:.1e} of their size"
-    found = [Check("moved", size >= least, size, least, detail=hardly * (size < least), is_floor=True)]
+    hardly = ""
+    if not size >= least:
+        hardly = f"the student hardly differs from its teacher: its weights moved by {size:.1e} of their size"
+    found = [Check("moved", not hardly, size, least, detail=hardly, is_floor=True)]
     if golden is None:
         return found
     is_twin = bool(golden["direction"]) and ours["draws"] == golden["draws"]
@@ -64,12 +80,15 @@ def checks(ours: Signature, golden: Signature | None, least: float) -> list[Chec
     found.append(_within("change_size", "the change from teacher to student", [size], [golden["size"]], limit))
     if is_twin:
         cosine = float(np.dot(ours["direction"], golden["direction"]))
-        astray = f"the weights moved another way than the golden's did (cosine {cosine:.2f})" * (cosine < LEAST_COSINE)
+        astray = ""
+        if cosine < LEAST_COSINE:
+            astray = f"the weights moved another way than the golden's did (cosine {cosine:.2f})"
         found.append(Check("change_direction", not astray, cosine, LEAST_COSINE, detail=astray, is_floor=True))
     # A few steps on other noise say nothing of each other's losses.
     if is_twin or not (ours["direction"] or golden["direction"]):
         for name, theirs in golden["curves"].items():
-            if len(mine := ours["curves"].get(name, ())) == len(theirs):
+            mine = ours["curves"].get(name, ())
+            if len(mine) == len(theirs):
                 found.append(_within(name, name, mine, theirs, limit))
             else:
                 found.append(Check(name, True, detail="metrics.jsonl does not hold the golden's number of values"))
@@ -80,31 +99,26 @@ def _within(name: str, subject: str, ours: Sequence[float], theirs: Sequence[flo
     ratios = (np.array(ours, float) + 1e-30) / (np.array(theirs, float) + 1e-30)
     worst = float(ratios[np.abs(np.log(ratios)).argmax()])
     factor = max(worst, 1 / worst)
-    return Check(
-        name, factor <= limit, factor, limit, detail=f"{subject} is {worst:.2g}x the golden's" * (factor > limit)
-    )
+    if factor <= limit:
+        return Check(name, True, factor, limit)
+    return Check(name, False, factor, limit, detail=f"{subject} is {worst:.2g}x the golden's")
 
 
 def _change(teacher: Path, student: Path) -> tuple[float, np.ndarray]:
     """Of all weight matrices, one at a time: the change's norm over the teacher's, and a count sketch of the change."""
-    moved, whole, sketch = 0.0, 0.0, np.zeros(SKETCH)
-    with ExitStack() as stack:
-        before, after = (
-            {name: file for file in _opened(folder, stack) for name in file.keys()}  # noqa: SIM118
-            for folder in (teacher, student)
-        )
-        for name in sorted(before):
-            weight = before[name].get_tensor(name).float()
-            if weight.ndim < 2:
-                continue
-            change = (after[name].get_tensor(name).float() - weight).flatten().numpy()
-            moved, whole = moved + float(np.linalg.norm(change)) ** 2, whole + float(weight.norm()) ** 2
-            change = np.pad(change, (0, -len(change) % SKETCH))
-            # A hash, as no library promises the same random numbers in its next release.
-            bits = np.unpackbits(np.frombuffer(hashlib.shake_128(name.encode()).digest(len(change) // 8), np.uint8))
-            sketch += np.where(bits, change, -change).reshape(-1, SKETCH).sum(0, dtype=np.float64)
+    before = SafetensorsWeights(teacher)
+    after = SafetensorsWeights(student)
+    moved = whole = 0.0
+    sketch = np.zeros(SKETCH)
+    for name in before:
+        weight = before[name].float()
+        if weight.ndim < 2:
+            continue
+        change = (after[name].float() - weight).flatten().numpy()
+        moved += float(np.linalg.norm(change)) ** 2
+        whole += float(weight.norm()) ** 2
+        change = np.pad(change, (0, -len(change) % SKETCH))
+        # The signs come from a hash, as no library promises the same random numbers in its next release.
+        signs = np.unpackbits(np.frombuffer(hashlib.shake_128(name.encode()).digest(len(change) // 8), np.uint8))
+        sketch += np.where(signs, change, -change).reshape(-1, SKETCH).sum(0, dtype=np.float64)
     return (moved / whole) ** 0.5, sketch
-
-
-def _opened(folder: Path, stack: ExitStack) -> list[Any]:
-    return [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("*.safetensors")]

@@ -1,8 +1,11 @@
 """How much the evaluation samples, which is known before training starts."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from workflows.core.config.schema import Config
+from workflows.core.logs import counted
 
 # The warped schedule of Kandinsky's own sampler.
 WARPED_SHIFT = 5.0
@@ -11,36 +14,54 @@ FINALISTS = 2
 CLIPS_PER_CAPTION = 8
 
 
+class FewStepSampler(NamedTuple):
+    name: str
+    steps: int
+    guidance: float
+    shift: float
+    renoise: bool
+
+
 def trial_seeds(seeds: int) -> int:
-    return -(-seeds // 6)
+    return math.ceil(seeds / 6)
 
 
-def few_step_samplers(config: Config, calls: int, guidance: float) -> list[tuple[str, int, float, float, bool]]:
-    """(name, steps, guidance, shift, whether it re-noises). Guidance takes two calls a step, so it halves the steps."""
-    budgets = [(calls, 1.0), *([(calls // 2, guidance)] if guidance > 1 and calls > 1 else [])]
-    # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
-    shifts = sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0})
+def teacher_calls(steps: int, guidance: float) -> int:
+    """Guidance takes two calls a step."""
+    return 2 * steps if guidance > 1 else steps
+
+
+def few_step_samplers(config: Config, calls: int, guidance: float) -> list[FewStepSampler]:
+    """The ways to sample the teacher in so many calls."""
+    budgets = [(calls, 1.0)]
+    if guidance > 1 and calls > 1:
+        budgets.append((calls // 2, guidance))
     kinds = {"Euler": (config.stage1.shift, False), "re-noising": (1.0, True)}
-    kinds |= {f"re-noising, shift {shift:g}": (shift, True) for shift in shifts}
+    # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
+    for shift in sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0}):
+        kinds[f"re-noising, shift {shift:g}"] = shift, True
     return [
-        (f"{name}, guidance {weight:g}", steps, weight, *kind)
-        for name, kind in kinds.items()
+        FewStepSampler(f"{name}, guidance {weight:g}", steps, weight, shift, renoise)
+        for name, (shift, renoise) in kinds.items()
         for steps, weight in budgets
     ]
 
 
 def describe(config: Config, clips: Sequence[int]) -> str:
     """`clips` counts the training clips of each prompt."""
-    evaluation, few = config.evaluation, config.method.student_steps
+    evaluation = config.evaluation
+    student_calls = config.method.student_steps
     seeds = [evaluation.samples_per_clip * min(max(count, 1), CLIPS_PER_CAPTION) for count in clips]
-    every, tried = sum(seeds), sum(map(trial_seeds, seeds))
-    guidances = set(
-        evaluation.teacher_guidance if evaluation.checker or any(clips) else evaluation.teacher_guidance[:1]
-    )
+    every = sum(seeds)
+    tried = sum(trial_seeds(count) for count in seeds)
+    has_right_answers = evaluation.checker or any(clips)
+    guidances = set(evaluation.teacher_guidance) if has_right_answers else {evaluation.teacher_guidance[0]}
+
     slow = every + tried * (len(guidances) - 1)
-    fast = every + tried * len(few_step_samplers(config, few, max(guidances))) + (every - tried) * FINALISTS
-    calls = slow * evaluation.teacher_steps * (1 + (max(guidances) > 1)) + fast * few
+    baselines = len(few_step_samplers(config, student_calls, max(guidances)))
+    fast = every + tried * baselines + (every - tried) * FINALISTS
+    calls = slow * teacher_calls(evaluation.teacher_steps, max(guidances)) + fast * student_calls
     return (
-        f"The evaluation compares {every} samples of {len(seeds)} prompt(s) from each model. "
+        f"The evaluation compares {every} samples of {counted(len(seeds), 'prompt')} from each model. "
         f"That costs up to {calls:,} model calls and {slow + fast:,} decoded clips."
     )

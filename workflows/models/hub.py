@@ -36,17 +36,21 @@ def download(source: str, patterns: Sequence[str], **options: Any) -> Any:
 
 def reach(source: str, patterns: Sequence[str]) -> tuple[Path, Exception | None]:
     """A folder with the small files that match: the hub's, or else the cache's, with the reason."""
-    huggingface_hub.utils.disable_progress_bars()
+    had_bars = not huggingface_hub.utils.are_progress_bars_disabled()
+    if had_bars:
+        huggingface_hub.utils.disable_progress_bars()
     try:
         return Path(promptly(lambda: download(source, patterns))), None
     except Exception as error:  # The client raises its own, httpx's and the system's.
         name, revision = split(source)
-        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(name, patterns[0], revision=revision), str):
+        cached = huggingface_hub.try_to_load_from_cache(name, patterns[0], revision=revision)
+        if not isinstance(cached, str):
             raise
         log.warning("The hub does not serve %s (%s), so its cached copy is used.", source, first_line(error))
         return Path(cached).parent, error
     finally:
-        huggingface_hub.utils.enable_progress_bars()
+        if had_bars:
+            huggingface_hub.utils.enable_progress_bars()
 
 
 def promptly(ask: Callable[[], T]) -> T:

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +16,8 @@ from workflows.models.protocol import Architecture, Outline, with_weights
 
 # Everything but pickles.
 PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
+LIBRARIES = ("diffusers", "transformers")
+WEIGHT_NAMES = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 
 
 @dataclass(frozen=True)
@@ -30,38 +33,44 @@ class PipelineInfo:
 
 def inspect(source: str, outline: Outline, key: str = "model.init_from") -> PipelineInfo:
     """Refuses what is not a whole pipeline within reach. Downloads no weights."""
-    name, wanted = f"{key}={source}", _wanted(outline)
-    pinned = None
+    name = f"{key}={source}"
     if hub.is_folder(source):
-        _refuse_other_folders(folder := Path(source), name)
-    else:
-        outline.check_name(hub.split(source)[0])
-        try:
-            folder, silence = hub.reach(source, ["model_index.json", "*/config.json"])
-            pinned = f"{hub.split(source)[0]}@{folder.name}"  # The cache names a snapshot by its commit.
-            if not silence:
-                files = hub.promptly(lambda: hub.download(source, wanted, dry_run=True))
-            elif damage(folder, outline):
-                raise silence
-        except Exception as error:
-            raise Refusal(
-                f"{name} is no folder here, and the Hugging Face hub does not serve it ({first_line(error)}).\n"
-                "Check the name, the network and HF_TOKEN; or download it elsewhere and give its folder; or use "
-                "scale=mini, which needs no download."
-            ) from None
-        if not silence:
-            if not any(file.filename.endswith(".safetensors") for file in files):
-                raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
-            parts: Counter[str] = Counter()
-            for file in files:
-                parts[file.filename.partition("/")[0]] += file.file_size or 0
-            absent = sum(file.file_size or 0 for file in files if file.will_download)
-            return PipelineInfo(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
+        _refuse_other_folders(Path(source), name)
+        return _inspect_folder(Path(source), outline, name)
+
+    repository, _ = hub.split(source)
+    outline.check_name(repository)
+    try:
+        folder, hub_error = hub.reach(source, ["model_index.json", "*/config.json"])
+        if hub_error is None:
+            files = hub.promptly(lambda: hub.download(source, _wanted(outline), dry_run=True))
+        elif damage(folder, outline):  # The cached copy is not whole either.
+            raise hub_error
+    except Exception as error:
+        raise Refusal(
+            f"{name} is no folder here, and the Hugging Face hub does not serve it ({first_line(error)}).\n"
+            "Check the name, the network and HF_TOKEN; or download it elsewhere and give its folder; or use "
+            "scale=mini, which needs no download."
+        ) from None
+    pinned = f"{repository}@{folder.name}"  # The cache names a snapshot by its commit.
+    if hub_error is not None:
+        return replace(_inspect_folder(folder, outline, name), pinned=pinned)
+
+    if not any(file.filename.endswith(".safetensors") for file in files):
+        raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
+    parts: Counter[str] = Counter()
+    for file in files:
+        parts[file.filename.partition("/")[0]] += file.file_size or 0
+    absent = sum(file.file_size or 0 for file in files if file.will_download)
+    return PipelineInfo(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
+
+
+def _inspect_folder(folder: Path, outline: Outline, name: str) -> PipelineInfo:
     architecture = describe(folder, outline, name)
     if fault := damage(folder, outline):
         raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
-    total = sum(path.stat().st_size for pattern in wanted for path in folder.glob(pattern))
-    return PipelineInfo(architecture, total, 0, sizes(folder), pinned)
+    total = sum(path.stat().st_size for pattern in _wanted(outline) for path in folder.glob(pattern))
+    return PipelineInfo(architecture, total, 0, sizes(folder))
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -96,39 +105,70 @@ def describe(folder: Path, outline: Outline, name: str) -> Architecture:
 
 def damage(folder: Path, outline: Outline) -> str | None:
     """Why the pipeline would not load, as far as its listing and the headers of its weights tell."""
+    listing = _listing(folder)
     for name in outline.components:
-        part = path = folder / name
-        if name in outline.optional and not _is_listed(folder, name):
+        library, *_ = listing.get(name) or [None]
+        if name in outline.optional and listing and not library:
             continue
-        if not any(part.glob("config.json" if name in with_weights(outline) else "*")):
+        has_weights = name in with_weights(outline)
+        if not any((folder / name).glob("config.json" if has_weights else "*")):
             return f"it lacks {name}"
-        try:
-            weights = set(part.glob("*.safetensors"))
-            for path in part.glob("*.safetensors.index.json"):
-                weights |= {part / shard for shard in json.loads(path.read_bytes())["weight_map"].values()}
-            for path in sorted(weights):
-                safe_open(path, "numpy")
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError):
-            return f"{name}/{path.name} is {'cut short or damaged' if path.exists() else 'missing'}"
-        if name in with_weights(outline) and not weights:
-            return f"{name} has no safetensors weights, and pickles are never loaded"
+        if has_weights and (fault := _damage_to_weights(folder / name, library in LIBRARIES)):
+            return fault
     return None
 
 
-def _is_listed(folder: Path, component: str) -> bool:
+def _damage_to_weights(component: Path, has_usual_names: bool) -> str | None:
+    """A plug-in's own class may name its files as it likes."""
     try:
-        return any(json.loads((folder / "model_index.json").read_bytes()).get(component) or ())
-    except (OSError, ValueError):
-        return True
+        files = weight_files(component)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"the index of {component.name} is cut short or damaged"
+    if not files and not has_usual_names:
+        files = sorted(component.glob("*.safetensors"))
+    if not files:
+        others = sorted(path.name for path in component.glob("*.safetensors"))
+        if others:
+            return (
+                f"{component.name} holds {others[0]}, and no weights under the usual name. "
+                "If that is a variant, such as bf16, load the pipeline in diffusers and save it with no variant"
+            )
+        return f"{component.name} has no safetensors weights, and pickles are never loaded"
+    for path in files:
+        try:
+            safe_open(path, "numpy")
+        except (OSError, SafetensorError):
+            return f"{component.name}/{path.name} is {'cut short or damaged' if path.exists() else 'missing'}"
+    return None
+
+
+def weight_files(component: Path) -> list[Path]:
+    """The files that diffusers or transformers would load. A variant's, such as model.bf16.safetensors, are not."""
+    for name in WEIGHT_NAMES:
+        index = component / f"{name}.index.json"
+        if index.exists():
+            return sorted({component / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+        if (component / name).exists():
+            return [component / name]
+    return []
+
+
+def _listing(folder: Path) -> dict[str, Any]:
+    """By component, its library and class. `describe` refuses an index that cannot be read."""
+    try:
+        return dict(json.loads((folder / "model_index.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def fetch(source: str, outline: Outline, *more: str) -> Path:
     if hub.is_folder(source):
         return Path(source)
     try:
-        folder, silence = hub.reach(source, ["model_index.json"])
-        wanted = [*_wanted(outline), *more]
-        return folder if silence else Path(hub.download(source, wanted))
+        cached, hub_error = hub.reach(source, ["model_index.json"])
+        if hub_error is not None:
+            return cached
+        return Path(hub.download(source, [*_wanted(outline), *more]))
     except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
 

@@ -1,77 +1,202 @@
-"""A model to sample: a pipeline, alone or with a checkpoint's or an adapter's weights in its transformer."""
+"""From a named model to the weights, steps and guidance that it is sampled with. Steps are never guessed."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torch import nn
+import torch
 
-from workflows.core import records
+from workflows import models
+from workflows.core import records, sampling_record, saved_settings
+from workflows.core.chain import LORA, SCHEDULE
+from workflows.core.config.compose import ADDED_KEYS
+from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
+from workflows.core.logs import counted
 from workflows.datasets.shards import content_key
+from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
-from workflows.models import adapters
+from workflows.models import adapters, completeness, hub, source
 from workflows.models.adapters import Lora
-from workflows.models.protocol import Sampler
-from workflows.runtime.attention.external import Attend
-from workflows.stages.job import Job
-from workflows.stages.pipelines import CheckpointWeights
+from workflows.models.protocol import Architecture
+from workflows.sampling.names import ModelRef
 from workflows.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+STEPS, SHIFT = SCHEDULE
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """A pipeline on this disk, alone or with an adapter's or a checkpoint's weights in its transformer."""
+
     name: str
     pipeline: Path
     steps: int
     guidance: float = 1.0
+    is_teacher: bool = False
     schedule: Schedule | None = None
-    """In place of the pipeline's scheduler."""
+    """In place of the pipeline's own scheduler."""
+    base: str | None = None
+    """The name of `pipeline`, where other weights go into it."""
     adapter: Path | None = None
     checkpoint: Path | None = None
     prefix: str = ""
+    """Of the checkpoint's tensors that are meant: the student's, or its moving average's."""
     lora: Lora = field(default_factory=Lora)
-    """These two say which of the checkpoint's weights are meant, and what they are."""
+    """What the checkpoint trained."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} over {self.base}" if self.base else self.name
+
+    @property
+    def method(self) -> str:
+        """How it is sampled, in words."""
+        text = f"{counted(self.steps, 'step')} at guidance {self.guidance:g}"
+        if self.schedule:
+            text += f" and shift {self.schedule.shift:g}"
+        return text
 
     def digest(self) -> str:
-        parts = [self.pipeline / "model_index.json", *sorted(self.pipeline.glob("*/*"))]
-        parts += [self.adapter] if self.adapter else sorted(self.checkpoint.glob("*")) if self.checkpoint else []
-        return content_key(records.digest_of(parts), self.schedule, self.prefix)
+        """Stored samples and folders of videos are recognised by this, so its value must never change."""
+        files = [self.pipeline / "model_index.json", *sorted(self.pipeline.glob("*/*"))]
+        if self.adapter:
+            files.append(self.adapter)
+        elif self.checkpoint:
+            files += sorted(self.checkpoint.glob("*"))
+        return content_key(records.digest_of(files), self.schedule, self.prefix)
+
+
+def check(model: ModelRef, config: Config) -> Architecture:
+    """Refuse a model that would not load, as far as that can be known without downloading its weights."""
+    family = models.family(config.model.family)
+    key = f"the pipeline under {model.key}" if model.base else model.key
+    architecture = source.inspect(str(model.pipeline), family, key).architecture
+    family.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
+    if hub.is_folder(str(model.pipeline)):
+        completeness.require(model.pipeline, family, f"{key}={model.pipeline}")
+    if model.is_adapter:
+        with torch.device("meta"):
+            skeleton = family.new_transformer(architecture)
+        adapters.attach(family, skeleton, model.path)
+    return architecture
+
+
+def resolve_model(model: ModelRef, config: Config, given: Collection[str]) -> ResolvedModel:
+    """A student, or a teacher if nothing marks it as a student. `given` are the keys that the user gave."""
+    pipeline = _fetch(model, config)
+    if model.base or STEPS in given or _trained_schedule(model, pipeline) or renoises(pipeline):
+        return _student(model, pipeline, config, given)
+    return _teacher(model, pipeline, config)
+
+
+def resolve_students(students: Sequence[ModelRef], config: Config, given: Collection[str]) -> list[ResolvedModel]:
+    """Where some of them do not say how they are sampled, the given steps and shift are meant for those alone."""
+    pipelines = [_fetch(student, config) for student in students]
+    silent = [not _trained_schedule(*pair) for pair in zip(students, pipelines, strict=True)]
+    resolved = []
+    for student, pipeline, is_silent in zip(students, pipelines, silent, strict=True):
+        meant = given if is_silent or not any(silent) else ()
+        resolved.append(_student(student, pipeline, config, meant))
+    return resolved
+
+
+def resolve_teacher(model: ModelRef, config: Config) -> ResolvedModel:
+    return _teacher(model, _fetch(model, config), config)
 
 
 def renoises(pipeline: Path) -> bool:
-    """A scheduler that does is a student's."""
+    """Whether its scheduler adds fresh noise between steps, as only a student's does."""
     try:
-        return bool(json.loads((pipeline / "scheduler/scheduler_config.json").read_bytes()).get("stochastic_sampling"))
+        scheduler = json.loads((pipeline / "scheduler/scheduler_config.json").read_bytes())
+        return bool(scheduler.get("stochastic_sampling"))
     except (OSError, ValueError, AttributeError) as error:
         raise Refusal(f"{pipeline} has no readable scheduler: {error}") from None
 
 
-@contextmanager
-def sampler(job: Job, subject: ResolvedModel, attend: Attend | None) -> Iterator[Sampler]:
-    from workflows.models.schedulers import few_step_scheduler
-
-    def place(component: str, module: nn.Module) -> None:
-        if job.family.components[component] == "transformer":
-            _put_weights(job, subject, module)
-        job.loading.place(component, module)
-
-    with job.family.sampler(subject.pipeline, replace(job.loading, place=place), attend) as opened:
-        if subject.schedule:
-            opened.scheduler = few_step_scheduler(*subject.schedule)
-        yield opened
+def _fetch(model: ModelRef, config: Config) -> Path:
+    name = str(model.pipeline)
+    if hub.is_folder(name):
+        return model.pipeline
+    outline = models.outline(config.model.family)
+    folder = source.fetch(name, outline, sampling_record.FILE, "README.md")
+    completeness.require(folder, outline, name)
+    return folder
 
 
-def _put_weights(job: Job, subject: ResolvedModel, transformer: nn.Module) -> None:
-    if subject.adapter:
-        adapters.attach(job.family, transformer, subject.adapter)
-        adapters.merge(transformer)
-        transformer.requires_grad_(False)
-    elif subject.checkpoint:
-        if not (found := checkpoints.read(subject.checkpoint)):
-            raise Refusal(f"{subject.checkpoint} is damaged or half-written.")
-        trained = CheckpointWeights(job, subject.pipeline, found, subject.prefix, subject.lora)
-        for name, weight in sorted(transformer.state_dict().items()):
-            weight.copy_(trained(name))
+def _teacher(model: ModelRef, pipeline: Path, config: Config) -> ResolvedModel:
+    steps, guidance = config.evaluation.teacher_steps, config.evaluation.teacher_guidance[0]
+    return ResolvedModel(str(model.path), pipeline, steps, guidance, is_teacher=True)
+
+
+def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[str]) -> ResolvedModel:
+    trained = _trained_schedule(model, pipeline)
+    steps = config.method.student_steps if STEPS in given else trained.get(STEPS)
+    shift = config.method.schedule_shift if SHIFT in given else trained.get(SHIFT)
+    if model.is_adapter and (steps is None or shift is None):
+        raise Refusal(f"{model} does not say how it is sampled. Give {STEPS} and {SHIFT}.")
+    if steps is None:
+        raise Refusal(f"{model} does not say how many steps it takes. Give them, as in {STEPS}=4.")
+
+    asked = {STEPS: steps, SHIFT: shift}
+    for key, value in trained.items():
+        if asked[key] != value:
+            log.warning("%s was trained with %s=%g, and is sampled with %g as asked.", model.path, key, value, asked[key])
+    student = ResolvedModel(str(model.path), pipeline, int(steps))
+    if not model.base and (asked == trained or shift is None):
+        # The pipeline's own scheduler will do. Ours is built for one number of steps.
+        if trained and steps != trained[STEPS]:
+            raise Refusal(f"{model} does not say which shift it takes. With other steps, give {SHIFT} too.")
+        return student
+
+    schedule = Schedule(int(steps), float(shift or 1), bool(model.base) or renoises(pipeline))
+    student = replace(student, schedule=schedule)
+    if model.is_adapter:
+        return replace(student, base=str(model.base), adapter=model.path)
+    if model.is_checkpoint:
+        return _with_checkpoint(model, student, config)
+    return student
+
+
+def _trained_schedule(model: ModelRef, pipeline: Path) -> dict[str, float]:
+    """The steps and the shift that a student of ours was trained with. The first release stored only the steps."""
+    if model.is_checkpoint:
+        settings = _stage_record(model)["settings"]
+        return {key: settings[key] for key in SCHEDULE}
+    record = model.record() if model.is_adapter else sampling_record.of_pipeline(pipeline)
+    if record is None:
+        return {}
+    if record.shift is None:
+        return {STEPS: record.steps}
+    return {STEPS: record.steps, SHIFT: record.shift}
+
+
+def _stage_record(checkpoint: ModelRef) -> dict:
+    """What the stage that saved it was started with."""
+    stage = checkpoint.path.absolute().parent
+    if stage.name == BEST:
+        stage = stage.parent
+    record = records.read_record(stage / saved_settings.FILE)
+    if not record or STEPS not in record["settings"]:
+        raise Refusal(
+            f"{checkpoint} has no {saved_settings.FILE} of stage 2 beside it, so its steps are unknown. "
+            "Keep it in stage2/."
+        )
+    return record
+
+
+def _with_checkpoint(model: ModelRef, student: ResolvedModel, config: Config) -> ResolvedModel:
+    record = _stage_record(model)
+    if record["start"] != records.digest(student.pipeline / "transformer"):
+        raise Refusal(f"{model} was distilled from another teacher than {model.base}.")
+    if not checkpoints.read(model.path):
+        raise Refusal(f"{model} is damaged or half-written.")
+    settings = ADDED_KEYS | record["settings"]
+    has_ema = bool(settings["method.ema_decay"])
+    prefix = "student.ema" if config.export.weights == "ema" and has_ema else "student.model"
+    lora = Lora(*(settings[key] for key in LORA))
+    return replace(student, base=str(model.base), checkpoint=model.path, prefix=prefix, lora=lora)

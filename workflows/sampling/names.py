@@ -1,28 +1,21 @@
-"""From what a user names as a model to what is sampled. A student's steps are read or given, and never guessed."""
+"""What a user can name as a model: a run, a pipeline, an adapter or a checkpoint."""
 
+import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from workflows import models
-from workflows.core import records, sampling_record, saved_settings
-from workflows.core.chain import LORA
-from workflows.core.config.compose import ADDED_KEYS
+from workflows.core import sampling_record, saved_settings
+from workflows.core.config.compose import KEYS, is_under
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
 from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.early_stopping import BEST
-from workflows.methods.flow import Schedule
-from workflows.models import adapters, hub, source
-from workflows.models.protocol import Architecture
-from workflows.sampling.model import ResolvedModel, renoises
-from workflows.stages.resume import SETTINGS
 from workflows.training import checkpoints
 
-STEPS, SHIFT = "method.student_steps", "method.schedule_shift"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +23,10 @@ class ModelRef:
     """A pipeline's folder or hub name, an adapter's file, or a checkpoint's folder."""
 
     key: str
+    """The key that named it, for messages."""
     path: Path
+    base: Path | None = None
+    """The pipeline that an adapter's or a checkpoint's weights go into. `with_base` finds it."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
@@ -44,99 +40,108 @@ class ModelRef:
         return (self.path / checkpoints.MANIFEST).exists()
 
     @property
+    def pipeline(self) -> Path:
+        return self.base or self.path
+
+    @property
     def run(self) -> RunFolder | None:
         """The root that it lies in."""
-        places = self.path.absolute().parents[:3] if self.path.exists() else ()
-        return next((RunFolder(place) for place in places if (place / MARKER).is_file()), None)
+        if self.path.exists():
+            for place in self.path.absolute().parents[:3]:
+                if (place / MARKER).is_file():
+                    return RunFolder(place)
+        return None
 
-    def usage(self) -> SamplingRecord | None:
-        return sampling_record.of_adapter(self.path) if self.is_adapter else sampling_record.of_pipeline(self.path)
+    def record(self) -> SamplingRecord | None:
+        if self.is_adapter:
+            return sampling_record.of_adapter(self.path)
+        return sampling_record.of_pipeline(self.path)
 
-    def habits(self) -> dict[str, Any]:
-        """The keys that it was sampled with, as far as it or its root says."""
-        memory, found = self.run and saved_settings.read(self.run), self.usage()
-        stored = (memory.settings if memory else {}) | (found.settings if found else {})
-        under = tuple(f"{key}." for key in sampling_record.KEYS)
-        return {key: value for key, value in stored.items() if f"{key}.".startswith(under)}
+    def run_settings(self) -> dict[str, Any]:
+        """Every key of the run that it lies in. There are none if it lies in no run."""
+        saved = saved_settings.read(self.run) if self.run else None
+        return saved.as_seen_from_here() if saved else {}
+
+    def sampling_settings(self) -> dict[str, Any]:
+        """The size, precision and so on that it was made for, as far as it or its run says."""
+        record = self.record()
+        stored = self.run_settings() | (record.settings if record else {})
+        return {key: stored[key] for key in stored if key in KEYS and is_under(key, sampling_record.KEYS)}
 
 
-def listed(key: str, value: Any) -> list[ModelRef]:
-    """A root stands for its student, and a `stage2/` for all its checkpoints."""
-    paths: list[Path] = []
-    for path in (Path(str(each)).expanduser() for each in (value if isinstance(value, list) else [value])):
-        if (path / MARKER).is_file():
-            if not RunFolder(path).manifest("export"):
-                raise Refusal(f"{key}={path} is a run with no finished student/. Export one, or name {path}/stage2.")
-            paths.append(path / "student")
-        elif found := [*reversed(checkpoints.numbered(path).values()), *checkpoints.numbered(path / BEST).values()]:
-            paths += found
-        else:
-            is_adapter = (path / ADAPTER).is_file() and not (path / "model_index.json").exists()
-            paths.append(path / ADAPTER if is_adapter else path)
-    if not paths:
+def to_generate_from(config: Config) -> ModelRef:
+    found = find("generation.pipeline", config.generation.pipeline or config.root)
+    if len(found) > 1:
+        raise Refusal(f"generation.pipeline names {len(found)} checkpoints. Choose one, such as {found[-1].path}.")
+    return found[0]
+
+
+def students_to_compare(config: Config) -> list[ModelRef]:
+    named = config.evaluation.student
+    return find("evaluation.student", config.root if named is None else named)
+
+
+def teacher_to_compare(config: Config, student: ModelRef) -> ModelRef:
+    """`evaluation.teacher`, or else the teacher of the student's run."""
+    if config.evaluation.teacher:
+        path = Path(config.evaluation.teacher).expanduser()
+        is_run = RunFolder(path).manifest("pretrain")
+        return ModelRef("evaluation.teacher", path / "teacher" if is_run else path)
+    run = student.run or RunFolder(Path(config.root))
+    if not run.manifest("pretrain"):
+        raise Refusal(f"{student} lies in no run, so its teacher is unknown. Give evaluation.teacher.")
+    return ModelRef("evaluation.teacher", run / "teacher")
+
+
+def find(key: str, value: Any) -> list[ModelRef]:
+    """The models that `value` names. It is one name, or a list of them."""
+    names = value if isinstance(value, list) else [value]
+    if not names:
         raise Refusal(f"{key} is an empty list. Name a pipeline, a run, a checkpoint or an adapter.")
+    paths = []
+    for name in names:
+        paths += _expand(key, Path(str(name)).expanduser())
     return [ModelRef(key, path) for path in dict.fromkeys(paths)]
 
 
-def pipeline_of(named: ModelRef, otherwise: str | None) -> ModelRef:
-    """The pipeline that it is, or that its weights go into."""
-    if not (named.is_adapter or named.is_checkpoint):
-        return named
-    if run := named.run:
-        return ModelRef(named.key, run / ("base" if named.is_adapter else "teacher"))
-    if otherwise is None:
-        raise Refusal(f"{named} holds only weights. Name the pipeline that they go into with model.init_from.")
-    return ModelRef(f"the pipeline under {named.key}", Path(otherwise))
+def _expand(key: str, path: Path) -> list[Path]:
+    """A root means its student, `stage2/` all its checkpoints, and an adapter's folder the file in it."""
+    if (path / MARKER).is_file():
+        run = RunFolder(path)
+        if not run.manifest("export"):
+            raise Refusal(f"{key}={path} is a run with no finished student/. Export one, or name {path}/stage2.")
+        if cause := run.outdated_by("export"):
+            raise Refusal(
+                f"{run / 'student'} is out of date: {cause} ran after it was made. Bring it up to date with "
+                f"`python -m workflows.e2e root={path} resume=true`. To sample the old one, name {run / 'student'}."
+            )
+        return [run / "student"]
+    saved = [*reversed(checkpoints.numbered(path).values()), *checkpoints.numbered(path / BEST).values()]
+    if saved:
+        return saved
+    if (path / ADAPTER).is_file() and not (path / "model_index.json").exists():
+        return [path / ADAPTER]
+    return [path]
 
 
-def survey(pipeline: ModelRef, config: Config) -> Architecture:
-    outline = models.outline(config.model.family)
-    architecture = source.inspect(str(pipeline.path), outline, pipeline.key).architecture
-    outline.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
-    return architecture
+def warn_if_outdated(model: ModelRef) -> None:
+    run = model.run
+    if run and model.path.absolute() in (run / "student", run.adapter) and (cause := run.outdated_by("export")):
+        log.warning("%s is out of date: %s ran after it was made. It is sampled as it is.", model.path, cause)
 
 
-def check_adapter(named: ModelRef, config: Config, architecture: Architecture) -> None:
-    family = models.family(config.model.family)
-    with torch.device("meta"):
-        skeleton = family.new_transformer(architecture)
-    adapters.attach(family, skeleton, named.path)
-
-
-def fetched(pipeline: ModelRef, config: Config) -> Path:
-    name, outline = str(pipeline.path), models.outline(config.model.family)
-    return pipeline.path if hub.is_folder(name) else source.fetch(name, outline, "sampling.json", "README.md")
-
-
-def subject(named: ModelRef, pipeline: Path, config: Config, given: set[str], may_teach: bool) -> ResolvedModel:
-    """With `may_teach`, a pipeline that nothing marks as a student is sampled as a teacher."""
-    bare, method = ResolvedModel(str(named.path), pipeline, config.method.student_steps), config.method
-    if named.is_checkpoint:
-        return _of_checkpoint(named, bare, config)
-    found = named.usage() if named.is_adapter else sampling_record.of_pipeline(pipeline)
-    if named.is_adapter:
-        if not found and not {STEPS, SHIFT} <= given:
-            raise Refusal(f"{named} does not say how it is sampled. Give {STEPS} and {SHIFT}.")
-        schedule = Schedule(found.steps, found.shift or 1.0, found.renoise) if found else Schedule.of(method)
-        return replace(bare, steps=schedule.steps, schedule=schedule, adapter=named.path)
-    if found or STEPS in given:
-        return replace(bare, steps=found.steps) if found else bare
-    if not may_teach or renoises(pipeline):
-        raise Refusal(f"{named} does not say how many steps it takes. Give them, as in {STEPS}=4.")
-    return replace(bare, steps=config.evaluation.teacher_steps, guidance=config.evaluation.teacher_guidance[0])
-
-
-def _of_checkpoint(named: ModelRef, bare: ResolvedModel, config: Config) -> ResolvedModel:
-    stage = named.path.absolute().parent
-    began = records.read_record((stage.parent if stage.name == BEST else stage) / SETTINGS)
-    if not began or STEPS not in began["settings"]:
-        raise Refusal(f"{named} has no {SETTINGS} of stage 2 beside it, so its steps are unknown. Keep it in stage2/.")
-    if began["start"] != records.digest(bare.pipeline / "transformer"):
-        raise Refusal(f"{named} was distilled from another teacher than {bare.pipeline}.")
-    if not checkpoints.read(named.path):
-        raise Refusal(f"{named} is damaged or half-written.")
-    settings = ADDED_KEYS | began["settings"]
-    schedule = Schedule(settings[STEPS], settings[SHIFT])
-    prefix = "student.ema" if config.export.weights == "ema" and settings["method.ema_decay"] else "student.model"
-    lora = adapters.Lora(*(settings[key] for key in LORA))
-    return replace(bare, steps=schedule.steps, schedule=schedule, checkpoint=named.path, prefix=prefix, lora=lora)
+def with_base(model: ModelRef, config: Config, chosen: Collection[str], teacher: ModelRef | None = None) -> ModelRef:
+    """Find the pipeline under an adapter or a checkpoint. `chosen` are the keys that the user set."""
+    if not (model.is_adapter or model.is_checkpoint):
+        return model
+    named = config.model.init_from
+    # The run holds a copy of the model that it started from, so naming that again changes nothing.
+    if "model.init_from" in chosen and named and named != model.run_settings().get("model.init_from"):
+        return replace(model, base=Path(named).expanduser())
+    if model.run:
+        return replace(model, base=model.run / ("base" if model.is_adapter else "teacher"))
+    if teacher:
+        return replace(model, base=teacher.path)
+    if named:
+        return replace(model, base=Path(named))
+    raise Refusal(f"{model} holds only weights. Name the pipeline that they go into with model.init_from.")

@@ -1,6 +1,7 @@
 """`lora/`: the student as an adapter over `model.init_from`, reloaded as a user would load it, and scored."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,16 +14,15 @@ from oracle.metrics import ms_ssim
 from workflows.core import records
 from workflows.core.folder import ADAPTER
 from workflows.core.sampling_record import SamplingRecord
-from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, weights
 from workflows.models.adapters import Factors
-from workflows.sampling import model as subjects
+from workflows.sampling.checkpoint_weights import CheckpointWeights
 from workflows.sampling.model import ResolvedModel
+from workflows.sampling.sampler import encode_prompts, open_sampler
 from workflows.stages import model_card
 from workflows.stages.job import Job
-from workflows.stages.pipelines import CheckpointWeights
-from workflows.stages.references import image_of, starting_at
+from workflows.stages.references import image_of
 from workflows.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -51,12 +51,16 @@ def write(job: Job, checkpoint: Checkpoint, student: CheckpointWeights) -> dict[
 
 
 def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
-    """A LoRA student keeps its own factors, beside those of what stage 1 changed."""
-    trained, asked = job.config.model.lora_rank, job.config.export.lora_rank
-    model, base = (weights.SafetensorsWeights(job.run / name) for name in ("student" if asked else "teacher", "base"))
+    base = weights.SafetensorsWeights(job.run / "base")
     names = sorted(adapters.linear_layers(weights.empty(job.family, job.run / "base", torch.float32)))
-    layers = adapters.extract(names, model, base, asked or trained)
-    for name in () if asked else names:
+    if job.config.export.lora_rank:
+        exported = weights.SafetensorsWeights(job.run / "student")
+        return adapters.extract(names, exported, base, job.config.export.lora_rank)
+
+    # A LoRA student keeps its own factors, joined to those of what stage 1 changed.
+    teacher = weights.SafetensorsWeights(job.run / "teacher")
+    layers = adapters.extract(names, teacher, base, job.config.model.lora_rank)
+    for name in names:
         if own := student.factors(name):
             layers[name] = layers[name] | own if name in layers else own
     return layers
@@ -64,28 +68,29 @@ def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
 
 def _score(job: Job, file: Path) -> dict[str, Any]:
     """On the judged prompt. The first seed is the judged video's, and so that of the card's call."""
-    schedule, base = Schedule.of(job.config.method), job.run / "base"
-    student = _sample(job, ResolvedModel("student", job.run / "student", schedule.steps))
-    adapted = _sample(job, ResolvedModel("adapter", base, schedule.steps, schedule=schedule, adapter=file))
-    bare = _sample(job, ResolvedModel("base", base, schedule.steps, schedule=schedule))
-    with job.family.video_decoder(job.run / "student", job.loading) as decode:
-        pairs = (
-            tuple(to_pixels(decode(x[None])[0], "A sample") for x in pair)
-            for pair in zip(adapted, student, strict=True)
-        )
-        scores = [float(ms_ssim(*pair).mean()) for pair in pairs]
+    schedule = Schedule.of(job.config.method)
+    base = ResolvedModel("the base", job.run / "base", schedule.steps, schedule=schedule)
+    student = _sample(job, job.student())
+    adapted = _sample(job, replace(base, adapter=file))
+    bare = _sample(job, base)
+
+    scores = []
+    with job.loader.decoder(job.run / "student") as decode:
+        for ours, theirs in zip(adapted.split(1), student.split(1), strict=True):
+            (video,) = decode(ours, "A sample of the adapter")
+            (reference,) = decode(theirs, "A sample of the student")
+            scores.append(float(ms_ssim(video, reference).mean()))
     left = float((adapted - student).norm() / (bare - student).norm().clamp(min=1e-12))
     return {"ms_ssim": scores[0], "mean_ms_ssim": fmean(scores), "distance_left": left}
 
 
-def _sample(job: Job, subject: ResolvedModel) -> Tensor:
-    prompt, first, samples = job.plan.prompt, job.config.generation.seed, []
-    condition = starting_at(image_of(job, job.plan.request), job.texts([prompt])[prompt])
-    with subjects.sampler(job, subject, None) as sampler:
-        for seed in range(first, first + SEEDS):
-            with job.seeded_sampling(seed):
-                samples.append(sampler(condition, condition, job.config.video, subject.steps, 1.0).float().cpu())
-    return torch.cat(samples)
+def _sample(job: Job, model: ResolvedModel) -> Tensor:
+    request = job.plan.request
+    first = job.config.generation.seed
+    image = image_of(job, request)
+    texts = encode_prompts(job.loader, model, [request.prompt])
+    with open_sampler(job.loader, model, texts, attend=None) as sampler:
+        return torch.cat([sampler.sample(request.prompt, image, [seed]).latents for seed in range(first, first + SEEDS)])
 
 
 def _in_words(found: dict[str, Any]) -> str:

@@ -8,8 +8,8 @@ import torch
 from workflows import models
 from workflows.core import records
 from workflows.core.config.schema import Config
-from workflows.datasets.sample import SAMPLES
-from workflows.models import source
+from workflows.datasets.sample import sample_of
+from workflows.models import completeness, hub, source
 from workflows.stages.job import Job
 from workflows.stages.pipelines import copy_components
 
@@ -20,13 +20,15 @@ def run(job: Job) -> dict[str, Any]:
         if model.init_from is None:
             build_mini(job.config, partial)
         else:
-            copy_components(
-                source.fetch(job.plan.source or model.init_from, job.family), partial, job.family.components
-            )
+            name = job.plan.source or model.init_from
+            folder = source.fetch(name, job.family)
+            if not hub.is_folder(name):  # Preflight has looked into a folder, and could not into this.
+                completeness.require(folder, job.family, f"model.init_from={name}")
+            copy_components(folder, partial, job.family.components)
     return {"source": job.plan.source}
 
 
 def build_mini(config: Config, folder: Path) -> None:
-    sample = SAMPLES[config.data.sample]
+    sample = sample_of(config)
     footage = torch.from_numpy(sample.footage()).permute(0, 4, 1, 2, 3) / 127.5 - 1
     models.family(config.model.family).build_mini(folder, config.model.mini, footage, sample.words)

@@ -11,9 +11,10 @@ from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models.adapters import Lora
 from workflows.models.schedulers import few_step_scheduler, require_student_scheduler
+from workflows.sampling.checkpoint_weights import CheckpointWeights
 from workflows.stages import adapter, model_card
 from workflows.stages.job import Job
-from workflows.stages.pipelines import CheckpointWeights, same_weights, write_pipeline
+from workflows.stages.pipelines import same_weights, write_pipeline
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def run(job: Job) -> dict[str, Any]:
     config, teacher = job.config, job.run / "teacher"
     checkpoint = _checkpoint(job)
     prefix = "student.ema" if config.export.weights == "ema" else "student.model"
-    student = CheckpointWeights(job, teacher, checkpoint, prefix, Lora.of(config.model))
+    student = CheckpointWeights(job.family, teacher, checkpoint, prefix, Lora.of(config.model))
     with records.atomic_folder(job.run / "student") as partial:
         schedule = Schedule.of(config.method)
         write_pipeline(job, teacher, partial, student, few_step_scheduler(*schedule))

@@ -3,49 +3,37 @@
 import logging
 from typing import Any
 
-from torch import Tensor
-
 from oracle.video import write_video
 from workflows.datasets import images
-from workflows.debug.trace import tracing
-from workflows.evaluation.samples import to_pixels
-from workflows.models.protocol import Condition
+from workflows.datasets.sample import sample_of
+from workflows.sampling.sampler import encode_prompts, open_sampler
 from workflows.stages.job import Job
 from workflows.stages.model_card import student_call
-from workflows.stages.references import image_of, starting_at
-from workflows.toy import checker
+from workflows.stages.references import image_of
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> dict[str, Any]:
-    student, seed, steps = job.run / "student", job.config.generation.seed, job.run.student_steps
-    plans = job.plan.per_prompt()
-    starts = [image_of(job, plan.request) for plan in plans]
-    with job.family.text_encoder(student, job.loading) as encode:
-        conditions = [starting_at(image, encode(plan.prompt)) for plan, image in zip(plans, starts, strict=True)]
-    samples = _sample(job, conditions, steps)
-    with job.family.video_decoder(student, job.loading) as decode:
-        for plan, image, latents in zip(plans, starts, samples, strict=True):
+    config, plan = job.config, job.plan
+    student = job.student()
+    seed = config.generation.seed
+    starts = {case: image_of(job, case.request) for case in plan.cases}
+    texts = encode_prompts(job.loader, student, [case.request.prompt for case in plan.cases])
+    # The transformer is let go before the VAE is loaded.
+    with open_sampler(job.loader, student, texts, job.student_attention(), traced=True) as sampler:
+        latents = {case: sampler.sample(case.request.prompt, starts[case], [seed]).latents for case in plan.cases}
+
+    check_video = sample_of(config).check_video if config.evaluation.checker else None
+    with job.loader.decoder(student.pipeline) as decode:
+        for case, image in starts.items():
             if image is not None:
-                images.write(plan.image, image)
-            video = to_pixels(decode(latents)[0], "The student's video")
-            write_video(plan.video, video, job.config.video.fps)
-            log.info("Wrote %s.", plan.video)
-            if job.config.evaluation.checker:
-                fault = checker.check(video, plan.prompt, image).fault
+                images.write(plan.image_of(case), image)
+            (video,) = decode(latents[case], "The student's video")
+            write_video(plan.video_of(case), video, config.video.fps)
+            log.info("Wrote %s, the student's video of %r.", plan.video_of(case), case.request.prompt[:80])
+            if check_video:
+                fault = check_video(video, case.request.prompt, image).fault
                 log.info("The checker finds %s.", f"that {fault}" if fault else "it right")
     job.tracker.video("generate", 0, "video", job.run.video)
-    return student_call(job, steps) | {"seed": seed}
-
-
-def _sample(job: Job, conditions: list[Condition], steps: int) -> list[Tensor]:
-    samples = []
-    with (
-        job.family.sampler(job.run / "student", job.loading, job.student_attention()) as sampler,
-        tracing(sampler.transformer) as tracer,
-    ):
-        for condition in conditions:
-            with job.seeded_sampling(job.config.generation.seed):
-                samples.append(sampler(condition, condition, job.config.video, steps, 1.0, tracer.begin_step))
-    return samples
+    return student_call(job, student.steps) | {"seed": seed}

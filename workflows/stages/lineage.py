@@ -1,4 +1,4 @@
-"""Manifests: what each stage read and wrote, by digest, and so which of a root's results still stand."""
+"""Manifests: what each stage read and wrote, by digest, and so which of a root's results are up to date."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,24 +22,29 @@ def digest(plan: Plan, name: str) -> str:
     if name == "data":
         return plan.open_store().fingerprint() if plan.config.has_clips else plan.prompts
     if name in PIPELINES:
-        adapter = [plan.run.adapter] * (name == "student")
-        return records.digest_of([folder / "model_index.json", *sorted(folder.glob("*/*")), *adapter])
+        files = [folder / "model_index.json", *sorted(folder.glob("*/*"))]
+        if name == "student":
+            files.append(plan.run.adapter)
+        return records.digest_of(files)
     if name == "stage2":
-        return records.digest(*list(checkpoints.numbered(folder).values())[:1])
+        newest = list(checkpoints.numbered(folder).values())[:1]
+        return records.digest(*newest)
     return records.digest_of(sorted(folder.glob("[!.]*.mp4")))
 
 
 def inputs(plan: Plan, name: str) -> Manifest:
     stage = STAGES[name]
     settings = resume.chosen(plan.config, stage.keys)
+    requests = []
     if "generation" in stage.keys:
-        settings["generation.prompt"] = plan.prompt
-        settings["more prompts"] = plan.more_prompts
+        requests = [case.request for case in plan.cases]
+        settings["generation.prompt"] = requests[0].prompt
+        settings["more prompts"] = [request.prompt for request in requests[1:]]
     if "evaluation" in stage.keys:
-        settings["prompts"] = plan.evaluation_prompts
-    if "generation" in stage.keys and plan.outline.image_keys:
-        files = [*plan.images, *plan.evaluation_images * ("evaluation" in stage.keys)]
-        settings["images"] = [images.digest(file) for file in files]
+        requests += plan.evaluation_requests
+        settings["prompts"] = [request.prompt for request in plan.evaluation_requests]
+    if requests and plan.outline.image_keys:
+        settings["images"] = [images.digest(request.image) for request in requests]
     if "data" in (*stage.reads, stage.writes):
         settings["dataset"] = plan.trained_on(stage.trains or "")
     return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in reads(name, plan.config)}}
@@ -54,18 +59,26 @@ def is_up_to_date(plan: Plan, name: str, now: Manifest) -> bool:
 
 
 def mark(run: RunFolder, names: Iterable[str], cause: str | None) -> list[str]:
-    """Note in the manifests of `names` that `cause` has put them out of date, or with None that they stand."""
-    manifests = {name: manifest for name in names if (manifest := run.manifest(name))}
-    for name, manifest in manifests.items():
+    """Note in the manifests of `names` that `cause` has put them out of date, or with None that they are up to date."""
+    finished = []
+    for name in names:
+        manifest = run.manifest(name)
+        if not manifest:
+            continue
+        finished.append(name)
         if manifest.get("outdated_by") != cause:
             records.write_record(run.manifest_path(name), manifest | {"outdated_by": cause})
-    return list(manifests)
+    return finished
 
 
 def left_behind(plan: Plan, wrote: dict[str, str]) -> list[str]:
     """The stages that read another version of this, and all after them."""
-    readers = [name for name in STAGES if (manifest := read(plan, name)) and changes(manifest["read"], wrote)]
-    return [name for name in STAGES if any(name in (reader, *downstream(reader)) for reader in readers)]
+    behind = set()
+    for name in STAGES:
+        manifest = read(plan, name)
+        if manifest and changes(manifest["read"], wrote):
+            behind.update([name, *downstream(name)])
+    return [name for name in STAGES if name in behind]
 
 
 def upgrade(plan: Plan) -> None:
@@ -82,17 +95,32 @@ def read(plan: Plan, name: str) -> Manifest | None:
 
 def _with_digests(plan: Plan, name: str, manifest: Manifest) -> Manifest:
     """The first release hashed only some weights. What those hashes still vouch for gets its digests from the disk."""
-    run, stage, settings = plan.run, STAGES[name], manifest["inputs"]
-    data, dataset = run.result("preprocess"), settings.get("dataset")
-    rows = data["rows"] if data and data["dataset"] == dataset else dataset
-    # `after` is a copy of the result of the stage before.
+    stage = STAGES[name]
+
+    def digest_of(part: str) -> str:
+        if part != "data":
+            return digest(plan, part)
+        dataset = manifest["inputs"].get("dataset")
+        data = plan.run.result("preprocess")
+        return str(data["rows"]) if data and data["dataset"] == dataset else dataset
+
+    # No export of that release had an adapter, so none read `base/`.
+    was_read = {part: digest_of(part) for part in stage.reads if (name, part) != ("export", "base")}
+    outdated_by = _overtaken_by(plan, name, manifest)
+    wrote = {}
+    if not outdated_by and _is_vouched_for(plan, name, manifest):
+        wrote[stage.writes] = digest_of(stage.writes)
+    return manifest | {"read": was_read, "wrote": wrote, "outdated_by": outdated_by}
+
+
+def _overtaken_by(plan: Plan, name: str, manifest: Manifest) -> str | None:
+    """A manifest of the first release holds, under `after`, a copy of the result of the stage before."""
     before = {"distill": "pretrain", "export": "distill", "generate": "export", "evaluate": "export"}.get(name)
-    is_behind = before and (settings["after"] != run.result(before) or (read(plan, before) or {}).get("outdated_by"))
-    parts = [part for part in (*stage.reads, stage.writes) if (name, part) != ("export", "base")]
-    now = {part: rows if part == "data" else digest(plan, part) for part in parts}
-    wrote = {stage.writes: now.pop(stage.writes)}
-    is_intact = not is_behind and _is_vouched_for(plan, name, manifest)
-    return manifest | {"read": now, "wrote": wrote if is_intact else {}, "outdated_by": before if is_behind else None}
+    if before is None:
+        return None
+    has_changed = manifest["inputs"]["after"] != plan.run.result(before)
+    is_outdated = (read(plan, before) or {}).get("outdated_by")
+    return before if has_changed or is_outdated else None
 
 
 def _is_vouched_for(plan: Plan, name: str, manifest: Manifest) -> bool:
@@ -101,5 +129,8 @@ def _is_vouched_for(plan: Plan, name: str, manifest: Manifest) -> bool:
         return checkpoints.read(folder / f"checkpoint-{manifest['inputs']['stage2.steps']}") is not None
     if folder.name not in PIPELINES:
         return name not in ("generate", "evaluate")
-    hashed = records.digest(folder / "transformer", *[folder / "scheduler"] * (name == "export"))
-    return not source.damage(folder, plan.outline) and manifest["result"].get("weights", hashed) == hashed
+    hashed = [folder / "transformer"]
+    if name == "export":
+        hashed.append(folder / "scheduler")
+    now = records.digest(*hashed)
+    return not source.damage(folder, plan.outline) and manifest["result"].get("weights", now) == now

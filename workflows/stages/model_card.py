@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from workflows.core.folder import ADAPTER
 from workflows.datasets import images
 from workflows.methods.flow import Schedule
 from workflows.models import hub
@@ -21,7 +22,7 @@ def write(job: Job, folder: Path, card: str) -> None:
 def student_call(job: Job, steps: int) -> dict[str, Any]:
     video = job.config.video
     return {
-        "prompt": job.plan.prompt,
+        "prompt": job.plan.request.prompt,
         "height": video.height,
         "width": video.width,
         "num_frames": video.num_frames,
@@ -38,38 +39,52 @@ def of_student(job: Job, checkpoint: Checkpoint) -> str:
 
 
 def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
+    about = "\nIt goes over the pipeline that the call below loads. "
+    if job.config.export.lora_rank:
+        about += "It was extracted by SVD over every linear layer. "
+    about += f"{found['gap']}\n"
+    heading = f"An adapter for sampling in {job.config.method.student_steps} steps"
+    return _card(job, checkpoint, heading, about, _code(job, "lora"), "Load the file at a strength of 1")
+
+
+def _code(job: Job, folder: str) -> str:
+    """Python that makes the judged video from `folder`, which is `student` or `lora`."""
     config = job.config
-    base = config.model.init_from or "base"
-    scheduler = ", ".join(f"{key}={x!r}" for key, x in scheduler_arguments(*Schedule.of(config.method)).items())
-    adapting = (
-        'pipe.load_lora_weights("lora", weight_name="pytorch_lora_weights.safetensors")\n'
-        f"pipe.fuse_lora()\npipe.scheduler = FlowMatchEulerDiscreteScheduler({scheduler})\n"
-    )
-    origin = "It was extracted by SVD over every linear layer. " * bool(config.export.lora_rank)
-    about = f"\nIt goes over the pipeline that the call below loads. {origin}{found['gap']}\n"
-    heading = f"An adapter for sampling in {config.method.student_steps} steps"
-    return _card(job, checkpoint, heading, about, _code(job, base, adapting), "Load the file at a strength of 1")
-
-
-def _code(job: Job, pipeline: str, adapting: str = "") -> str:
-    config, (kind, setup, _) = job.config, job.family.handover(job.plan.architecture, job.loading)
-    call = student_call(job, config.method.student_steps)
-    arguments = "".join(f"    {key}={value!r},\n" for key, value in call.items())
-    picture = f'    image=load_image("{"lora" if adapting else pipeline}/image.png"),\n' * bool(job.family.image_keys)
-    loader = "from diffusers.utils import load_image\n" * bool(picture)
+    handover = job.family.handover(job.plan.architecture, job.loading)
+    is_adapter = folder == "lora"
+    classes = f"{handover.pipeline}, FlowMatchEulerDiscreteScheduler" if is_adapter else handover.pipeline
+    source = _base(job) if is_adapter else '"student"'
     dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
-    tiling = "pipe.vae.enable_tiling()\n" if config.model.vae_tiling else ""
-    source = f'"{pipeline}"' if pipeline.isalpha() else repr(pipeline)
-    if adapting and job.plan.source:
-        source = "{!r}, revision={!r}".format(*hub.split(job.plan.source))
-    return f"""import torch
-from diffusers import {kind}{", FlowMatchEulerDiscreteScheduler" * bool(adapting)}
-{loader}
-pipe = {kind}.from_pretrained({source}, dtype={dtypes})
-{setup}{adapting}pipe.to("{job.world.device.type}")
-{tiling}torch.manual_seed({config.generation.seed})
-frames = pipe(
-{picture}{arguments}).frames[0]  # {config.video.fps:g} frames a second"""
+
+    lines = ["import torch", f"from diffusers import {classes}"]
+    if job.family.image_keys:
+        lines.append("from diffusers.utils import load_image")
+    lines += ["", f"pipe = {handover.pipeline}.from_pretrained({source}, dtype={dtypes})"]
+    lines += handover.setup.splitlines()
+    if is_adapter:
+        arguments = scheduler_arguments(*Schedule.of(config.method))
+        scheduler = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        lines.append(f'pipe.load_lora_weights("lora", weight_name="{ADAPTER}")')
+        lines.append("pipe.fuse_lora()")
+        lines.append(f"pipe.scheduler = FlowMatchEulerDiscreteScheduler({scheduler})")
+    lines.append(f'pipe.to("{job.world.device.type}")')
+    if config.model.vae_tiling:
+        lines.append("pipe.vae.enable_tiling()")
+    lines += [f"torch.manual_seed({config.generation.seed})", "frames = pipe("]
+    if job.family.image_keys:
+        lines.append(f'    image=load_image("{folder}/image.png"),')
+    for key, value in student_call(job, config.method.student_steps).items():
+        lines.append(f"    {key}={value!r},")
+    lines.append(f").frames[0]  # {config.video.fps:g} frames a second")
+    return "\n".join(lines)
+
+
+def _base(job: Job) -> str:
+    """The arguments that load the adapter's base. `model.init_from` may be a path that means nothing from the root."""
+    if job.plan.source:
+        name, revision = hub.split(job.plan.source)
+        return f"{name!r}, revision={revision!r}"
+    return '"base"'
 
 
 def _card(job: Job, checkpoint: Checkpoint, heading: str, about: str, code: str, loading: str) -> str:
@@ -90,8 +105,8 @@ The teacher's licence applies to them.
 {about}
 ## In diffusers
 
-Pass the steps and the guidance as below: the pipeline's defaults are wrong for a student. Its scheduler calls it at
-sigmas {sigmas}, and {between if schedule.renoise else "takes Euler steps"}.
+Run this in the folder above this one. Pass the steps and the guidance as below: the pipeline's defaults are wrong for a
+student. Its scheduler calls it at sigmas {sigmas}, and {between if schedule.renoise else "takes Euler steps"}.
 
 ```python
 {code}

@@ -1,7 +1,6 @@
-"""Everything that was decided before the work began. Ranks get it as JSON, and decide nothing again."""
+"""Everything that was decided before the work began. Every rank gets it whole, and decides nothing again."""
 
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from workflows import models
@@ -13,11 +12,30 @@ from workflows.datasets.store import Store
 from workflows.models.protocol import Architecture, Outline, Shapes
 
 
+@dataclass(frozen=True)
+class Case:
+    """One video that the run generates and judges."""
+
+    number: int
+    """From 1."""
+    request: Request
+
+    def numbered(self, first: str | Path) -> Path:
+        """From the first case's file, such as video.mp4, to this one's, such as video-2.mp4."""
+        path = Path(first)
+        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
+
+
 @dataclass
 class Plan:
     config: Config
     stages: list[str]
     judged: bool
+    """Whether the stages end in a verdict, as those of `e2e` do."""
+    given: list[str] = field(default_factory=list)
+    """The keys that the user gave to this command."""
+    owns_process: bool = True
+    """False under the Python API, where the process goes on to other work."""
     threads: int = 1
     architecture: Architecture = field(default_factory=dict)
     raw_dir: str | None = None
@@ -29,18 +47,12 @@ class Plan:
     prompts: str = ""
     """A fingerprint of `data.prompts`. With no clips, it is `dataset` too."""
     first_caption: str = ""
-    prompt: str = ""
-    more_prompts: list[str] = field(default_factory=list)
-    """Judged beside the first."""
-    images: list[str] = field(default_factory=list)
-    """Of each judged prompt, as a `Request` holds it."""
-    number: int = 1
-    """Which of the judged prompts `prompt` is."""
-    evaluation_prompts: list[str] | None = None
-    evaluation_images: list[str] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+    evaluation_requests: list[Request] = field(default_factory=list)
     unseen_prompts: int = 0
     """How many of those are no training caption."""
     golden: str | None = None
+    """That of the first case."""
     source: str | None = None
     """Where `base/` is from the hub, NAME@COMMIT."""
     reduce_once: list[str] = field(default_factory=list)
@@ -53,34 +65,19 @@ class Plan:
         return RunFolder(Path(self.config.root))
 
     @property
-    def video(self) -> Path:
-        return self.numbered(self.run.video)
-
-    @property
     def request(self) -> Request:
-        return Request(self.prompt, *self.images[self.number - 1 : self.number])
+        """That of the first case. Validation, the model cards and the adapter's score use it too."""
+        return self.cases[0].request
 
-    @property
-    def image(self) -> Path:
-        """What `video` started from, as the model was given it."""
-        return self.numbered(self.run.video.with_name("image.png"))
+    def video_of(self, case: Case) -> Path:
+        return case.numbered(self.run.video)
 
-    @property
-    def evaluation_requests(self) -> list[Request]:
-        return [
-            Request(*pair) for pair in zip_longest(self.evaluation_prompts or (), self.evaluation_images, fillvalue="")
-        ]
+    def image_of(self, case: Case) -> Path:
+        """What its video started from, as the model was given it."""
+        return case.numbered(self.run.video.with_name("image.png"))
 
-    def numbered(self, first: str | Path) -> Path:
-        """From the first prompt's video.mp4 to this one's, such as video-2.mp4."""
-        path = Path(first)
-        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
-
-    def per_prompt(self) -> list["Plan"]:
-        plans = [
-            replace(self, prompt=prompt, number=n) for n, prompt in enumerate([self.prompt, *self.more_prompts], 1)
-        ]
-        return [replace(plan, golden=self.golden and str(plan.numbered(self.golden))) for plan in plans]
+    def golden_of(self, case: Case) -> Path | None:
+        return case.numbered(self.golden) if self.golden else None
 
     @property
     def outline(self) -> Outline:

@@ -21,31 +21,39 @@ Encoder = Callable[[], AbstractContextManager[Callable[[str], Tensors]]]
 
 
 def encode(job: Job, prune: bool = False) -> PromptRows:
-    requests, config, folder = prompts.for_training(job.config), job.config, Path(job.plan.data_dir)
+    config = job.config
+    folder = Path(job.plan.data_dir)
+    requests = prompts.for_training(config)
     if prompts.fingerprint(requests) != job.plan.prompts:
         raise Refusal(f"data.prompts={config.data.prompts} has changed since this run began.")
-    texts, listed = (
-        EncodedTexts(folder / "prompts", job.encoders.text_key, job.family.text_keys),
-        [x.prompt for x in requests],
-    )
+    listed = [request.prompt for request in requests]
+    texts = EncodedTexts(folder / "prompts", job.encoders.text_key, job.family.text_keys)
     _fill(job, "Prompts", texts, listed, job.encoders.text, prune)
-    latents = {x: job.family.shapes(job.plan.architecture, x).latent for x in config.buckets or [config.video]}
-    buckets = {x: Bucket(x, (shape[-1], *shape[:-1])) for x, shape in latents.items()}
+
+    buckets = {}
+    for geometry in config.buckets or [config.video]:
+        frames, rows, columns, channels = job.family.shapes(job.plan.architecture, geometry).latent
+        buckets[geometry] = Bucket(geometry, (channels, frames, rows, columns))
     if not job.family.image_keys:
         return PromptRows(listed, texts, buckets.values())
 
     pairs = []
     sources: dict[str, tuple[str, Geometry]] = {}
     for prompt, file in requests:
-        for to in images.nearest(file, list(buckets)):
-            key = content_key(DECODING_VERSION, images.digest(file), to.height, to.width, to.num_frames)
-            sources[key] = file, to
-            pairs.append((prompt, key, buckets[to]))
+        for size in images.nearest(file, list(buckets)):
+            key = content_key(DECODING_VERSION, images.digest(file), size.height, size.width, size.num_frames)
+            sources[key] = file, size
+            pairs.append((prompt, key, buckets[size]))
 
     @contextmanager
     def encoder() -> Iterator[Callable[[str], Tensors]]:
-        with job.family.image_encoder(job.plan.pipeline, job.loading) as of_image:
-            yield lambda key: of_image(images.as_input(images.load(*sources[key])), sources[key][1])
+        with job.family.image_encoder(job.plan.pipeline, job.loading) as encode_image:
+
+            def encode_source(key: str) -> Tensors:
+                file, size = sources[key]
+                return encode_image(images.as_input(images.load(file, size)), size)
+
+            yield encode_source
 
     starts = EncodedTexts(folder / "first_frames", job.encoders.video_key, job.family.image_keys)
     _fill(job, "Images", starts, sources, encoder, prune)

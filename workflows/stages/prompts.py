@@ -1,9 +1,9 @@
 """The prompts that a run's keys name, and for a model that starts from an image, their images."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from workflows import models
 from workflows.core.config.compose import settings_of
@@ -11,10 +11,8 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.datasets import images
 from workflows.datasets.prompts import Request, read_prompts, read_requests
+from workflows.datasets.sample import sample_of
 from workflows.datasets.shards import content_key
-from workflows.toy import dots
-
-T = TypeVar("T")
 
 
 def takes_images(config: Config) -> bool:
@@ -23,34 +21,41 @@ def takes_images(config: Config) -> bool:
 
 def read(config: Config, key: str) -> list[Request] | None:
     """From the file that `key` names, if it names one."""
-    if not (file := settings_of(config)[key]):
+    file = settings_of(config)[key]
+    if not file:
         return None
-    if takes_images(config):
-        return _naming(key, lambda: read_requests(Path(file), config.data.encoding))
-    return [*map(Request, _naming(key, lambda: read_prompts(Path(file), config.data.encoding)))]
+    with _blaming(key):
+        if takes_images(config):
+            return read_requests(Path(file), config.data.encoding)
+        return [Request(prompt) for prompt in read_prompts(Path(file), config.data.encoding)]
 
 
 def to_generate(config: Config) -> list[Request]:
     """`generation.image` goes with each prompt that has none. With no prompt given, that is empty."""
-    requests, image = (
-        read(config, "generation.prompt_file") or [Request(config.generation.prompt or "")],
-        config.generation.image,
-    )
-    if not image:
+    requests = read(config, "generation.prompt_file") or [Request(config.generation.prompt or "")]
+    if not config.generation.image:
         return requests
     if not takes_images(config):
         raise Refusal(f"generation.image is set, and {config.model.family} takes no image. Use an I2V recipe.")
     if requests[0].image:
         raise Refusal("generation.image is set, and generation.prompt_file names images too. Keep one.")
-    _naming("generation.image", lambda: images.aspect(str(Path(image).expanduser())))
-    return [Request(request.prompt, str(Path(image).expanduser().absolute())) for request in requests]
+    image = Path(config.generation.image).expanduser()
+    with _blaming("generation.image"):
+        images.aspect(str(image))
+    return [Request(request.prompt, str(image.absolute())) for request in requests]
+
+
+def first_of(config: Config, requests: list[Request]) -> list[Request]:
+    """As many as `generation.prompt_count` says."""
+    count = config.generation.prompt_count
+    if len(requests) < count:
+        found = len(requests) if config.generation.prompt_file else 0
+        raise Refusal(f"generation.prompt_count={count} needs as many prompts in generation.prompt_file, not {found}.")
+    return requests[:count]
 
 
 def as_understood(config: Config, request: Request) -> Request:
-    """The toy model knows one way to say each thing."""
-    return request._replace(
-        prompt=dots.read(request.prompt).caption if config.data.sample == "dots" else request.prompt.strip()
-    )
+    return request._replace(prompt=sample_of(config).as_understood(request.prompt))
 
 
 def for_training(config: Config) -> list[Request]:
@@ -64,27 +69,29 @@ def require_images(config: Config, requests: Iterable[Request], captions: Collec
     """Each needs a file that decodes, or one of the clips' `captions`. The toy world draws its own."""
     if not takes_images(config):
         return
-    for request in {request.image or request: request for request in requests}.values():
-        if request.image:
+    decoded = set()
+    for request in requests:
+        if request.image and request.image not in decoded:
             images.aspect(request.image)
-        elif config.data.sample != "dots" and request.prompt not in captions:
+            decoded.add(request.image)
+        if not request.image and not sample_of(config).first_frame and request.prompt not in captions:
             raise Refusal(
-                f"The image for the prompt {request.prompt[:80]!r} is missing: {config.model.family} starts from one, and "
-                f"no training clip has that caption. {way_out}"
+                f"The image for the prompt {request.prompt[:80]!r} is missing: {config.model.family} starts from one, "
+                f"and no training clip has that caption. {way_out}"
             )
 
 
 def fingerprint(requests: Sequence[Request]) -> str:
     """Of the images' bytes, wherever they lie."""
-    return content_key(
-        [(request.prompt, images.digest(request.image)) if request.image else request.prompt for request in requests]
-    )
+    return content_key([(prompt, images.digest(image)) if image else prompt for prompt, image in requests])
 
 
 def labelled(requests: Iterable[Request]) -> dict[str, Request]:
     """By its prompt; or, where several images share that, with the image's number among them."""
     requests = list(dict.fromkeys(requests))
-    counts, seen, found = Counter(request.prompt for request in requests), Counter[str](), {}
+    counts = Counter(request.prompt for request in requests)
+    seen: Counter[str] = Counter()
+    found = {}
     for request in requests:
         label = request.prompt
         while counts[request.prompt] > 1 and label in counts:
@@ -94,8 +101,9 @@ def labelled(requests: Iterable[Request]) -> dict[str, Request]:
     return found
 
 
-def _naming(key: str, work: Callable[[], T]) -> T:
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
     try:
-        return work()
+        yield
     except Refusal as error:
         raise Refusal(f"{key}: {error}") from None

@@ -1,7 +1,7 @@
 """The training clips that samples are compared with, and the images that they start from."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -15,11 +15,11 @@ from workflows.datasets import images
 from workflows.datasets.clips import cover, load_clip
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.prompts import Request
+from workflows.datasets.sample import sample_of
 from workflows.evaluation.samples import Video, to_pixels
 from workflows.evaluation.workload import CLIPS_PER_CAPTION
 from workflows.models.protocol import IMAGE, Condition
 from workflows.stages.job import Job
-from workflows.toy import dots
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,10 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
     if not (job.config.has_clips and job.plan.data_dir):
         return {prompt: {} for prompt in prompts}
     store = job.store
-    rows = {prompt: [row for row in job.rows_at_geometry(store) if store.captions[row] == prompt] for prompt in prompts}
+    rows: dict[str, list[int]] = {prompt: [] for prompt in prompts}
+    for row in job.rows_at_geometry(store):
+        if store.captions[row] in rows:
+            rows[store.captions[row]].append(row)
     for prompt, found in rows.items():
         if job.family.image_keys:  # A sample starts at the first clip, and so has no other right answer.
             del found[1:]
@@ -44,50 +47,72 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
 
 def images_of(job: Job, requests: Iterable[Request]) -> dict[Request, np.ndarray]:
     """uint8 [H, W, 3] for each. There is none if the model takes none, or if the prompt's clips were all skipped."""
-    found, video = {}, job.config.video
-    rows: dict[Request, int] = {}
-    for request in dict.fromkeys(requests) if job.family.image_keys else ():
+    if not job.family.image_keys:
+        return {}
+    video = job.config.video
+    draw = sample_of(job.config).first_frame
+    found = {}
+    rows = {}
+    for request in dict.fromkeys(requests):
         if request.image:
             found[request] = images.load(request.image, video)
-        elif job.config.data.sample == "dots":
-            found[request] = dots.read(request.prompt).picture()
-        else:
-            every = chain(job.rows_at_geometry(job.store), range(len(job.store)))
-            rows |= dict(
-                islice(((request, row) for row in every if job.store.captions[row].strip() == request.prompt), 1)
-            )
-    firsts = _frames(job, list(rows.values()), replace(video, num_frames=1))
-    return found | {request: firsts[row][0] for request, row in rows.items()}
+        elif draw:
+            found[request] = draw(request.prompt)
+        elif (row := _first_row(job, request.prompt)) is not None:
+            rows[request] = row
+    first_frames = _frames(job, list(rows.values()), replace(video, num_frames=1))
+    return found | {request: first_frames[row][0] for request, row in rows.items()}
 
 
 def image_of(job: Job, request: Request) -> np.ndarray | None:
-    if (image := images_of(job, [request]).get(request)) is None and job.family.image_keys:
+    image = images_of(job, [request]).get(request)
+    if image is None and job.family.image_keys:
         raise Refusal(
             f"Every clip of {request.prompt[:80]!r} was skipped, so its image is missing. Give generation.image."
         )
     return image
 
 
-def starting_at(image: np.ndarray | None, text: Condition) -> Condition:
-    """What a sampler takes."""
-    return text if image is None else {**text, IMAGE: torch.from_numpy(image)}
+def _first_row(job: Job, caption: str) -> int | None:
+    """One of the video's own size, if there is one."""
+    for row in chain(job.rows_at_geometry(job.store), range(len(job.store))):
+        if job.store.captions[row].strip() == caption:
+            return row
+    return None
 
 
 def _frames(job: Job, rows: list[int], geometry: Geometry) -> dict[int, Video]:
     if not rows:
         return {}
-    store, raw, data = job.store, job.plan.raw_dir, job.config.data
-    entries = read_dataset(Path(raw), data.encoding, bool(data.buckets)).entries if raw and Path(raw).exists() else []
-    paths = {entry.id: entry.path for entry in entries}
-    # A later window's id ends in its start.
-    places = {row: (name, "0") if (name := store.ids[row]) in paths else name.rpartition("@")[::2] for row in rows}
-    if all(name in paths and start.isdecimal() for name, start in places.values()):
-        return {row: load_clip(paths[name], geometry, int(start)) for row, (name, start) in places.items()}
+    paths = _raw_clips(job)
+    places = {row: _place(job.store.ids[row], paths) for row in rows}
+    if all(places.values()):
+        return {row: load_clip(place[0], geometry, place[1]) for row, place in places.items() if place}
+
     log.warning("The raw clips are not here, so the decoded training latents stand for them.")
-    normalise, clips = job.family.normaliser(job.plan.pipeline), {}
-    with job.family.video_decoder(job.plan.pipeline, job.loading) as decode:
+    normalise = job.family.normaliser(job.plan.pipeline)
+    clips = {}
+    with job.loader.decoder(job.plan.pipeline) as decode:
         for row in rows:
-            latents = normalise(store[row].latent)[None, : geometry.num_frames]
-            frames = to_pixels(decode(latents)[0], store.ids[row])
+            latents = normalise(job.store[row].latent)[None, : geometry.num_frames]
+            (frames,) = decode(latents, job.store.ids[row])
             clips[row] = np.stack([cover(frame, 1, geometry) for frame in frames])
     return clips
+
+
+def _raw_clips(job: Job) -> dict[str, Path]:
+    """By id."""
+    raw, data = job.plan.raw_dir, job.config.data
+    if not raw or not Path(raw).exists():
+        return {}
+    return {entry.id: entry.path for entry in read_dataset(Path(raw), data.encoding, bool(data.buckets)).entries}
+
+
+def _place(row_id: str, paths: Mapping[str, Path]) -> tuple[Path, int] | None:
+    """A row's file, and where in it the row starts. The id of a later window is the clip's, `@`, and its start."""
+    if row_id in paths:
+        return paths[row_id], 0
+    name, _, start = row_id.rpartition("@")
+    if name in paths and start.isdecimal():
+        return paths[name], int(start)
+    return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workflows.core import records
-from workflows.core.chain import LORA, STAGES
+from workflows.core.chain import LORA, SCHEDULE, STAGES
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -35,7 +35,8 @@ def _settings(config: Config, folder: Path) -> dict[str, Any]:
 
 
 def check_resumable(config: Config, folder: Path, dataset: str) -> None:
-    recorded, reached = records.read_record(folder / SETTINGS), max(checkpoints.numbered(folder), default=0)
+    recorded = records.read_record(folder / SETTINGS)
+    reached = max(checkpoints.numbered(folder), default=0)
     if recorded is None or not reached:
         return
     now = _settings(config, folder)
@@ -59,7 +60,7 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
         return
     if recorded["start"] != records.digest(teacher / "transformer"):
         raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
-    now = settings_of(config, "method.student_steps", "method.schedule_shift", *LORA)
+    now = settings_of(config, *SCHEDULE, *LORA)
     if changed := changes(recorded["settings"], now):
         raise Refusal(f"{folder} was trained with other settings ({'; '.join(changed)}). Export with the same ones.")
 
@@ -67,13 +68,14 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
 def begin(config: Config, folder: Path, dataset: str, start: str) -> None:
     """Make `folder` ready to train in. `start` names the weights that the stage starts from."""
     recorded = records.read_record(folder / SETTINGS)
-    reached, why = max(checkpoints.numbered(folder), default=0), None
+    reached = max(checkpoints.numbered(folder), default=0)
+    why = None
     if config.resume and recorded and recorded["start"] != start:
         why = "started from other weights"
     elif not config.resume and reached != (recorded or {}).get("settings", {}).get(f"{folder.name}.steps"):
         why = "is unfinished, and resume=true was not given"
     if reached and why:
-        aside = unused_name(folder, "{}.superseded-{}")
+        aside = unused_name(folder, "{name}.superseded-{number}")
         log.warning("%s %s, so it starts again. Its checkpoints are now in %s.", folder, why, aside)
         folder.rename(aside)
     elif not config.resume:

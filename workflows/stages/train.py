@@ -8,15 +8,17 @@ from torch import nn
 
 from workflows import models
 from workflows.core import records
+from workflows.core.logs import counted
 from workflows.debug import precision
 from workflows.models import weights
 from workflows.models.adapters import Lora
 from workflows.models.loading import release_memory
 from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
+from workflows.sampling.checkpoint_weights import CheckpointWeights
 from workflows.stages import prompt_rows, resume
 from workflows.stages.job import Job
-from workflows.stages.pipelines import CheckpointWeights, copy_components, write_pipeline
+from workflows.stages.pipelines import copy_components, write_pipeline
 from workflows.stages.validation import Validation
 from workflows.training import checkpoints
 from workflows.training.batches import Batches, on_device
@@ -38,7 +40,7 @@ def pretrain(job: Job) -> dict[str, Any]:
     def export() -> None:
         checkpoint = checkpoints.Checkpoint(job.run / "stage1" / f"checkpoint-{steps}", steps, updates)
         with records.atomic_folder(job.run / "teacher") as folder:
-            teacher = CheckpointWeights(job, base, checkpoint, "teacher.model", Lora.of(job.config.model))
+            teacher = CheckpointWeights(job.family, base, checkpoint, "teacher.model", Lora.of(job.config.model))
             write_pipeline(job, base, folder, teacher)
 
     job.world.on_main(export)
@@ -59,7 +61,10 @@ def distill(job: Job) -> dict[str, Any]:
 class Training:
     def __init__(self, job: Job, name: str, start: str) -> None:
         """`name` is the stage's folder, and `start` the pipeline that its roles start from."""
-        self.job, self.stage, self.folder, self.start = job, getattr(job.config, name), job.run / name, job.run / start
+        self.job = job
+        self.stage = getattr(job.config, name)
+        self.folder = job.run / name
+        self.start = job.run / start
         self.probe: precision.Probe | None = None
         config, family, world = job.config, job.family, job.world
         self.rows = prompt_rows.encode(job) if name == "stage2" and config.data.prompts else job.store
@@ -67,10 +72,11 @@ class Training:
         models.check_split(config, job.plan.architecture, [config.video, *geometries])
         dataset = job.plan.trained_on(name)
         world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / "transformer")))
-        texts = world.on_main(lambda: dict(job.texts(["", config.generation.negative_prompt, job.plan.prompt])))
+        needed = ["", config.generation.negative_prompt, job.plan.request.prompt]
+        texts = world.on_main(lambda: dict(job.loader.texts(needed, job.plan.pipeline)))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
         shapes = [family.shapes(job.plan.architecture, geometry) for geometry in geometries]
-        self.cast = Roles(
+        self.roles = Roles(
             config,
             family,
             shapes,
@@ -85,16 +91,41 @@ class Training:
         )
 
     def run(self, negative: str) -> dict[str, int]:
-        job, config, stage, name = self.job, self.job.config, self.stage, self.folder.name
+        """Returns how often each role was updated."""
+        job, config, stage = self.job, self.job.config, self.stage
+        name = self.folder.name
         if len(self.rows) < stage.global_batch and job.world.is_main:
-            log.warning("%d row(s) for a batch of %d: they repeat within it.", len(self.rows), stage.global_batch)
-        normalise, count = job.family.normaliser(self.start), config.stage1.rival_clips
-        layout = job.world, self.cast.split.degree, job.plan.shapes.given_frames
-        batches = Batches(self.rows, normalise, self.texts[negative], stage, config.seed, name, *layout)
-        method, train_states = self.cast.build(name, partial(batches.rivals, count) if count else None)
-        validate = Validation(job, self.folder, self.cast.roles, train_states.get("student"), self.texts, self.rows)
-        watching = job.tracker, job.world, validate, self.probe, self.cast.flop_counter, name in job.plan.reduce_once
-        return Loop(self.folder, stage.steps, method, train_states, batches, config.checkpoint, *watching).run()
+            rows = counted(len(self.rows), "sample")
+            log.warning("The data has %s for a batch of %d, so they repeat within it.", rows, stage.global_batch)
+        batches = Batches(
+            self.rows,
+            job.family.normaliser(self.start),
+            self.texts[negative],
+            stage,
+            config.seed,
+            name,
+            job.world,
+            self.roles.split.degree,
+            job.plan.shapes.given_frames,
+        )
+        rivals = partial(batches.rivals, config.stage1.rival_clips) if config.stage1.rival_clips else None
+        method, train_states = self.roles.build(name, rivals)
+        validate = Validation(job, self.folder, self.roles.roles, train_states.get("student"), self.texts, self.rows)
+        loop = Loop(
+            self.folder,
+            stage.steps,
+            method,
+            train_states,
+            batches,
+            config.checkpoint,
+            job.tracker,
+            job.world,
+            validate,
+            self.probe,
+            self.roles.flop_counter,
+            name in job.plan.reduce_once,
+        )
+        return loop.run()
 
     def _attach_probe(self, transformer: nn.Module) -> None:
         if plan := precision.load(self.job.config.debug.config, self.job.config.debug.recipe):

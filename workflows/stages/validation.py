@@ -1,6 +1,7 @@
-"""Samples during training: a video for people, and in stage 2 a watch on the student."""
+"""Samples during training: a video for people, and in stage 2 the measures that early stopping goes by."""
 
 import logging
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
 from workflows.evaluation import early_stopping, samples
-from workflows.evaluation.samples import Measurer, Sample, Samples, to_pixels
+from workflows.evaluation.samples import Measurer, Sample, Samples, Video
 from workflows.evaluation.scores import Scores, score
 from workflows.methods.draws import Draws
 from workflows.methods.flow import schedule
@@ -49,9 +50,15 @@ class Validation:
         texts: Mapping[str, Condition],
         store: Store | PromptRows,
     ) -> None:
-        self.job, self.config, self.stage, self.store = job, job.config, stage, store
-        self.roles, self.student, self.texts = roles, student, texts
-        self.folder, self.steps = stage / "validation", getattr(job.config, stage.name).steps
+        self.job = job
+        self.config = job.config
+        self.stage = stage
+        self.roles = roles
+        self.student = student
+        self.texts = texts
+        self.store = store
+        self.folder = stage / "validation"
+        self.steps = getattr(job.config, stage.name).steps
         self.pipeline = job.run / ("teacher" if student else "base")
         if self.config.validation.every:
             self.start = job.world.on_main(self._encode_image)
@@ -70,11 +77,11 @@ class Validation:
         if not every or (step % every and step != self.steps):
             return
         sampling = partial(self._few_steps, "student") if self.student else self._many_steps
-        prompt = {**self.start, **self.texts[job.plan.prompt]}
+        prompt = {**self.start, **self.texts[job.plan.request.prompt]}
         latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
         job.world.on_main(lambda: self._show(latents, step))
         if self.student and early_stopping.is_on(self.config):
-            self._watch(self.student, self._sample(sampling), step)
+            self._judge(self.student, self._sample(sampling), step)
 
     def _few_steps(self, role: str, batch: Batch) -> Tensor:
         method = self.config.method
@@ -94,22 +101,24 @@ class Validation:
 
     def _show(self, latents: Tensor, step: int) -> None:
         job, path = self.job, self.folder / f"step-{step}.mp4"
-        with job.family.video_decoder(self.pipeline, job.loading) as decode:
-            video = to_pixels(decode(latents)[0], f"The validation sample at step {step}")
+        with job.loader.decoder(self.pipeline) as decode:
+            (video,) = decode(latents, f"The validation sample at step {step}")
         write_video(path, video, self.config.video.fps)
         job.tracker.video(self.stage.name, step, "validation/video", path)
-        sample = self._measure_one(video, job.plan.prompt)
+        sample = Measurer()(video, job.plan.request.prompt, clips=self._clips)
         figures = {f"validation/{name}": float(sample[name]) for name in early_stopping.OF_ONE_SAMPLE if name in sample}
         job.tracker.log(self.stage.name, step, figures)
 
     @cached_property
-    def _measure_one(self) -> Measurer:
-        return Measurer({} if self.job.plan.request.image else training_clips(self.job, [self.job.plan.prompt]))
+    def _clips(self) -> list[Video]:
+        """The training clips of the judged prompt."""
+        prompt, image = self.job.plan.request
+        return [] if image else list(training_clips(self.job, [prompt])[prompt].values())
 
     @cached_property
     def _measure(self) -> Measurer:
         """On the host: the memory estimate leaves no room on the device."""
-        return self.job.measurer(torch.device("cpu"), {})
+        return self.job.measurer(torch.device("cpu"))
 
     @cached_property
     def _rows(self) -> list[int]:
@@ -118,18 +127,20 @@ class Validation:
         fitting = self.bucket.rows if self.bucket else range(len(store))
         rows = list({store.captions[row]: row for row in fitting}.values())
         chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
-        return [row for row in chosen for _ in range(wanted.seeds * wanted.prompts // len(chosen))]
+        seeds = wanted.seeds * wanted.prompts // len(chosen)  # With fewer captions, each gets more.
+        return [row for row in chosen for _ in range(seeds)]
 
     def _sample(self, sampling: Sampling) -> list[Sample]:
         job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
-        geometry, batches = self.bucket.geometry if self.bucket else self.config.video, []
+        geometry = self.bucket.geometry if self.bucket else self.config.video
+        batches = []
         for first in range(0, len(rows), together):
             conditions: list[Condition] = [self.store[row].condition for row in rows[first : first + together]]
             batches.append(sampling(self._batch(conditions, "watch", first, geometry)))
 
         def measure() -> list[Sample]:
-            with job.family.video_decoder(self.pipeline, job.loading) as decode:
-                videos = (to_pixels(frames, "A validation sample") for batch in batches for frames in decode(batch))
+            with job.loader.decoder(self.pipeline) as decode:
+                videos = (video for batch in batches for video in decode(batch, "A validation sample"))
                 return [self._measure(video, self.store.captions[row]) for row, video in zip(rows, videos, strict=True)]
 
         return job.world.on_main(measure)
@@ -149,36 +160,48 @@ class Validation:
 
     def _stored(self, name: str, sampling: Sampling) -> Samples:
         config, world = self.config, self.job.world
-        key = content_key(samples.VERSION, self._rows, asdict(config.evaluation), config.generation.seed)
+        evaluation = asdict(config.evaluation)
+        key = content_key(samples.VERSION, self._rows, evaluation, config.generation.seed, config.stage1.shift)
         path = self.folder / f"{name}-{key}.safetensors"
-        if not (found := world.on_main(lambda: samples.recall(path))):
+        found = world.on_main(lambda: samples.recall(path))
+        if not found:
             found = self._sample(sampling)
             world.on_main(partial(samples.store, path, found))
         return self._by_prompt(found)
 
-    def _watch(self, student: TrainState, found: list[Sample], step: int) -> None:
-        job, path, best = self.job, self.folder / "watch.json", self.stage / early_stopping.BEST
-        teacher, *references = self._references
-        now = early_stopping.look(step, score(self._by_prompt(found), teacher), *references)
+    def _judge(self, student: TrainState, found: list[Sample], step: int) -> None:
+        """Keep the student if it is the best so far, and stop the stage if it has gone bad."""
+        job = self.job
+        teacher_samples, teacher, start = self._references
+        now = early_stopping.assess(step, score(self._by_prompt(found), teacher_samples), teacher, start)
         job.tracker.log(self.stage.name, step, now.figures)
         log.info("%s", now)
+
+        path = self.folder / "watch.json"
         stored = job.world.on_main(lambda: records.read_record(path)) or {"looks": []}
-        history = [*(early_stopping.ValidationResult(**each) for each in stored["looks"] if each["step"] < step), now]
+        history = [early_stopping.ValidationResult(**each) for each in stored["looks"] if each["step"] < step]
+        history.append(now)
         if early_stopping.best(history) is now:
-            weights = {f"student.{name}": x for name, x in student.state().items() if not name.startswith("optimizer.")}
-            updates = {"student": int(student.optimizer.updates)}
-            job.world.on_main(partial(_discard_later, best, step))
-            checkpoints.save(best, step, updates, weights, 1, job.world)
-        job.world.on_main(lambda: records.write_record(path, {"looks": [*map(asdict, history)]}))
-        patience = self.config.validation.patience * self.config.evaluation.gate
-        if step < self.steps and (reason := early_stopping.reason_to_stop(history, patience)):
+            self._save_best(student, step)
+        job.world.on_main(lambda: records.write_record(path, {"looks": [asdict(each) for each in history]}))
+
+        if step == self.steps or not self.config.evaluation.gate:
+            return
+        if reason := early_stopping.reason_to_stop(history, self.config.validation.patience):
             raise JudgedBad(
                 f"Stage 2 was stopped at step {step} of {self.steps}. {reason}\n"
                 f"See {self.folder}, and lower the learning rates. The best student so far, of step "
                 f"{early_stopping.best(history).step}, is kept: "
-                "`python -m workflows.export export.checkpoint=best` exports it. "
-                "To go on regardless, add resume=true validation.patience=0."
+                f"`python -m workflows.export root={shlex.quote(str(job.run.root))} export.checkpoint=best` exports "
+                "it. To go on regardless, add resume=true validation.patience=0."
             )
+
+    def _save_best(self, student: TrainState, step: int) -> None:
+        folder = self.stage / early_stopping.BEST
+        state = student.state()
+        weights = {f"student.{name}": state[name] for name in state if not name.startswith("optimizer.")}
+        self.job.world.on_main(partial(_discard_later, folder, step))
+        checkpoints.save(folder, step, {"student": int(student.optimizer.updates)}, weights, 1, self.job.world)
 
 
 def _discard_later(best: Path, step: int) -> None:

@@ -1,6 +1,5 @@
 """Whether a clip of the toy world shows what its caption asks for. It reads pixels, and knows no model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -24,33 +23,30 @@ class Reading:
 
 def check(video: np.ndarray, caption: str, image: np.ndarray | None = None) -> Reading:
     """An `image` fixes what each site shows."""
-    scene, light, frames = dots.read(caption), _light(video), len(video)
+    scene = dots.read(caption)
+    light = _light(video)
+    frames = len(video)
     wanted = dots.DIRECTIONS[scene.direction]
     fits = {velocity: _fit(light, velocity, frames) for velocity in (STILL, *dots.DIRECTIONS.values())}
     colours, explained = fits.pop(wanted)
     distances = _distances(colours / GAIN, scene)
-    sites, worst = distances.argmin(1).tolist(), distances.min(1).max()
+    sites = distances.argmin(1).tolist()
     if any(other >= explained for _, other in fits.values()):
         return Reading(f"the dots do not drift {scene.direction}", sites)
-    if worst > TOLERANCE:
+    if distances.min(1).max() > TOLERANCE:
         return Reading("a dot is faint, blended or of another colour", sites)
-    if (
-        np.linalg.norm(_gaps(wanted, frames) @ (light - _masks(wanted, frames)[0].T @ colours), axis=1).max()
-        > TOLERANCE
-    ):
+    masks, _ = _masks(wanted, frames)
+    unexplained = light - masks.T @ colours
+    if np.linalg.norm(_gaps(wanted, frames) @ unexplained, axis=1).max() > TOLERANCE:
         return Reading("there is a ghost between the dots", sites)
     if not any(site < len(scene.colours) for site in sites):
         return Reading("there are no dots", sites)
-    # A clip of one frame has its dots where a longer one starts.
-    if image is not None and sites != _distances(_fit(_light(image), wanted, 1)[0], scene).argmin(1).tolist():
-        return Reading("the dots are not those of the image", sites)
+    if image is not None:
+        # A clip of one frame has its dots where a longer one starts.
+        image_colours, _ = _fit(_light(image), wanted, 1)
+        if sites != _distances(image_colours, scene).argmin(1).tolist():
+            return Reading("the dots are not those of the image", sites)
     return Reading(None, sites)
-
-
-def entropy(samples: Sequence[Sequence[int]]) -> float:
-    """In bits, of what each site shows over the samples of one caption. The mean over sites."""
-    shares = (np.array(samples)[..., None] == np.arange(3)).mean(0)
-    return float(-(shares * np.log2(np.maximum(shares, 1e-9))).sum(1).mean())
 
 
 def _light(pixels: np.ndarray) -> np.ndarray:

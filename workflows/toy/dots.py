@@ -13,7 +13,11 @@ from workflows.core.geometry import Geometry
 GEOMETRY = Geometry(height=64, width=64, num_frames=9, fps=8)
 # A longer clip drifts as far, more slowly. Kandinsky's image-to-video pipeline needs one.
 LENGTHS = (9, 17)
-SIDE, PITCH, RADIUS, SOFTNESS = 4, 16, 5.25, 4.5
+# The grid has SIDE x SIDE sites, PITCH pixels apart. A dot fades out over SOFTNESS pixels.
+SIDE = 4
+PITCH = 16
+RADIUS = 5.25
+SOFTNESS = 4.5
 GROUND = (24, 26, 40)
 COLOURS = {
     "red": (255, 45, 70),
@@ -41,7 +45,10 @@ class Scene:
     @property
     def choices(self) -> np.ndarray:
         """What a site may show: [choices, 3]."""
-        return np.array([*(COLOURS[name] for name in self.colours), *[GROUND] * (len(self.colours) > 1)], float)
+        choices = [COLOURS[name] for name in self.colours]
+        if len(self.colours) > 1:
+            choices.append(GROUND)
+        return np.array(choices, float)
 
     def draw(self, random: np.random.Generator, frames: int = GEOMETRY.num_frames) -> np.ndarray:
         return render(random.choice(self.choices, SIDE**2), DIRECTIONS[self.direction], frames)
@@ -54,7 +61,8 @@ class Scene:
 def read(caption: str) -> Scene:
     """Any sentence with one or two of the colours, and one direction."""
     words = list(dict.fromkeys(re.findall(r"[a-z]+", caption.casefold())))
-    colours, directions = ([word for word in words if word in known] for known in (COLOURS, DIRECTIONS))
+    colours = [word for word in words if word in COLOURS]
+    directions = [word for word in words if word in DIRECTIONS]
     if len(colours) not in (1, 2) or len(directions) != 1:
         raise Refusal(
             f"The toy model cannot draw {caption!r}. Name one or two of {', '.join(COLOURS)}, and one of "
@@ -65,16 +73,16 @@ def read(caption: str) -> Scene:
 
 def _scenes(held_out: bool) -> list[Scene]:
     """Each pair of colours is never seen in one of the directions, in either order."""
-    return [
-        Scene(colours, direction)
-        for order in (1, -1)
-        for number, colours in enumerate(pair[::order] for pair in combinations(COLOURS, 2))
-        for place, direction in enumerate(DIRECTIONS)
-        if (place == number % len(DIRECTIONS)) == held_out
-    ]
+    scenes = []
+    for order in (1, -1):
+        for number, pair in enumerate(combinations(COLOURS, 2)):
+            unseen = list(DIRECTIONS)[number % len(DIRECTIONS)]
+            scenes += [Scene(pair[::order], direction) for direction in DIRECTIONS if (direction == unseen) == held_out]
+    return scenes
 
 
-HELD_OUT, MIXED = _scenes(held_out=True), _scenes(held_out=False)
+HELD_OUT = _scenes(held_out=True)
+MIXED = _scenes(held_out=False)
 # Each has one right answer, so its video survives retraining and can be a golden.
 PLAIN = [Scene((colour,), direction) for colour in COLOURS for direction in DIRECTIONS]
 

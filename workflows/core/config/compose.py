@@ -1,11 +1,11 @@
 """From a command line to a `Config`. Only frozen dataclasses leave this module."""
 
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import reduce
-from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,8 +36,8 @@ VARIABLES = {
     "DISTILLGATE_ATTENTION_BACKEND": "attention.backend",
 }
 GROUPS = ("recipe", "scale")
-DEFAULT_RECIPE = "+recipe=kandinsky5"
-NO_RECIPE = f"No recipe was given. Add {DEFAULT_RECIPE}, or another of docs/models.md."
+DEFAULT_RECIPE = "kandinsky5"
+NO_RECIPE = f"No recipe was given. Add +recipe={DEFAULT_RECIPE}, or another of docs/models.md."
 # For each key that the first release lacked, the value that does what that release did. A record without it had that.
 ADDED_KEYS: dict[str, Any] = {
     "data.encoding": None,
@@ -58,14 +58,21 @@ ADDED_KEYS: dict[str, Any] = {
     "method.regression_huber": 0.0,
 }
 
-OmegaConf.register_new_resolver("round_up", lambda least, unit: -(-least // max(unit, 1)) * unit, replace=True)
+
+def _round_up(least: int, unit: int) -> int:
+    return math.ceil(least / max(unit, 1)) * unit
+
+
+OmegaConf.register_new_resolver("round_up", _round_up, replace=True)
 
 
 @dataclass(frozen=True)
 class Composed:
     config: Config
+    typed: set[str]
+    """The keys set on the command line, or in a call of the Python API."""
     given: set[str]
-    """The keys set on the command line or by a variable."""
+    """Those, and the keys set by an environment variable."""
     own: dict[str, Any]
     """What the user's own recipe and scale files set."""
     follows: dict[str, str]
@@ -73,19 +80,34 @@ class Composed:
     cases: dict[str, list[str]]
     """The keys that each case of the `when:` section sets, whether or not it holds."""
 
+    @property
+    def chosen(self) -> set[str]:
+        """Every key that the user set, in any way."""
+        return self.given | self.own.keys()
+
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} as {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def settings_of(config: Config, *prefixes: str) -> dict[str, Any]:
-    """The flat keys of `config` that are, or lie under, one of `prefixes`; all of them if there is none."""
-    under = tuple(f"{prefix}." for prefix in prefixes)
-    return {key: value for key, value in flatten(asdict(config)).items() if not under or f"{key}.".startswith(under)}
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Whether `key` is one of `sections`, or lies in one."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def settings_of(config: Config, *sections: str) -> dict[str, Any]:
+    """The flat keys of `config` that lie under `sections`, or all of them if none is named."""
+    settings = flatten(asdict(config))
+    if not sections:
+        return settings
+    return {key: value for key, value in settings.items() if is_under(key, sections)}
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -93,61 +115,54 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     tree = asdict(config)
     for key, value in settings.items():
         *sections, name = key.split(".")
-        reduce(dict.__getitem__, sections, tree)[name] = value
+        node = tree
+        for section in sections:
+            node = node[section]
+        node[name] = value
     return from_dict(tree)
 
 
 def from_dict(tree: Mapping[str, Any], kind: Any = Config) -> Any:
-    fields = kind.__dataclass_fields__
-    return kind(**{k: from_dict(v, fields[k].type) if isinstance(v, Mapping) else v for k, v in tree.items()})
+    values = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            value = from_dict(value, kind.__dataclass_fields__[name].type)
+        values[name] = value
+    return kind(**values)
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A line for each key that both have, with different values."""
     before = {**ADDED_KEYS, **before}
-    return [f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before.get(key, value) != value]
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    return [f"{key}: {before[key]!r} -> {now[key]!r}" for key in changed]
 
 
 KEYS = tuple(settings_of(Config()))
 
 
-def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Composed:
-    """A command-line key beats an environment variable, which beats the recipe. Of two alike, the later counts."""
-    given = {key for override in overrides for key in _keys_of(override)}
-    groups = {key: value for key, _, value in (each.lstrip("+").partition("=") for each in overrides) if key in GROUPS}
-    # Hydra wants `+recipe=` and `scale=`; either spelling of either means the same to a user.
-    arguments = [f"+recipe={groups['recipe']}" if "recipe" in groups else DEFAULT_RECIPE]
-    arguments += [f"scale={groups['scale']}"] if "scale" in groups else []
-    arguments += [each for each in overrides if each.lstrip("+").partition("=")[0] not in GROUPS]
-    if config_dir is not None and not config_dir.is_dir():
-        raise Refusal(f"--config-dir {config_dir} is not a folder.")
-    if folders := [*filter(None, [config_dir]), *plugins.recipe_folders()]:
-        quoted = (str(folder.resolve()).replace("'", "\\'") for folder in folders)
-        arguments.append("hydra.searchpath=[{}]".format(",".join(f"'file://{each}'" for each in quoted)))
+def compose(
+    overrides: Sequence[str], config_dir: Path | None = None, values: Mapping[str, Any] | None = None
+) -> Composed:
+    """A typed key beats an environment variable, which beats the recipe. Of two alike, the later counts.
+
+    `overrides` are in Hydra's syntax. `values` are typed keys that need no parsing, by their flat names.
+    """
+    values = values or {}
+    for key in values:
+        _require_known(key)
+    typed = set(values)
+    for override in overrides:
+        typed.update(_keys_of(override))
     try:
-        with hydra.initialize_config_module("recipes", version_base="1.3"):
-            tree = _plain(hydra.compose("config", arguments))
-            own = dict(_own_settings(config_dir, arguments)) if config_dir else {}
-        cases = {name: flatten(dict(values or {})) for name, values in dict(tree.pop("when", None) or {}).items()}
-        for name in cases:
-            require_choice("A case under when", name, tuple(CASES))
-        for key in chain(flatten(tree), *cases.values()):
-            _require_known(key)
+        tree, own = _load_recipe(overrides, config_dir)
+        cases = _take_cases(tree)
         merged = OmegaConf.merge(_writable(OmegaConf.structured(Config)), tree)
-        for variable, key in list(_variables(given)):
-            try:
-                OmegaConf.update(merged, key, os.environ[variable].replace("${", "\\${"))
-            except OmegaConfBaseException as error:
-                raise Refusal(f"{variable}={os.environ[variable]} cannot set {key}: {first_line(error)}") from None
-            given.add(key)
-        for name, case in CASES.items():
-            if case.holds_for(OmegaConf.select(merged, case.key)):
-                for key in cases.get(name, {}).keys() - given - own.keys():
-                    OmegaConf.update(merged, key, cases[name][key])
-        repeats = {key: re.fullmatch(r"\$\{([\w.]+)\}", str(value)) for key, value in flatten(_plain(merged)).items()}
-        follows = {key: match[1] for key, match in repeats.items() if match and match[1] in KEYS}
-        return Composed(
-            cast(Config, OmegaConf.to_object(merged)), given, own, follows, {k: [*v] for k, v in cases.items()}
-        )
+        for key, value in values.items():
+            OmegaConf.update(merged, key, _literal(value), merge=False)
+        given = typed | _apply_variables(merged, typed)
+        _apply_cases(merged, cases, given | own.keys())
+        config = cast(Config, OmegaConf.to_object(merged))
     except MissingConfigException as error:
         choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
         raise Refusal(f"There is no {error.missing_cfg_file}.{choices}") from None
@@ -155,6 +170,123 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Compose
         raise Refusal(f"Bad value for {error.full_key or 'a key'}: {first_line(error)}") from None
     except (HydraException, yaml.YAMLError, ValueError, TypeError) as error:
         raise Refusal(f"The recipe does not compose: {error}") from None
+    return Composed(config, typed, given, own, _followers(merged), {name: list(keys) for name, keys in cases.items()})
+
+
+def _load_recipe(overrides: Sequence[str], config_dir: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Hydra's tree, with nothing interpolated yet; and the keys in it that come from the user's own files."""
+    arguments = _hydra_arguments(overrides, config_dir)
+    with _our_hydra():
+        tree = _plain(hydra.compose("config", arguments))
+        own = _own_settings(config_dir, arguments) if config_dir else {}
+    return tree, own
+
+
+@contextmanager
+def _our_hydra() -> Iterator[None]:
+    """A process has one Hydra, and a caller of the Python API may be a Hydra application."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_module("recipes", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _hydra_arguments(overrides: Sequence[str], config_dir: Path | None) -> list[str]:
+    # Hydra wants `+recipe=` and `scale=`. With or without the plus, a user means the same.
+    groups = {"recipe": DEFAULT_RECIPE}
+    others = []
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if key in GROUPS:
+            groups[key] = value
+        else:
+            others.append(override)
+    arguments = [f"+recipe={groups['recipe']}"]
+    if "scale" in groups:
+        arguments.append(f"scale={groups['scale']}")
+    arguments += others
+
+    folders = plugins.recipe_folders()
+    if config_dir is not None:
+        if not config_dir.is_dir():
+            raise Refusal(f"--config-dir {config_dir} is not a folder.")
+        folders = [config_dir, *folders]
+    if folders:
+        paths = [str(folder.resolve()).replace("'", "\\'") for folder in folders]
+        addresses = ",".join(f"'file://{path}'" for path in paths)
+        arguments.append(f"hydra.searchpath=[{addresses}]")
+    return arguments
+
+
+def _own_settings(config_dir: Path, arguments: list[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    loader = GlobalHydra.instance().config_loader()
+    for used in loader.compute_defaults_list("config", arguments, RunMode.RUN).defaults:
+        file = config_dir / f"{used.config_path}.yaml"
+        if file.is_file():
+            settings |= flatten(_plain(OmegaConf.load(file)))
+    return {key: value for key, value in settings.items() if key in KEYS}
+
+
+def _take_cases(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Remove the `when:` section from `tree`, and return it flat. Refuses an unknown key in either."""
+    cases = {}
+    for name, settings in dict(tree.pop("when", None) or {}).items():
+        require_choice("A case under when", name, tuple(CASES))
+        cases[name] = flatten(dict(settings or {}))
+    for settings in (flatten(tree), *cases.values()):
+        for key in settings:
+            _require_known(key)
+    return cases
+
+
+def _apply_cases(merged: Any, cases: Mapping[str, Mapping[str, Any]], chosen: set[str]) -> None:
+    for name, case in CASES.items():
+        if name in cases and case.holds_for(OmegaConf.select(merged, case.key)):
+            for key in cases[name].keys() - chosen:
+                OmegaConf.update(merged, key, cases[name][key])
+
+
+def _apply_variables(merged: Any, typed: set[str]) -> set[str]:
+    """Returns the keys that they set."""
+    setters: dict[str, str] = {}
+    for name, key in VARIABLES.items():
+        if not os.environ.get(name) or key in typed:
+            continue
+        first = setters.setdefault(key, name)
+        if os.environ[first] != os.environ[name]:
+            raise Refusal(f"{first} and {name} both set {key}, and they differ. Unset one.")
+    # Under the user's own torchrun the ranks already exist, and the default batch follows their number.
+    if under_torchrun():
+        setters["distributed.nproc"] = "WORLD_SIZE"
+    for key, name in setters.items():
+        try:
+            OmegaConf.update(merged, key, _literal(os.environ[name]))
+        except OmegaConfBaseException as error:
+            raise Refusal(f"{name}={os.environ[name]} cannot set {key}: {first_line(error)}") from None
+    return set(setters)
+
+
+def _literal(value: Any) -> Any:
+    """Escaped, so that OmegaConf does not interpolate a `${x}` in it."""
+    if isinstance(value, list | tuple):
+        return [_literal(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        # Backslashes before the dollar are doubled, and one more escapes it.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
+
+
+def _followers(merged: Any) -> dict[str, str]:
+    follows = {}
+    for key, value in flatten(_plain(merged)).items():
+        match = re.fullmatch(r"\$\{([\w.]+)\}", str(value))
+        if match and match[1] in KEYS:
+            follows[key] = match[1]
+    return follows
 
 
 def _plain(node: Any) -> dict[str, Any]:
@@ -168,13 +300,6 @@ def _writable(node: DictConfig) -> DictConfig:
         if isinstance(child, DictConfig):
             _writable(child)
     return node
-
-
-def _own_settings(config_dir: Path, arguments: list[str]) -> Iterator[tuple[str, Any]]:
-    loader = GlobalHydra.instance().config_loader()
-    for used in loader.compute_defaults_list("config", arguments, RunMode.RUN).defaults:
-        if (file := config_dir / f"{used.config_path}.yaml").is_file():
-            yield from ((key, value) for key, value in flatten(_plain(OmegaConf.load(file))).items() if key in KEYS)
 
 
 def _keys_of(override: str) -> list[str]:
@@ -193,17 +318,7 @@ def _keys_of(override: str) -> list[str]:
 
 
 def _require_known(key: str) -> None:
-    if not any(f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.") for known in KEYS):
+    """A section counts as known, and so does an item of a list."""
+    is_section = any(is_under(known, [key]) for known in KEYS)
+    if not is_section and not is_under(key, KEYS):
         raise Refusal(f"Unknown key {key}. {suggest(key, (*KEYS, *GROUPS))}")
-
-
-def _variables(typed: set[str]) -> Iterator[tuple[str, str]]:
-    setters: dict[str, str] = {}
-    for name, key in VARIABLES.items():
-        if os.environ.get(name) and key not in typed:
-            if os.environ[first := setters.setdefault(key, name)] != os.environ[name]:
-                raise Refusal(f"{first} and {name} both set {key}, and they differ. Unset one.")
-            yield name, key
-    # Under the user's own torchrun the ranks already exist, and the default batch follows their number.
-    if under_torchrun():
-        yield "WORLD_SIZE", "distributed.nproc"

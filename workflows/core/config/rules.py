@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 
 from workflows.core import gpus
 from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config, DistributedConfig, StageConfig
 from workflows.core.errors import Refusal, require_choice
-from workflows.toy import dots
+from workflows.core.logs import counted
 
 DTYPES = ("float32", "bfloat16")
 MOST_BUCKETS = 256
@@ -20,7 +19,6 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "model.vae_dtype": DTYPES,
     "model.mini.attention": ("nearby", "along_time"),
     "model.lora_layers": ("blocks", "all"),
-    "data.sample": ("photos", "dots"),
     "oracle.tolerance": ("auto", "exact", "rerun"),
     "evaluation.prompts": ("held_out", "captions"),
     "offload.level": ("block", "leaf"),
@@ -31,44 +29,79 @@ CHOICES: dict[str, tuple[str, ...]] = {
     **{f"{key}.schedule": ("constant", "linear", "cosine") for key in OPTIMIZERS},
 }
 AT_LEAST_ONE = (
-    *(f"{stage}.{key}" for stage in ("stage1", "stage2") for key in ("global_batch", "micro_batch")),
-    *("model.mini.width", "model.mini.feed_forward", "model.mini.blocks", "offload.blocks_per_group"),
-    *("method.generator_update_interval", "method.student_steps", "method.regression_substeps"),
-    *("method.teacher_guidance", "method.schedule_shift", "checkpoint.keep", "validation.prompts", "validation.seeds"),
-    *("evaluation.max_prompts", "evaluation.samples_per_clip", "evaluation.teacher_steps"),
-    *("evaluation.teacher_guidance", "distributed.nproc", "distributed.shard_size", "video.fps"),
-    *("generation.prompt_count", "stage2.steps", "data.windows", "distributed.sequence_parallel"),
+    "video.fps",
+    "model.mini.width",
+    "model.mini.feed_forward",
+    "model.mini.blocks",
+    "offload.blocks_per_group",
+    "data.windows",
+    "stage1.global_batch",
+    "stage1.micro_batch",
+    "stage2.steps",
+    "stage2.global_batch",
+    "stage2.micro_batch",
+    "method.generator_update_interval",
+    "method.student_steps",
+    "method.schedule_shift",
+    "method.teacher_guidance",
+    "method.regression_substeps",
+    "generation.prompt_count",
+    "evaluation.max_prompts",
+    "evaluation.samples_per_clip",
+    "evaluation.teacher_steps",
+    "evaluation.teacher_guidance",
+    "validation.prompts",
+    "validation.seeds",
+    "checkpoint.keep",
+    "distributed.nproc",
+    "distributed.shard_size",
+    "distributed.sequence_parallel",
 )
 POSITIVE = (
-    *("stage1.shift", "stage1.spread", "method.score_shift", "method.sigma_min"),
-    *(f"{key}.{name}" for key in OPTIMIZERS for name in ("lr", "clip_norm")),
+    "stage1.shift",
+    "stage1.spread",
+    "method.score_shift",
+    "method.sigma_min",
+    *(f"{optimizer}.lr" for optimizer in OPTIMIZERS),
+    *(f"{optimizer}.clip_norm" for optimizer in OPTIMIZERS),
 )
 BELOW_ONE = (
     "stage1.caption_dropout",
     "stage1.pure_noise_share",
     "method.ema_decay",
-    *(f"{k}.betas" for k in OPTIMIZERS),
+    *(f"{optimizer}.betas" for optimizer in OPTIMIZERS),
 )
 
 
 def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> None:
+    """`trained` names the stages that the command trains. The batches and steps of the others do not matter."""
     for key, value in settings_of(config).items():
-        for item in () if key == "data.buckets" else value if isinstance(value, list) else [value]:
-            _check_value(key, item)
-        if key.endswith(".betas") and len(value) != 2:
-            raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
+        _check_key(key, value)
     for name in trained:
-        # A degree that does not divide the ranks is refused later, when the model's own limits can be named too.
-        if getattr(config, name).steps and not config.distributed.nproc % config.distributed.sequence_parallel:
-            _check_batch(name, getattr(config, name), config.distributed)
-    if config.cost.gpu is not None:
-        gpus.named(config.cost.gpu)
+        _check_batch(name, getattr(config, name), config.distributed)
     if trained and not config.stage1.steps and config.model.init_from is None:
         raise Refusal("stage1.steps=0 distils model.init_from as it is, and that is null. Name a trained pipeline.")
     if "stage2" in trained:
         _check_student_updates(config)
+    _check_together(config)
 
+
+def _check_key(key: str, value: object) -> None:
+    if key == "data.buckets":  # `Config.buckets` reads them.
+        return
+    if not isinstance(value, list):
+        _check_value(key, value)
+        return
+    for item in value:
+        _check_value(key, item)
+    if key.endswith(".betas") and len(value) != 2:
+        raise Refusal(f"{key}={value} must hold two values, such as [0.9,0.999].")
+
+
+def _check_together(config: Config) -> None:
     method, shard_size = config.method, config.distributed.shard_size
+    if config.cost.gpu is not None:
+        gpus.named(config.cost.gpu)
     if not method.sigma_min < method.sigma_max <= 1:
         raise Refusal(f"method.sigma_min={method.sigma_min} must lie below method.sigma_max={method.sigma_max} <= 1.")
     if method.schedule_shift > 15:
@@ -91,7 +124,6 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         raise Refusal("export.weights=ema, but method.ema_decay=0 keeps no average. Set export.weights=student.")
     if len(config.buckets) > MOST_BUCKETS:
         raise Refusal(f"data.buckets lists {len(config.buckets)} geometries, and the limit is {MOST_BUCKETS}.")
-    _check_toy_world(config)
     if not config.root.strip():
         raise Refusal("root is empty. Give a folder for the run.")
     try:
@@ -117,26 +149,15 @@ def _check_value(key: str, value: object) -> None:
         raise Refusal(f"{key}={value} must be below 1.")
 
 
-def _check_toy_world(config: Config) -> None:
-    if config.data.sample != "dots":
-        if config.evaluation.checker:
-            raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
-    elif set(config.buckets) - {config.video}:
-        raise Refusal(f"The toy world has only {config.video}. Leave data.buckets empty.")
-    elif config.video not in (replace(dots.GEOMETRY, num_frames=frames) for frames in dots.LENGTHS):
-        raise Refusal(f"The toy world has {dots.GEOMETRY}, not {config.video}. Leave the video.* keys as they are.")
-    elif config.data.raw_dir and config.has_clips:
-        raise Refusal(
-            f"The toy world makes its own clips, and data.raw_dir (or its variable) names "
-            f"{config.data.raw_dir}. Unset it, or train on those clips with scale=mini."
-        )
-
-
 def _check_batch(name: str, stage: StageConfig, ranks: DistributedConfig) -> None:
-    together, unit = ranks.replicas * stage.micro_batch, "rank(s)" if ranks.sequence_parallel == 1 else "group(s)"
+    # A degree that does not divide the ranks is refused later, when the model's own limits can be named too.
+    if not stage.steps or ranks.nproc % ranks.sequence_parallel:
+        return
+    together = ranks.replicas * stage.micro_batch
     if stage.global_batch % together:
+        replicas = counted(ranks.replicas, "rank" if ranks.sequence_parallel == 1 else "group")
         raise Refusal(
-            f"{name}.global_batch={stage.global_batch} does not divide over {ranks.replicas} {unit} with "
+            f"{name}.global_batch={stage.global_batch} does not divide over {replicas} with "
             f"{name}.micro_batch={stage.micro_batch}.\nMake it a multiple of {together}."
         )
 

@@ -1,0 +1,274 @@
+"""Samples models on the evaluation's prompts, and measures each sample. No batch is ever sampled twice."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from oracle.video import write_video
+from workflows.core import records
+from workflows.core.config.compose import settings_of
+from workflows.core.errors import Refusal
+from workflows.core.logs import counted, progress
+from workflows.datasets.shards import content_key
+from workflows.evaluation import good, pictures, samples
+from workflows.evaluation.rows import row
+from workflows.evaluation.samples import Sample, Samples
+from workflows.evaluation.scores import merit, score
+from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
+from workflows.methods.flow import Schedule
+from workflows.models.schedulers import few_step_scheduler
+from workflows.sampling.loader import Decoder
+from workflows.sampling.model import ResolvedModel
+from workflows.sampling.sampler import Sampler, Solver, encode_prompts, open_sampler
+from workflows.stages import prompts
+from workflows.stages.job import Job
+from workflows.stages.references import images_of, training_clips
+
+log = logging.getLogger(__name__)
+
+# Seeds are sampled in batches of this many tokens. One clip of the real size is already past it.
+TOKENS_TOGETHER = 4096
+# A stored sample is used again only if these are as they were.
+MEASURED_BY = (
+    "device",
+    "video",
+    "model",
+    "attention",
+    "generation.negative_prompt",
+    "evaluation.feature_model",
+    "evaluation.prompt_model",
+    "evaluation.checker",
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to sample one model."""
+
+    name: str
+    model: str
+    """Its digest."""
+    steps: int
+    guidance: float
+    schedule: Schedule | None = None
+    """In place of the model's own."""
+
+
+@dataclass
+class Tested:
+    """A row of the table: what one candidate drew."""
+
+    candidate: Candidate
+    drawn: Samples
+    tiles: list[pictures.Tile]
+    tried: dict[str, float] | None = None
+    """The merit of each candidate that it was chosen from."""
+
+
+class Batch(NamedTuple):
+    label: str
+    """Its prompt, as `prompts.labelled` names it."""
+    seeds: range
+
+
+class Evaluator:
+    # Those of the model in use.
+    sampler: Sampler
+    decode: Decoder
+    digest: str
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job = job
+        self.config = job.config.evaluation
+        self.folder = folder
+        self.used: set[Path] = set()
+
+        requests = job.plan.evaluation_requests
+        self.images = images_of(job, requests)
+        if job.family.image_keys:
+            requests = [request for request in requests if request in self.images]
+            if skipped := len(job.plan.evaluation_requests) - len(requests):
+                log.warning("Leaving out %s whose clips were skipped, and so give no image.", counted(skipped, "prompt"))
+        if not requests:
+            raise Refusal("No prompt of the evaluation has an image. Give evaluation.prompt_file a column, image.")
+        self.requests = prompts.labelled(requests)
+
+        # A prompt with an image of the user's has no training clip for its answer.
+        clips = training_clips(job, [request.prompt for request in requests if not request.image])
+        self.clips = {label: {} if each.image else clips[each.prompt] for label, each in self.requests.items()}
+        self.measure = job.measurer(job.world.device)
+
+        # No two prompts share a seed: their samples would err alike, and the intervals would be too narrow.
+        self.seeds: dict[str, range] = {}
+        first = job.config.generation.seed
+        for label in self.requests:
+            count = self.config.samples_per_clip * max(len(self.clips[label]), 1)
+            self.seeds[label] = range(first, first + count)
+            first += count
+
+    @property
+    def shown_prompts(self) -> list[str]:
+        return list(self.requests)[: pictures.SHOWN]
+
+    @contextmanager
+    def using(self, model: ResolvedModel, role: str) -> Iterator[None]:
+        """Load a model, with the attention of `role`. Each `test_` method needs one."""
+        job = self.job
+        self.digest = model.digest()
+        texts = encode_prompts(job.loader, model, [request.prompt for request in self.requests.values()])
+        with (
+            job.loader.decoder(model.pipeline) as self.decode,
+            open_sampler(job.loader, model, texts, job.attend(role)) as self.sampler,
+        ):
+            yield
+        del self.sampler, self.decode  # Or two models would be held while the next one loads.
+
+    def test_teacher(self, name: str) -> Tested:
+        """At the first guidance listed, unless there is a right answer by which another does better."""
+        solver = re.sub("FlowMatch|Discrete|Multistep|Scheduler", "", type(self.sampler.own_scheduler).__name__)
+        candidates = [
+            Candidate(f"{solver}, guidance {guidance:g}", self.digest, self.config.teacher_steps, guidance)
+            for guidance in dict.fromkeys(self.config.teacher_guidance)
+        ]
+        first = self.sample(candidates[0], trial=True)
+        scores = score(first, first)
+        if len(candidates) == 1 or not (self.config.checker or scores.memorises):
+            return self._test(name, candidates[0], {})
+        merits = {each.name: merit(score(self.sample(each, trial=True), first), scores) for each in candidates}
+        return self._test(name, max(candidates, key=lambda each: merits[each.name]), merits)
+
+    def test_baseline(self, name: str, teacher: Tested, calls: int) -> Tested:
+        """The best way to sample the teacher in the student's calls. All ways try the first seeds, and the best all."""
+        scores = score(teacher.drawn, teacher.drawn)
+
+        def merit_of(candidate: Candidate, trial: bool) -> float:
+            return merit(score(self.sample(candidate, trial), teacher.drawn), scores)
+
+        candidates = [
+            Candidate(way.name, self.digest, way.steps, way.guidance, Schedule(way.steps, way.shift, way.renoise))
+            for way in few_step_samplers(self.job.config, calls, teacher.candidate.guidance)
+        ]
+        log.info(
+            "Trying %d ways to sample the teacher in %s with no distillation. The student has to beat the best.",
+            len(candidates),
+            counted(calls, "call"),
+        )
+        merits = {each.name: merit_of(each, trial=True) for each in candidates}
+        finalists = sorted(candidates, key=lambda each: -merits[each.name])[:FINALISTS]
+        merits |= {each.name: merit_of(each, trial=False) for each in finalists}
+        return self._test(name, max(finalists, key=lambda each: merits[each.name]), merits)
+
+    def test_student(self, name: str, earlier: Iterable[Tested] = ()) -> Tested:
+        """A student whose first batch is that of an `earlier` one, bit for bit, is that one under another name."""
+        model = self.sampler.model
+        candidate = Candidate("the export's scheduler", self.digest, model.steps, model.guidance)
+        first = self._batches(trial=True)[0]
+        for other in earlier:
+            ours = self._recall_or_draw(candidate, first)[0]
+            if samples.are_equal(ours, other.drawn[first.label][0]):
+                return self._test(name, other.candidate)
+        return self._test(name, candidate)
+
+    def row(self, ours: Tested, teacher: Tested) -> dict[str, Any]:
+        every = [sample for seeds in ours.drawn.values() for sample in seeds]
+        found = {
+            "sampler": ours.candidate.name,
+            "guidance": ours.candidate.guidance,
+            "model_calls": int(every[0]["model_calls"]),
+            "seconds": float(np.mean([sample["seconds"] for sample in every])),
+            **row(ours.drawn, teacher.drawn, self.clips),
+        }
+        if ours.tried is not None:
+            found["tried"] = ours.tried
+        return found
+
+    def conclusion(self, teacher: Tested, baseline: Tested, student: Tested) -> dict[str, Any]:
+        return good.conclusion(
+            teacher=score(teacher.drawn, teacher.drawn),
+            baseline=score(baseline.drawn, teacher.drawn),
+            student=score(student.drawn, teacher.drawn),
+            unproved=good.why_unproved(self.job.plan.unseen_prompts, self.config.samples_per_clip),
+        )
+
+    def sample(self, candidate: Candidate, trial: bool = False) -> Samples:
+        """With `trial`, only the first few seeds of each prompt."""
+        batches = self._batches(trial)
+        missing = [batch for batch in batches if not self._path(candidate, batch).exists()]
+        label = f"Sampling {self.sampler.model.name} in {counted(candidate.steps, 'step')} ({candidate.name})"
+        found: dict[str, list[Sample]] = {prompt: [] for prompt in self.seeds}
+        with progress(label, len(batches), len(batches) - len(missing)) as bar:
+            for batch in batches:
+                found[batch.label] += self._recall_or_draw(candidate, batch)
+                if batch in missing:
+                    bar.update()
+        return found
+
+    def drop_unused(self) -> None:
+        for path in set(self.folder.glob("samples/*.safetensors")) - self.used:
+            records.remove(path)
+
+    def _test(self, name: str, candidate: Candidate, tried: dict[str, float] | None = None) -> Tested:
+        """Also decodes the first seed of the first few prompts. The very first is written at its full size."""
+        drawn = self.sample(candidate)
+        tiles: list[pictures.Tile] = []
+        for label in self.shown_prompts:
+            first = drawn[label][0]
+            (video,) = self.decode(torch.from_numpy(first["latent"])[None], "A sample")
+            if not tiles:
+                write_video(self.folder / f"{name}.mp4", video, self.job.config.video.fps)
+            tiles.append(pictures.tile(video, bool(first["accuracy"]) if "accuracy" in first else None))
+        return Tested(candidate, drawn, tiles, tried)
+
+    def _batches(self, trial: bool) -> list[Batch]:
+        size = max(TOKENS_TOGETHER // self.job.plan.shapes.tokens, 1)
+        batches = []
+        for label, seeds in self.seeds.items():
+            tried = trial_seeds(len(seeds))
+            parts = [seeds[:tried]] if trial else [seeds[:tried], seeds[tried:]]
+            for part in parts:
+                batches += [Batch(label, part[start : start + size]) for start in range(0, len(part), size)]
+        return batches
+
+    def _path(self, candidate: Candidate, batch: Batch) -> Path:
+        """Named by all that its samples depend on. Those that earlier releases stored are found by this name."""
+        job = self.job
+        settings = settings_of(job.config, *MEASURED_BY)
+        way = [samples.VERSION, candidate.model, candidate.name, candidate.steps, settings, job.plan.dataset]
+        if candidate.schedule and not candidate.schedule.renoise:  # The others have their shift in their name.
+            way.append(candidate.schedule.shift)
+        parts = [content_key(*way), batch.label, list(batch.seeds)]
+        if self.images:
+            parts.append(hashlib.sha256(self.images[self.requests[batch.label]].tobytes()).hexdigest())
+        return self.folder / "samples" / f"{content_key(*parts)}.safetensors"
+
+    def _recall_or_draw(self, candidate: Candidate, batch: Batch) -> list[Sample]:
+        path = self._path(candidate, batch)
+        self.used.add(path)
+        found = samples.recall(path)
+        if not found:
+            found = self._draw(candidate, batch)
+            samples.store(path, found)
+        return found
+
+    def _draw(self, candidate: Candidate, batch: Batch) -> list[Sample]:
+        request = self.requests[batch.label]
+        image = self.images.get(request)
+        scheduler = few_step_scheduler(*candidate.schedule) if candidate.schedule else None
+        solver = Solver(candidate.steps, candidate.guidance, scheduler)
+        drawn = self.sampler.sample(request.prompt, image, batch.seeds, solver)
+
+        cost = {"seconds": np.array(drawn.seconds / len(batch.seeds)), "model_calls": np.array(drawn.model_calls)}
+        clips = list(self.clips[batch.label].values())
+        videos = self.decode(drawn.latents, f"A sample of {self.sampler.model.name} ({candidate.name})")
+        found = [self.measure(video, request.prompt, image, clips) | cost for video in videos]
+        if batch.seeds[0] == self.seeds[batch.label][0]:  # It is shown in the report.
+            found[0]["latent"] = drawn.latents[0].contiguous().numpy()
+        return found
