@@ -25,7 +25,7 @@ __all__ = [
     "compare",
 ]
 
-_HOMES = {
+_MODULES = {
     "Calibration": "goldens.calibration",
     "calibrate": "goldens.calibration",
     "OracleError": "errors",
@@ -41,8 +41,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Load on first use, so that the command line can start with as little as it needs."""
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"oracle.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"oracle.{_MODULES[name]}"), name)
     if name in ("files", "golden", "metrics", "report", "video"):
         return importlib.import_module(f"oracle.{name}")
     raise AttributeError(f"module 'oracle' has no attribute {name!r}")

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from oracle.errors import DegenerateClip
 from oracle.judge import rerun
-from oracle.judge.checks import COMPARISONS, MARGIN, MIN_TEMPORAL_DIFF
+from oracle.judge.checks import EXACT_CHECKS, MARGIN, MIN_TEMPORAL_DIFF
 from oracle.measure.measurement import Measurement
 
 Scores = dict[str, float]
 
-_MARGINS = {check.name: check.margin for check in COMPARISONS}
-_SLACK = {"ms_ssim": 0.005, "pause": 0.5} | {check.name: check.slack for check in COMPARISONS}
+_MARGINS = {check.name: check.margin for check in EXACT_CHECKS}
+_SLACK = {"ms_ssim": 0.005, "pause": 0.5} | {check.name: check.slack for check in EXACT_CHECKS}
 _CLEAR_GAP = 1.1
 # Each of these is one signed number for a whole picture, so a handful of reruns can all lie near 0 by chance.
 _SIGNED = ("flicker", "brightness", "tint", "contrast", "saturation", "blur")
@@ -28,7 +28,7 @@ def scores(measured: Measurement, tolerance: str = "exact") -> Scores:
         "ms_ssim": float(measured.curve("ms_ssim").mean()),
         "pause": float(measured.curve("golden_temporal_diff")[stalled].max()),
     } | (
-        rerun.scores(measured) if tolerance == "rerun" else {c.name: measured.peaks[c.name].value for c in COMPARISONS}
+        rerun.scores(measured) if tolerance == "rerun" else {c.name: measured.peaks[c.name].value for c in EXACT_CHECKS}
     )
 
 
@@ -39,7 +39,7 @@ def fit_limits(
     notes = []
     library = _worst(_distances(scores(measured)) for measured in harmless.values())
     limits = {name: _MARGINS.get(name, MARGIN) * library[name] + _SLACK[name] for name in library}
-    limits |= {check.name: max(limits[check.name], check.lowest) for check in COMPARISONS}
+    limits |= {check.name: max(limits[check.name], check.lowest) for check in EXACT_CHECKS}
     users = {name: _distances(scores(measured)) for name, measured in given.items()}
     worst = _worst([library, *users.values()])
     if users:

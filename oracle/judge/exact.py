@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from oracle.judge import rerun
-from oracle.judge.checks import COMPARISONS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
+from oracle.judge.checks import EXACT_CHECKS, MIN_LUMA_STD, MIN_MOVEMENT, MIN_TEMPORAL_DIFF
 from oracle.judge.result import Check
 from oracle.measure.measurement import Measurement
 
@@ -28,7 +28,7 @@ def against_golden(measured: Measurement, limits: Mapping[str, float], tolerance
         return [*core, *rerun.checks(measured, limits)]
     return [
         *core,
-        *(_ceiling(measured, c.name, limits.get(c.name), c.fault) for c in COMPARISONS if c.name in measured.peaks),
+        *(_ceiling(measured, c.name, limits.get(c.name), c.fault) for c in EXACT_CHECKS if c.name in measured.peaks),
     ]
 
 

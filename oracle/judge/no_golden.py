@@ -11,9 +11,9 @@ from oracle.judge.result import Check
 from oracle.measure.measurement import Measurement
 
 # Shares of the clip: what may be faded out or at rest, and the end that must move.
-MOST_IDLE, TAIL = 1 / 3, 1 / 8
+MAX_IDLE_SHARE, TAIL = 1 / 3, 1 / 8
 # Steps without movement that make a rest.
-LEAST_REST = 3
+MIN_REST_STEPS = 3
 # Beside a flat frame, a fade has at most this share of the clip's highest contrast.
 FADED = 0.4
 BLACK, WHITE = 24, 232
@@ -22,10 +22,10 @@ BLACK, WHITE = 24, 232
 def checks(measured: Measurement) -> list[Check]:
     faded = _faded(measured)
     still = _still(measured) & ~faded
-    tail = still[1:][-max(LEAST_REST, round(TAIL * measured.frames)) :]
+    tail = still[1:][-max(MIN_REST_STEPS, round(TAIL * measured.frames)) :]
     # A rough codec moves a frozen picture at each keyframe, so a frozen tail need not be still in every step.
     frozen_tail = _ceiling("frozen_tail", tail.mean() if len(tail) else 0, 0.7, "the clip ends frozen", len(still) - 1)
-    is_frozen = not frozen_tail.passed or still.mean() > MOST_IDLE
+    is_frozen = not frozen_tail.passed or still.mean() > MAX_IDLE_SHARE
     diffs, static, steps = (measured.curve(name) for name in ("temporal_diff", "static", "churn"))
     excused = (diffs < MIN_TEMPORAL_DIFF) & ~(still & is_frozen)
     flashes, steps = measured.curve("flashing"), steps[1:] if len(steps) > 1 else steps
@@ -60,7 +60,7 @@ def _faded(measured: Measurement) -> np.ndarray:
     """The black or white frames that a fade leads to or from."""
     contrast, level = measured.curve("luma_std"), measured.curve("level")
     flat, faded, start = contrast < MIN_LUMA_STD, np.zeros(measured.frames, bool), 0
-    for is_flat, run in groupby(flat) if flat.mean() <= MOST_IDLE else ():
+    for is_flat, run in groupby(flat) if flat.mean() <= MAX_IDLE_SHARE else ():
         end = start + len(list(run))
         is_gradual = contrast[max(start - 1, 0) : end + 1].max() <= FADED * contrast.max()
         faded[start:end], start = is_flat and is_gradual, end
@@ -70,8 +70,8 @@ def _faded(measured: Measurement) -> np.ndarray:
 def _still(measured: Measurement) -> np.ndarray:
     """The frames that repeat the one before, or belong to a rest."""
     rested, still = measured.curve("rested"), measured.curve("temporal_diff") < MIN_TEMPORAL_DIFF / 10
-    for end in np.flatnonzero(rested >= LEAST_REST):
-        still[end + 1 - LEAST_REST : end + 1] = True
+    for end in np.flatnonzero(rested >= MIN_REST_STEPS):
+        still[end + 1 - MIN_REST_STEPS : end + 1] = True
     still[0] = False
     return still
 

@@ -17,16 +17,16 @@ from oracle.measure.measurement import Measurement
 from oracle.measure.statistics import Trend
 
 # In levels. Reruns of real models reach about 80, and a clip that is further off earns no wider limits.
-MOST_DRIFT = 60.0
+MAX_DRIFT = 60.0
 # A VAE treats the first frames apart from the rest, and its versions differ there. A fault lasts most of this many.
 LASTING = 13
-MOST_FLOOR, FLOOR_SHARE = 0.95, 0.25
+MAX_FLOOR, FLOOR_SHARE = 0.95, 0.25
 
 Curve = Callable[[Trend, Measurement], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Allowance:
+class RerunCheck:
     name: str
     limit: float
     """Without drift."""
@@ -58,32 +58,32 @@ def _jump(trend: Trend) -> np.ndarray:
     return np.abs(np.diff(offsets, prepend=offsets[:, :1])).max(0)
 
 
-ALLOWANCES = (
-    Allowance("brightness", 3.2, 25, "too bright or too dark", lambda t, _: np.abs(lasting(t.luma))),
-    Allowance("tint", 1.8, 35, "a colour cast", lambda t, _: np.hypot(lasting(t.blue), lasting(t.red))),
-    Allowance("contrast", 0.04, 30, "contrast differs", lambda t, _: np.abs(lasting(t.contrast))),
-    Allowance("saturation", 0.07, 40, "saturation differs", lambda t, _: np.abs(lasting(t.saturation))),
-    Allowance("hue", 1.5, 15, "the hue is turned", lambda t, _: np.abs(lasting(t.hue))),
-    Allowance("blur", 0.3, 120, "edges are softer", lambda t, _: np.maximum(-lasting(t.sharpness), 0)),
-    Allowance("sharpen", 0.4, 200, "edges are harder", lambda t, _: np.maximum(lasting(t.sharpness), 0)),
-    Allowance("noise", 0.35, 200, "flat areas are noisy", lambda t, _: np.maximum(lasting(t.grain), 0)),
-    Allowance("flicker", 1.2, 60, "the level or colour flickers", lambda t, _: lasting(_jump(t))),
-    Allowance("flash", 8.0, 100, "the level or colour jumps in one frame", lambda t, _: _jump(t)),
-    Allowance("pace", 0.22, 30, "there is more motion, or less", _pace),
-    Allowance("jolt", 1.6, 80, "motion stalls or leaps", lambda t, _: np.abs(np.diff(t.pace, prepend=0))),
-    Allowance("course", 0.85, 500, "things move another way", _course),
-    Allowance("ghost", 0.95, 400, "a frame comes early or late, or shows through"),
-    Allowance("displacement", 0.7, 70, "the picture is displaced"),
-    Allowance("line", 2.2, 30, "a line runs across the picture"),
-    Allowance("pattern", 0.85, 15, "a regular pattern lies over the picture"),
-    Allowance("banding", 0.9, 10, "levels are banded or clipped"),
-    Allowance("patch", 24.0, 0.8, "a patch of one frame differs"),
-    Allowance("speck", 54.0, 2.0, "single pixels differ"),
-    Allowance("tile", 4.5, 1.0, "a tile stays too bright, dark or coloured"),
-    Allowance("smudge", 0.9, 10, "a region has lost or gained detail"),
+RERUN_CHECKS = (
+    RerunCheck("brightness", 3.2, 25, "too bright or too dark", lambda t, _: np.abs(lasting(t.luma))),
+    RerunCheck("tint", 1.8, 35, "a colour cast", lambda t, _: np.hypot(lasting(t.blue), lasting(t.red))),
+    RerunCheck("contrast", 0.04, 30, "contrast differs", lambda t, _: np.abs(lasting(t.contrast))),
+    RerunCheck("saturation", 0.07, 40, "saturation differs", lambda t, _: np.abs(lasting(t.saturation))),
+    RerunCheck("hue", 1.5, 15, "the hue is turned", lambda t, _: np.abs(lasting(t.hue))),
+    RerunCheck("blur", 0.3, 120, "edges are softer", lambda t, _: np.maximum(-lasting(t.sharpness), 0)),
+    RerunCheck("sharpen", 0.4, 200, "edges are harder", lambda t, _: np.maximum(lasting(t.sharpness), 0)),
+    RerunCheck("noise", 0.35, 200, "flat areas are noisy", lambda t, _: np.maximum(lasting(t.grain), 0)),
+    RerunCheck("flicker", 1.2, 60, "the level or colour flickers", lambda t, _: lasting(_jump(t))),
+    RerunCheck("flash", 8.0, 100, "the level or colour jumps in one frame", lambda t, _: _jump(t)),
+    RerunCheck("pace", 0.22, 30, "there is more motion, or less", _pace),
+    RerunCheck("jolt", 1.6, 80, "motion stalls or leaps", lambda t, _: np.abs(np.diff(t.pace, prepend=0))),
+    RerunCheck("course", 0.85, 500, "things move another way", _course),
+    RerunCheck("ghost", 0.95, 400, "a frame comes early or late, or shows through"),
+    RerunCheck("displacement", 0.7, 70, "the picture is displaced"),
+    RerunCheck("line", 2.2, 30, "a line runs across the picture"),
+    RerunCheck("pattern", 0.85, 15, "a regular pattern lies over the picture"),
+    RerunCheck("banding", 0.9, 10, "levels are banded or clipped"),
+    RerunCheck("patch", 24.0, 0.8, "a patch of one frame differs"),
+    RerunCheck("speck", 54.0, 2.0, "single pixels differ"),
+    RerunCheck("tile", 4.5, 1.0, "a tile stays too bright, dark or coloured"),
+    RerunCheck("smudge", 0.9, 10, "a region has lost or gained detail"),
 )
 # The MS-SSIM floor is not here: `floor` takes it from the golden.
-DEFAULT_LIMITS = {"pause": 1.0} | {each.name: each.limit for each in ALLOWANCES}
+DEFAULT_LIMITS = {"pause": 1.0} | {each.name: each.limit for each in RERUN_CHECKS}
 
 
 def drift(measured: Measurement) -> float:
@@ -98,8 +98,8 @@ def scores(measured: Measurement) -> dict[str, float]:
 
 
 def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
-    trend, drifted, found = measured.trend(), min(drift(measured), MOST_DRIFT), []
-    for each in ALLOWANCES:
+    trend, drifted, found = measured.trend(), min(drift(measured), MAX_DRIFT), []
+    for each in RERUN_CHECKS:
         if each.name not in limits:
             found.append(Check(each.name, True, detail="the sidecar has no limit for it"))
             continue
@@ -124,7 +124,7 @@ def floor(measured: Measurement) -> float:
     frames = np.stack(later or [first])
     solid = frames[:, ::4, ::4].mean((0, 1, 2)).astype(np.uint8)
     lowest = min(ms_ssim(np.broadcast_to(copy, frames.shape), frames).mean() for copy in (solid, first))
-    return min(round(float(lowest + FLOOR_SHARE * (1 - lowest)), 4), MOST_FLOOR)
+    return min(round(float(lowest + FLOOR_SHARE * (1 - lowest)), 4), MAX_FLOOR)
 
 
 def blind_spots(measured: Measurement) -> str:

@@ -67,11 +67,11 @@ def check_suite(
     """`expected` is as for `check`, and `each` hears of every case as it ends."""
     require_tolerance(expected.get("tolerance"))
     folder, home = Path(folder), None if reference is None else Path(reference)
-    strangers: list[Path] = []
-    goldens = folders.clips_in(home, strangers, skip=folder) if home else {}
-    clips = folders.clips_in(folder, strangers, skip=home)
+    passed_over: list[Path] = []
+    goldens = folders.clips_in(home, passed_over, skip=folder) if home else {}
+    clips = folders.clips_in(folder, passed_over, skip=home)
     if not (clips or goldens):
-        raise OracleError(" ".join([f"{folder} holds no clips.", *folders.passed_over_note(strangers)]))
+        raise OracleError(" ".join([f"{folder} holds no clips.", *folders.passed_over_note(passed_over)]))
     cases = []
     for name in sorted(clips.keys() | goldens.keys()):
         if name not in clips:
@@ -83,7 +83,7 @@ def check_suite(
         cases.append(case)
         if each:
             each(case)
-    notes = folders.passed_over_note(strangers)
+    notes = folders.passed_over_note(passed_over)
     if any(case.result is not None and case.result.tolerance == "rerun" for case in cases):
         notes.append("At `rerun`, a clip that has drifted from its golden can hide a local fault, such as a blotch.")
     return Suite(folder, home, cases, notes)

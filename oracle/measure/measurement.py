@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.judge.checks import COMPARISONS
+from oracle.judge.checks import EXACT_CHECKS
 from oracle.measure.statistics import Reading, Region, Trend
 
 
@@ -41,4 +41,4 @@ class Measurement:
         return Trend(*np.reshape(self.trends, (-1, len(Trend._fields))).T)
 
     def is_past(self, limits: Mapping[str, float]) -> bool:
-        return any(c.name in self.peaks and not self.peaks[c.name].value <= limits[c.name] for c in COMPARISONS)
+        return any(c.name in self.peaks and not self.peaks[c.name].value <= limits[c.name] for c in EXACT_CHECKS)

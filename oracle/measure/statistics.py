@@ -33,10 +33,12 @@ class Reading(NamedTuple):
     """How many frames before the current one the fault lies."""
 
 
-class Moment:
+class FramePair:
     """A frame of the clip beside its golden, and the step that led to each. Maps are per block."""
 
-    def __init__(self, clip: "Picture", golden: "Picture", difference: "Difference", before: "Moment | None") -> None:
+    def __init__(
+        self, clip: "Picture", golden: "Picture", difference: "Difference", before: "FramePair | None"
+    ) -> None:
         self.clip, self.golden, self.difference = clip, golden, difference
         error = clip.blocks - golden.blocks
         self.offset: np.ndarray = error.mean((1, 2))
@@ -91,127 +93,127 @@ class Trend(NamedTuple):
     """The luma error that 5% of the blocks exceed."""
 
 
-def trend(now: Moment) -> Trend:
+def trend(pair: FramePair) -> Trend:
     def log_ratio(clip: float, golden: float, noise: float) -> float:
         return math.log((clip + noise) / (golden + noise))
 
-    luma, step = now.content[0] + now.error[0], now.step + now.error[0] - now.error_before
-    ours, theirs = now.clip.blocks[1:], now.golden.blocks[1:]
+    luma, step = pair.content[0] + pair.error[0], pair.step + pair.error[0] - pair.error_before
+    ours, theirs = pair.clip.blocks[1:], pair.golden.blocks[1:]
     turn = _dot(ours[1], theirs[0]) - _dot(ours[0], theirs[1])
-    errors = np.abs(now.error[0]).ravel()
+    errors = np.abs(pair.error[0]).ravel()
     return Trend(
-        luma=now.offset[0],
-        blue=now.offset[1],
-        red=now.offset[2],
-        contrast=log_ratio(_dot(luma, luma), _dot(now.content[0], now.content[0]), 25) / 2,
+        luma=pair.offset[0],
+        blue=pair.offset[1],
+        red=pair.offset[2],
+        contrast=log_ratio(_dot(luma, luma), _dot(pair.content[0], pair.content[0]), 25) / 2,
         saturation=log_ratio(_dot(ours, ours), _dot(theirs, theirs), 10) / 2,
-        sharpness=_energy_gain(now),
-        grain=_grain(now),
-        pace=log_ratio(float(np.abs(step).mean()), float(np.abs(now.step).mean()), 0.5),
+        sharpness=_energy_gain(pair),
+        grain=_grain(pair),
+        pace=log_ratio(float(np.abs(step).mean()), float(np.abs(pair.step).mean()), 0.5),
         hue=math.degrees(math.atan2(turn, 2 * _dot(ours, theirs) + 20)),
-        step_shared=_dot(step, now.step),
+        step_shared=_dot(step, pair.step),
         step_clip=_dot(step, step),
-        step_golden=_dot(now.step, now.step),
+        step_golden=_dot(pair.step, pair.step),
         drift=float(np.partition(errors, rank := errors.size * 19 // 20)[rank]),
     )
 
 
-def worst_frame(now: Moment) -> Reading:
-    return Reading(1 - now.difference.ms_ssim)
+def worst_frame(pair: FramePair) -> Reading:
+    return Reading(1 - pair.difference.ms_ssim)
 
 
-def timing(now: Moment) -> Reading:
+def timing(pair: FramePair) -> Reading:
     """1 where the clip shows the golden's previous frame now, or showed this frame one too early."""
-    power = _dot(now.step, now.step) + 0.05
-    late, early = -_dot(now.error[0], now.step) / power, _dot(now.error_before, now.step) / power
+    power = _dot(pair.step, pair.step) + 0.05
+    late, early = -_dot(pair.error[0], pair.step) / power, _dot(pair.error_before, pair.step) / power
     return Reading(max(late, early, 0.0), lag=int(early > late))
 
 
-def ghost(now: Moment) -> Reading:
+def ghost(pair: FramePair) -> Reading:
     """The correlation behind `timing`: how much of the error, however small, is the neighbouring frame."""
-    power = _dot(now.step, now.step) + 0.02
+    power = _dot(pair.step, pair.step) + 0.02
 
     def strength(error: np.ndarray) -> float:
-        shared = max(_dot(error, now.step), 0.0)
+        shared = max(_dot(error, pair.step), 0.0)
         correlation = shared / (power * (_dot(error, error) + 0.1)) ** 0.5
-        unexplained = float(np.abs(error - shared / power * now.step).mean())
+        unexplained = float(np.abs(error - shared / power * pair.step).mean())
         # Under a quarter of a step counts for less: in a pan, a codec's rounded motion vectors leave just that.
         return correlation * min(1.0, 4 * shared / power) / _leeway(unexplained)
 
-    late, early = strength(-now.error[0]), strength(now.error_before)
+    late, early = strength(-pair.error[0]), strength(pair.error_before)
     return Reading(max(late, early), lag=int(early > late))
 
 
-def motion(now: Moment) -> Reading:
+def motion(pair: FramePair) -> Reading:
     """|a - b|^2 / (|a|^2 + |b|^2 + k) of the two clips' steps: 1 where they are unrelated or one stands still."""
-    miss = now.error[0] - now.error_before
-    step = now.step + miss
-    return Reading(_dot(miss, miss) / (_dot(step, step) + _dot(now.step, now.step) + 0.5))
+    miss = pair.error[0] - pair.error_before
+    step = pair.step + miss
+    return Reading(_dot(miss, miss) / (_dot(step, step) + _dot(pair.step, pair.step) + 0.5))
 
 
-def flicker(now: Moment) -> Reading:
-    return Reading(float(np.abs(now.offset - now.offset_before).max()))
+def flicker(pair: FramePair) -> Reading:
+    return Reading(float(np.abs(pair.offset - pair.offset_before).max()))
 
 
-def brightness(now: Moment) -> Reading:
-    return Reading(abs(float(now.offset[0])))
+def brightness(pair: FramePair) -> Reading:
+    return Reading(abs(float(pair.offset[0])))
 
 
-def tint(now: Moment) -> Reading:
-    return Reading(float(np.hypot(*now.offset[1:])))
+def tint(pair: FramePair) -> Reading:
+    return Reading(float(np.hypot(*pair.offset[1:])))
 
 
-def contrast(now: Moment) -> Reading:
+def contrast(pair: FramePair) -> Reading:
     """The slope of the luma error against the golden's luma."""
-    return Reading(abs(_dot(now.error[0], now.content[0])) / (_dot(now.content[0], now.content[0]) + 25))
+    return Reading(abs(_dot(pair.error[0], pair.content[0])) / (_dot(pair.content[0], pair.content[0]) + 25))
 
 
-def saturation(now: Moment) -> Reading:
+def saturation(pair: FramePair) -> Reading:
     """The same slope for chroma, as a complex number, so that it holds a turn of hue as well as a gain."""
-    error, chroma = now.error[1:], now.content[1:]
+    error, chroma = pair.error[1:], pair.content[1:]
     turn = (_dot(error[0], chroma[1]) - _dot(error[1], chroma[0])) / 2
     return Reading(float(np.hypot(_dot(error, chroma), turn)) / (_dot(chroma, chroma) + 10))
 
 
-def shading(now: Moment) -> Reading:
-    return Reading(now.roughness)
+def shading(pair: FramePair) -> Reading:
+    return Reading(pair.roughness)
 
 
-def colour(now: Moment) -> Reading:
-    return Reading(_dot(now.error[1:], now.error[1:]) ** 0.5)
+def colour(pair: FramePair) -> Reading:
+    return Reading(_dot(pair.error[1:], pair.error[1:]) ** 0.5)
 
 
-def patch(now: Moment) -> Reading:
+def patch(pair: FramePair) -> Reading:
     """The error of each block, against the detail and motion there."""
-    return _worst(np.abs(now.error).max(0) / (1 + now.cover / 16), 1)
+    return _worst(np.abs(pair.error).max(0) / (1 + pair.cover / 16), 1)
 
 
-def speck(now: Moment) -> Reading:
+def speck(pair: FramePair) -> Reading:
     """The error of single pixels, against the detail and motion in and around their block."""
-    return _worst(now.difference.peak / (1 + _dilate(now.cover) / 8), 1)
+    return _worst(pair.difference.peak / (1 + _dilate(pair.cover) / 8), 1)
 
 
-def shift(now: Moment) -> Reading:
+def shift(pair: FramePair) -> Reading:
     """In pixels, in the zone where the picture has moved most."""
-    height, width = now.golden.luma.shape
-    moved = _moved(now.difference.displacement, height * width)
+    height, width = pair.golden.luma.shape
+    moved = _moved(pair.difference.displacement, height * width)
     row, column = divmod(int(moved.argmax()), len(moved))
     height, width = height // len(moved), width // len(moved)
     return Reading(float(moved.max()), Region(column * width, row * height, width, height))
 
 
-def blur(now: Moment) -> Reading:
+def blur(pair: FramePair) -> Reading:
     """The log of the ratio of gradient energies. Strong edges dominate it, and a codec keeps those longest."""
-    return Reading(max(0.0, -_energy_gain(now)) / now.leeway)
+    return Reading(max(0.0, -_energy_gain(pair)) / pair.leeway)
 
 
-def sharpen(now: Moment) -> Reading:
-    return Reading(max(0.0, _energy_gain(now)))
+def sharpen(pair: FramePair) -> Reading:
+    return Reading(max(0.0, _energy_gain(pair)))
 
 
-def noise(now: Moment) -> Reading:
+def noise(pair: FramePair) -> Reading:
     """The mean over blocks of the same log ratio. Flat blocks dominate it, and noise shows there."""
-    return Reading(max(0.0, _grain(now)))
+    return Reading(max(0.0, _grain(pair)))
 
 
 def tile(span: Span) -> Reading:
@@ -285,8 +287,8 @@ def _moved(sums: np.ndarray, pixels: int) -> np.ndarray:
     return np.hypot(sums[0] / (sums[1] + damping), sums[2] / (sums[3] + damping))
 
 
-def _grain(now: Moment) -> float:
-    return float(np.log((now.clip.energy + 16) / (now.golden.energy + 16)).mean())
+def _grain(pair: FramePair) -> float:
+    return float(np.log((pair.clip.energy + 16) / (pair.golden.energy + 16)).mean())
 
 
 def _leeway(roughness: float) -> float:
@@ -297,8 +299,8 @@ def _leeway(roughness: float) -> float:
     return 0.4 + min(roughness, 1.0)
 
 
-def _energy_gain(now: Moment) -> float:
-    return float(np.log((now.clip.energy.mean() + 4) / (now.golden.energy.mean() + 4)))
+def _energy_gain(pair: FramePair) -> float:
+    return float(np.log((pair.clip.energy.mean() + 4) / (pair.golden.energy.mean() + 4)))
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from oracle.measure.layout import BLOCK
 from oracle.measure.measurement import Measurement
 from oracle.measure.pixels import Difference, Picture, Scanner
 from oracle.measure.single_clip import History
-from oracle.measure.statistics import Moment, Reading, Region, Span
+from oracle.measure.statistics import FramePair, Reading, Region, Span
 from oracle.threads import ordered_map, worker_count
 from oracle.video import Frame
 
@@ -41,7 +41,7 @@ def measure(
     height, width = first[0].shape[:2]
     workers = worker_count(height * width)
     scanners = [Scanner(height, width) for _ in range(workers + (workers > 1))]
-    meter, sampled = _Meter(scanners[0], frames), {0, frames // 3, frames * 5 // 6}
+    accumulator, sampled = _Accumulator(scanners[0], frames), {0, frames // 3, frames * 5 // 6}
     samples: dict[int, Frame] = {}
 
     def scan(item: tuple[int, tuple[Frame, Frame | None]]) -> tuple[list[Picture], Difference | None]:
@@ -52,15 +52,15 @@ def measure(
 
     with closing(ordered_map(scan, enumerate(chain([first], pairs)), workers)) as scans:
         for pictures, difference in scans:
-            meter.add(pictures, difference)
-            if stop_past and meter.measurement.is_past(stop_past):
-                return meter.measurement
-    meter.close_span()
-    meter.measurement.golden_samples = [samples[index] for index in sorted(samples)]
-    return meter.measurement
+            accumulator.add(pictures, difference)
+            if stop_past and accumulator.measurement.is_past(stop_past):
+                return accumulator.measurement
+    accumulator.close_span()
+    accumulator.measurement.golden_samples = [samples[index] for index in sorted(samples)]
+    return accumulator.measurement
 
 
-class _Meter:
+class _Accumulator:
     """The part that needs the frames in order."""
 
     def __init__(self, scanner: Scanner, frames: int) -> None:
@@ -69,7 +69,7 @@ class _Meter:
         self.lumas = np.zeros_like(scanner.lumas)
         self.history = History()
         self.first_blocks: dict[str, np.ndarray] = {}
-        self.moment: Moment | None = None
+        self.pair: FramePair | None = None
         self.span = _SpanSums(np.zeros(self.lumas.shape[1:], np.float32))
         spans = max(1, round(frames / SPAN_FRAMES))
         self.span_ends = {frames * (index + 1) // spans for index in range(spans)}
@@ -88,12 +88,12 @@ class _Meter:
             for name, reading in self.history.add(pictures[0], stds[0]).items():
                 self._note(name, reading)
             return
-        self.moment = Moment(pictures[0], pictures[1], difference, self.moment)
+        self.pair = FramePair(pictures[0], pictures[1], difference, self.pair)
         self._note("ms_ssim", Reading(difference.ms_ssim))
         for check in PER_FRAME:
-            self._note(check.name, check.statistic(self.moment))
-        self.measurement.trends.extend(statistics.trend(self.moment))
-        self.span.add(self.moment)
+            self._note(check.name, check.statistic(self.pair))
+        self.measurement.trends.extend(statistics.trend(self.pair))
+        self.span.add(self.pair)
         if self.measurement.frames in self.span_ends:
             self.close_span()
 
@@ -124,21 +124,21 @@ class _SpanSums:
     sizes: list[np.ndarray] = field(default_factory=list)
     """Each frame's |luma error| per block, to name the worst frame of a region."""
 
-    def add(self, now: Moment) -> None:
-        kernels.add_error(now.clip.luma, now.golden.luma, self.pixel_error)
+    def add(self, pair: FramePair) -> None:
+        kernels.add_error(pair.clip.luma, pair.golden.luma, self.pixel_error)
         terms: dict[str, Any] = {
-            "error": now.error,
-            "content": now.content[0],
-            "content_squared": now.content[0] ** 2,
-            "content_times_error": now.content[0] * now.error[0],
-            "clip_energy": now.clip.energy,
-            "golden_energy": now.golden.energy,
-            "tone": now.difference.tone,
-            "leeway": now.leeway,
-            "displacement": now.difference.displacement,
+            "error": pair.error,
+            "content": pair.content[0],
+            "content_squared": pair.content[0] ** 2,
+            "content_times_error": pair.content[0] * pair.error[0],
+            "clip_energy": pair.clip.energy,
+            "golden_energy": pair.golden.energy,
+            "tone": pair.difference.tone,
+            "leeway": pair.leeway,
+            "displacement": pair.difference.displacement,
         }
         self.sums = {name: self.sums.get(name, 0) + term for name, term in terms.items()}
-        self.sizes.append(np.abs(now.error[0]))
+        self.sizes.append(np.abs(pair.error[0]))
 
     def mean(self) -> Span:
         count = len(self.sizes)

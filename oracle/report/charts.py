@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 # Margins round the plot, and what an axis title adds to its margin.
 _LEFT, _TOP, _RIGHT, _BOTTOM = 46, 8, 8, 18
 _TITLE_ROOM = 14
-_MOST_POINTS = 600
+_MAX_POINTS = 600
 
 
 class Line(NamedTuple):
@@ -81,10 +81,10 @@ def _extent(values: np.ndarray) -> tuple[float, float]:
 
 def _thinned(ys: np.ndarray) -> list[int]:
     """Indices that keep each stretch's extremes, so that one bad frame in thousands still shows."""
-    if len(ys) <= _MOST_POINTS:
+    if len(ys) <= _MAX_POINTS:
         return list(range(len(ys)))
     keep = set()
-    for stretch in np.array_split(np.arange(len(ys)), _MOST_POINTS // 2):
+    for stretch in np.array_split(np.arange(len(ys)), _MAX_POINTS // 2):
         keep.add(int(stretch[ys[stretch].argmin()]))
         keep.add(int(stretch[ys[stretch].argmax()]))
     return sorted(keep)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from oracle.sets.compare import Comparison
 
 # Videos are embedded, so a page shows only so many rows of them.
-MOST_SHOWN = 12
+MAX_SHOWN = 12
 
 
 def write_suite(suite: "Suite", path: StrPath, caption: str | None = None) -> None:
@@ -26,7 +26,7 @@ def write_suite(suite: "Suite", path: StrPath, caption: str | None = None) -> No
     parts = [*map(html.paragraph, filter(None, [caption, suite.headline()])), *_notes(suite.notes)]
     parts.append(html.table(["clip", "result", "MS-SSIM", "why"], rows, styles))
     failed = [(case.name, case.result) for case in cases if case.result is not None and not case.result.passed]
-    for name, result in failed[:MOST_SHOWN]:
+    for name, result in failed[:MAX_SHOWN]:
         videos, worst_frame = html.evidence(result, name)
         parts += [videos, *html.reasons(result), html.folded("Every check", [worst_frame, *html.checks(result)])]
     html.write_page(path, suite.folder.resolve().name, suite.verdict, [*parts, *_rest(len(failed))])
@@ -38,7 +38,7 @@ def write_comparison(comparison: "Comparison", path: StrPath) -> None:
     rows = comparison.rows()
     parts = [html.paragraph(comparison.headline()), *(html.paragraph(why, "FAIL") for why in comparison.broken)]
     parts += [html.table(HEADER, rows, [row[1] for row in rows]), *_notes(comparison.notes)]
-    for prompt, ((clip, *_), (theirs, *_)) in list(comparison.pairs.items())[:MOST_SHOWN]:
+    for prompt, ((clip, *_), (theirs, *_)) in list(comparison.pairs.items())[:MAX_SHOWN]:
         parts.append(html.titled(Videos(prompt, {f"clip: {clip.name}": clip, f"reference: {theirs.name}": theirs})))
     html.write_page(path, comparison.folder.resolve().name, comparison.verdict, [*parts, *_rest(len(comparison.pairs))])
 
@@ -48,7 +48,7 @@ def write_acceptances(done: Sequence["Acceptance"], path: StrPath) -> None:
     styles = ["FAIL" if each.outcome == "rejected" else "" for each in done]
     parts = [html.table(["golden", "outcome", ""], rows, styles)]
     changed = [each for each in done if each.outcome in ("new", "updated")]
-    for each in changed[:MOST_SHOWN]:
+    for each in changed[:MAX_SHOWN]:
         videos = {"old": each.previous, "new": each.golden} if each.previous else {"new": each.golden}
         parts.append(html.titled(Videos(each.golden.name, videos)))
     html.write_page(path, "Goldens", "fail" if any(styles) else "recorded", [*parts, *_rest(len(changed))])
@@ -59,4 +59,4 @@ def _notes(notes: Sequence[str]) -> list[str]:
 
 
 def _rest(count: int) -> list[str]:
-    return _notes([f"The videos of {count - MOST_SHOWN} more are not shown."] * (count > MOST_SHOWN))
+    return _notes([f"The videos of {count - MAX_SHOWN} more are not shown."] * (count > MAX_SHOWN))

@@ -18,7 +18,7 @@ from oracle.report.charts import Line, chart
 from oracle.report.media import image_address, png_address, video_address
 from oracle.report.sections import Curves, Section, Table, Text, Videos
 
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 # Videos in one row follow each other: play, pause or seek any of them.
 _SCRIPT = """
 for (const row of document.querySelectorAll(".row")) {
@@ -101,8 +101,8 @@ def folded(title: str, parts: Iterable[str]) -> str:
 
 def reasons(result: Result) -> list[str]:
     found = [f"{check.name}: {check.detail}" for check in result.failures if check.detail]
-    if len(found) > _MOST_REASONS + 1:
-        found[_MOST_REASONS:] = [f"and {len(found) - _MOST_REASONS} more"]
+    if len(found) > _MAX_REASONS + 1:
+        found[_MAX_REASONS:] = [f"and {len(found) - _MAX_REASONS} more"]
     return [*(paragraph(reason, "FAIL") for reason in found), *(paragraph(note, "dim") for note in result.notes)]
 
 

@@ -20,8 +20,8 @@ from oracle.threads import ordered_map, worker_count
 from oracle.video import iter_frames, probe
 
 # Enough for a clear fault. It takes `paired.LEAST_PROMPTS` to tell every real good set from the bad ones.
-LEAST_PROMPTS = 4
-MOST_FRAMES = 2000
+MIN_SHARED_PROMPTS = 4
+MAX_FRAMES = 2000
 HEADER = ["against the reference", "result", "mean", "95% interval", "limit", "why"]
 
 Groups = dict[str, list[Path]]
@@ -79,15 +79,15 @@ class Comparison:
 def compare(folder: StrPath, reference: StrPath) -> Comparison:
     """Clips are named PROMPT-N, or PROMPT. Their numbers, sizes and lengths may differ between the two folders."""
     folder, reference = Path(folder), Path(reference)
-    strangers: list[Path] = []
-    ours, theirs = _by_prompt(folder, reference, strangers), _by_prompt(reference, folder, strangers)
+    passed_over: list[Path] = []
+    ours, theirs = _by_prompt(folder, reference, passed_over), _by_prompt(reference, folder, passed_over)
     pairs = {prompt: (clips, theirs[prompt]) for prompt, clips in ours.items() if prompt in theirs}
-    if len(pairs) < LEAST_PROMPTS:
+    if len(pairs) < MIN_SHARED_PROMPTS:
         raise OracleError(
-            f"Too few prompts to compare: it takes {LEAST_PROMPTS}, and {folder} ({len(ours)}) and {reference} "
+            f"Too few prompts to compare: it takes {MIN_SHARED_PROMPTS}, and {folder} ({len(ours)}) and {reference} "
             f"({len(theirs)}) share {len(pairs)}. Name the clips PROMPT-N.mp4, with the same PROMPT in both folders."
         )
-    notes = folders.passed_over_note(strangers)
+    notes = folders.passed_over_note(passed_over)
     if len(pairs) < paired.LEAST_PROMPTS:
         notes.append(
             f"{len(pairs)} prompts are few: under {paired.LEAST_PROMPTS}, a verdict near a limit can be wrong."
@@ -108,7 +108,7 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
     findings = _findings(*(scoring.score(side, sides[1]) for side in sides))
     if unasked := [name for name in ("diversity", "colour_distance", "prompt_following") if name not in findings]:
         notes.append(
-            f"Not measured: {', '.join(unasked)}. That takes {LEAST_PROMPTS} prompts whose clips vary by seed."
+            f"Not measured: {', '.join(unasked)}. That takes {MIN_SHARED_PROMPTS} prompts whose clips vary by seed."
         )
     notes.append("These measures read pixels. They do not know what a prompt means, or whether a scene makes sense.")
     return Comparison(folder, reference, pairs, findings, broken, notes)
@@ -119,14 +119,14 @@ def _findings(ours: scoring.Values, theirs: scoring.Values) -> dict[str, paired.
     for measure in paired.MEASURES:
         one, other = ours.get(measure.name, {}), theirs.get(measure.name, {})
         means = np.array([(one[prompt].mean(), other[prompt].mean()) for prompt in one if prompt in other])
-        if len(means) >= LEAST_PROMPTS and (finding := paired.compare(measure, *means.T)):
+        if len(means) >= MIN_SHARED_PROMPTS and (finding := paired.compare(measure, *means.T)):
             found[measure.name] = finding
     return found
 
 
-def _by_prompt(folder: Path, other: Path, strangers: list[Path]) -> Groups:
+def _by_prompt(folder: Path, other: Path, passed_over: list[Path]) -> Groups:
     groups: Groups = defaultdict(list)
-    for name, path in folders.clips_in(folder, strangers, skip=other).items():
+    for name, path in folders.clips_in(folder, passed_over, skip=other).items():
         groups[re.sub(r"(?<=.)-[0-9]+$", "", name)].append(path)
     return dict(groups)
 
@@ -141,8 +141,8 @@ def _described(clips: Iterable[Path]) -> dict[Path, scoring.Sample | str]:
         except UndecodableVideo as error:
             found[clip] = str(error)
             continue
-        if geometry.frames > MOST_FRAMES:
-            raise OracleError(f"{clip} has more than {MOST_FRAMES:,} frames, the limit of `compare`. Give an excerpt.")
+        if geometry.frames > MAX_FRAMES:
+            raise OracleError(f"{clip} has more than {MAX_FRAMES:,} frames, the limit of `compare`. Give an excerpt.")
         if geometry.frames < 2 or min(geometry.width, geometry.height) < 8:
             found[clip] = f"{clip} is {geometry}, which is no video."
         else:

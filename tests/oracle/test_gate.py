@@ -6,7 +6,7 @@ import pytest
 
 import oracle
 from oracle.goldens import defects
-from oracle.judge.checks import COMPARISONS
+from oracle.judge.checks import EXACT_CHECKS
 from oracle.measure import pixels
 from tests.benchmarks import oracle_unseen
 from tests.oracle.clips import encode, failed, pan
@@ -57,7 +57,7 @@ def test_each_defect_fails_and_by_the_check_meant_for_it(name, frames, calibrate
 
 
 def test_every_check_has_a_defect_that_trips_it():
-    assert set(CAUGHT_BY.values()) == {*CORE, *(check.name for check in COMPARISONS)}
+    assert set(CAUGHT_BY.values()) == {*CORE, *(check.name for check in EXACT_CHECKS)}
 
 
 @pytest.mark.parametrize("name", oracle_unseen.HARMLESS)

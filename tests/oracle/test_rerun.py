@@ -71,7 +71,7 @@ def test_each_fault_trips_its_check(name, frames, golden):
 
 def test_every_check_has_such_a_fault():
     tripped = {check for check, _ in (DESPITE_DRIFT | WITHOUT_DRIFT).values()}
-    assert tripped == {"ms_ssim", *(each.name for each in rerun.ALLOWANCES)}
+    assert tripped == {"ms_ssim", *(each.name for each in rerun.RERUN_CHECKS)}
 
 
 def test_the_floor_lies_above_the_goldens_own_solid_or_frozen_copy(frames, golden):
