@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oracle.measure.layout import TAPS
+from oracle.measure.kernels import TAPS
 from oracle.measure.pixels import Scanner, scale_weights
 from oracle.threads import ordered_map, worker_count
 

@@ -14,7 +14,12 @@ from numpy import ndarray as Array
 from numpy import uint16 as H
 from numpy import uint64 as U
 
-from oracle.measure.layout import BLOCK, PITCH, STRIP, TAPS, ZONES
+from oracle.measure.statistics import BLOCK
+
+ZONES = 3  # displacement is measured on a ZONES x ZONES grid
+TAPS = 11  # the width of SSIM's Gaussian window
+STRIP = 256  # columns of SSIM computed at a time
+PITCH = STRIP + 16  # floats in a row of a strip: room for the window, and a whole number of cache lines
 
 _OFFSETS = np.arange(TAPS, dtype=F) - TAPS // 2
 _WINDOW = np.exp(-(_OFFSETS**2) / F(2 * 1.5**2))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from oracle.measure import kernels
-from oracle.measure.layout import BLOCK, PITCH, TAPS, ZONES
+from oracle.measure.kernels import PITCH, TAPS, ZONES
+from oracle.measure.statistics import BLOCK
 from oracle.video import Frame
 
 _WEIGHTS = np.array([0.0448, 0.2856, 0.3001, 0.2363, 0.1333])

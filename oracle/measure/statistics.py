@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oracle.measure.layout import BLOCK
-
 if TYPE_CHECKING:
     from oracle.measure.pixels import Difference, Picture
 
+BLOCK = 8  # side in pixels of the cells that statistics are kept for
 TILE = 4  # blocks a side
 
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from oracle.judge.checks import PER_FRAME, PER_SPAN
 from oracle.measure import kernels, statistics
-from oracle.measure.layout import BLOCK
 from oracle.measure.measurement import Measurement
 from oracle.measure.pixels import Difference, Picture, Scanner
 from oracle.measure.single_clip import History
-from oracle.measure.statistics import FramePair, Reading, Region, Span
+from oracle.measure.statistics import BLOCK, FramePair, Reading, Region, Span
 from oracle.threads import ordered_map, worker_count
 from oracle.video import Frame
 
