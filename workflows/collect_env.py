@@ -74,13 +74,19 @@ def attention_backends() -> dict[str, Any]:
     import torch
 
     from workflows.runtime.attention import availability, trial
-    from workflows.runtime.attention.backends import TRITON
 
-    found = availability("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16, HEAD_DIM)
-    if found["ATTN_QAT_TRAIN"] == (True, TRITON):
-        fault = trial.fault("cuda", "bfloat16", HEAD_DIM)
-        found["ATTN_QAT_TRAIN"] = not fault, fault or f"{TRITON}, compiled and checked"
-    return {name: f"{'available' if usable else 'unavailable'}: {reason}" for name, (usable, reason) in found.items()}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    report = {}
+    for name, kernel in availability(device, torch.bfloat16, HEAD_DIM).items():
+        if isinstance(kernel, str):
+            report[name] = f"unavailable: {kernel}"
+        elif not kernel.uses_triton:
+            report[name] = f"available: {kernel.description}"
+        elif fault := trial.fault(device, "bfloat16", HEAD_DIM):
+            report[name] = f"unavailable: {fault}"
+        else:
+            report[name] = f"available: {kernel.description}, compiled and checked"
+    return report
 
 
 def software() -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 
 from workflows import collect_env
 from workflows.runtime import attention
+from workflows.runtime.attention import backends, trial
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
@@ -34,6 +35,17 @@ def test_it_gives_versions_and_each_backends_availability_with_a_reason(capsys):
     assert report["attention_backends"]["TORCH_SDPA"].startswith("available: ")
     if not torch.cuda.is_available():
         assert report["attention_backends"]["FLASH_ATTN"].startswith("unavailable: it needs an NVIDIA GPU")
+
+
+@pytest.mark.parametrize(
+    ("fault", "line"),
+    [(None, "available: the Triton kernel, compiled and checked"), ("No compiler.", "unavailable: No compiler.")],
+)
+def test_the_triton_kernel_is_available_only_if_its_check_passes(monkeypatch, fault, line):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    monkeypatch.setattr(backends.Target, "need_ampere", lambda target: None)
+    monkeypatch.setattr(trial, "fault", lambda device, dtype, head_dim: fault)
+    assert collect_env.attention_backends()["ATTN_QAT_TRAIN"] == line
 
 
 def test_each_gpu_is_listed(monkeypatch):

@@ -123,6 +123,14 @@ def test_the_reason_names_the_cause(machine, sm, packages, name, given, reason):
     assert reason in machine(sm, packages)(name, **given).reason
 
 
+def test_only_the_triton_kernel_says_that_it_uses_triton(machine, monkeypatch):
+    resolve = machine(120, EVERYTHING)
+    assert [name for name in ("auto", *attention.NAMES) if resolve(name).uses_triton] == [TRAIN]
+    assert not resolve(TRAIN, head_dim=48).uses_triton
+    monkeypatch.setenv("DISTILLGATE_QAT_KERNEL", "torch")
+    assert not resolve(TRAIN).uses_triton
+
+
 def test_training_never_falls_back(machine):
     resolve = machine(120, "sage sage3 sm12x")
     with pytest.raises(Refusal, match="FLASH_ATTN is unavailable: flash-attn is not installed"):

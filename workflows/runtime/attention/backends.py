@@ -27,7 +27,16 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class Kernel:
+    attend: Attend
+    description: str  # completes "it runs ..."
+    uses_triton: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
+    """The device, dtype and head size that a kernel must support."""
+
     device_type: str
     sm: int | None  # 90 on an H100; None on anything but an NVIDIA GPU
     dtype: torch.dtype
@@ -64,11 +73,13 @@ class Target:
             raise Unavailable(f"it has no kernel for head size {self.head_dim}")
 
 
-def _imported(module: str, name: str, package: str, at_least: str | None = None) -> Any:
+def _require_import(module: str, name: str, package: str, at_least: str | None = None) -> Any:
+    """`module.name`. `package` is the distribution that provides it, and `at_least` its lowest usable version."""
     try:
         found = getattr(importlib.import_module(module), name)
         version = importlib.metadata.version(package) if at_least else ""
     except Exception as error:  # An extension built for another torch fails in many ways.
+        # Only the module or one of its parents counts. A missing dependency means a broken install.
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise Unavailable(f"{package} is not installed") from error
         raise Unavailable(f"{package} does not import ({type(error).__name__}: {error})") from error
@@ -77,71 +88,71 @@ def _imported(module: str, name: str, package: str, at_least: str | None = None)
     return found
 
 
-def _sdpa(target: Target) -> tuple[Attend, str]:
-    return external.through_diffusers("native"), "PyTorch's scaled_dot_product_attention"
+def _sdpa(target: Target) -> Kernel:
+    return Kernel(external.through_diffusers("native"), "PyTorch's scaled_dot_product_attention")
 
 
-def _flash(target: Target) -> tuple[Attend, str]:
+def _flash(target: Target) -> Kernel:
     target.need_ampere()
     target.need_half_precision()
     target.need_head_dim(range(1, 257))
-    _imported("flash_attn", "flash_attn_func", "flash-attn", at_least="2.6.3")
-    return external.through_diffusers("flash"), "flash-attn"
+    _require_import("flash_attn", "flash_attn_func", "flash-attn", at_least="2.6.3")
+    return Kernel(external.through_diffusers("flash"), "flash-attn")
 
 
-def _sage(target: Target) -> tuple[Attend, str]:
+def _sage(target: Target) -> Kernel:
     target.need_one_of((80, 86, 89, 90, *CONSUMER_BLACKWELL))
     target.need_half_precision()
     target.need_head_dim(range(1, 129))
-    _imported("sageattention", "sageattn", "sageattention", at_least="2.1.1")
-    return external.through_diffusers("sage"), "sageattention"
+    _require_import("sageattention", "sageattn", "sageattention", at_least="2.1.1")
+    return Kernel(external.through_diffusers("sage"), "sageattention")
 
 
-def _sage_three(target: Target) -> tuple[Attend, str]:
+def _sage_three(target: Target) -> Kernel:
     target.need_one_of(CONSUMER_BLACKWELL)
     target.need_half_precision()
     target.need_head_dim((64, 128))
-    _imported("sageattn3", "sageattn3_blackwell", "sageattn3")
-    return external.sage_three, "sageattn3"
+    _require_import("sageattn3", "sageattn3_blackwell", "sageattn3")
+    return Kernel(external.sage_three, "sageattn3")
 
 
-def _qat_train(target: Target) -> tuple[Attend, str]:
+def _qat_train(target: Target) -> Kernel:
     wanted = os.environ.get(qat.KERNEL_VARIABLE, "").strip().lower()
     if wanted and wanted not in qat.KERNELS:
         raise Refusal(f"{qat.KERNEL_VARIABLE}={wanted} is not a kernel. {suggest(wanted, qat.KERNELS)}")
     if wanted == "torch":
-        return qat.attend, f"the PyTorch version, as {qat.KERNEL_VARIABLE} asks"
+        return Kernel(qat.attend, f"the PyTorch version, as {qat.KERNEL_VARIABLE} asks")
     try:
         target.need_ampere()
         target.need_head_dim((16, 32, 64, 128, 256))
-        _imported("triton", "jit", "triton")
+        _require_import("triton", "jit", "triton")
     except Unavailable as cause:
         if wanted:
             raise Unavailable(f"{qat.KERNEL_VARIABLE} asks for the Triton kernel, but {cause}") from cause
-        return qat.attend, f"the PyTorch version (no Triton kernel: {cause})"
-    return functools.partial(qat.attend, kernel="triton"), TRITON
+        return Kernel(qat.attend, f"the PyTorch version (no Triton kernel: {cause})")
+    return Kernel(functools.partial(qat.attend, kernel="triton"), TRITON, uses_triton=True)
 
 
-def _qat_infer(target: Target) -> tuple[Attend, str]:
+def _qat_infer(target: Target) -> Kernel:
     # The device comes first: wheels carry the sm_120 extension to machines that cannot run it.
     target.need_one_of((*DATACENTRE_BLACKWELL, *CONSUMER_BLACKWELL))
     target.need_half_precision()
     target.need_head_dim((64, 128))
     if target.sm in CONSUMER_BLACKWELL:
-        _imported("attn_qat_infer", "sageattn_blackwell", "fastvideo-kernel's attn_qat_infer")
-        return external.fp4_on_sm12x, "attn_qat_infer, with Q, K, P and V in FP4"
-    forward = _imported("flash_attn.cute.interface", "_flash_attn_fwd", "flash-attention-fp4")
+        _require_import("attn_qat_infer", "sageattn_blackwell", "fastvideo-kernel's attn_qat_infer")
+        return Kernel(external.fp4_on_sm12x, "attn_qat_infer, with Q, K, P and V in FP4")
+    forward = _require_import("flash_attn.cute.interface", "_flash_attn_fwd", "flash-attention-fp4")
     if "mSFQ" not in inspect.signature(forward).parameters:
         raise Unavailable("the installed flash_attn.cute has no FP4 kernel, which flash-attention-fp4 adds")
-    _imported("flashinfer", "nvfp4_quantize", "flashinfer-python")
-    return external.fp4_on_sm10x, "flash-attention-fp4, with Q and K in FP4"
+    _require_import("flashinfer", "nvfp4_quantize", "flashinfer-python")
+    return Kernel(external.fp4_on_sm10x, "flash-attention-fp4, with Q and K in FP4")
 
 
 @dataclass(frozen=True)
 class Entry:
-    kernel_for: Callable[[Target], tuple[Attend, str]]
+    kernel_for: Callable[[Target], Kernel]
     has_backward: bool
-    falls_back: bool = True  # when it is not training
+    falls_back: bool = True  # to `auto`, when it is unavailable for sampling
 
 
 BACKENDS = {
