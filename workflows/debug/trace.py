@@ -88,6 +88,13 @@ def tracing(transformer: "nn.Module") -> Iterator[Tracer]:
     modules = _selected(transformer, settings)
     tracer = Tracer(path=settings.output)
     settings.output.parent.mkdir(parents=True, exist_ok=True)
+    # The default name holds the process's id, so two runs in one notebook share a file.
+    if settings.output.is_file() and settings.output.stat().st_size:
+        log.warning(
+            "%s already holds a trace, and this one is appended to it. To keep them apart, set %sOUTPUT to a new file.",
+            settings.output,
+            PREFIX,
+        )
     with ExitStack() as stack:
         # A line at a time, so that the trace of a run that crashes ends at the last layer that returned.
         file = stack.enter_context(settings.output.open("a", encoding="utf-8", buffering=1))

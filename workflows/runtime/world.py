@@ -1,10 +1,13 @@
 """The processes of a run. One process is a world of size 1, so callers never branch on it."""
 
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -18,13 +21,16 @@ T = TypeVar("T")
 # Ranks wait this long while rank 0 works alone: downloading, exporting or sampling a real model takes hours.
 SOLO_WORK_TIMEOUT = timedelta(hours=12)
 
+_GROUP_NUMBERS = itertools.count()
+
 
 @dataclass(frozen=True)
 class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    host_group: Any = None
+    host_group: Any = None  # a gloo group of all ranks, for Python objects and checkpoints
+    owns_group: bool = True  # False if the default process group was there before this run
 
     @property
     def is_main(self) -> bool:
@@ -56,21 +62,23 @@ class World:
             results.append(result)
         return results
 
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and every rank gets its result or its error."""
+        by_rank: list[Any] = self.on_all(lambda: work() if self.is_main else None)
+        return by_rank[0]
+
     def disband(self) -> "World":
         """All ranks must call this together: NCCL lets none leave before the last. Each is then a world of its own."""
         if self.size > 1 and dist.is_initialized():
             self.barrier()
-            dist.destroy_process_group()
+            if self.owns_group:
+                dist.destroy_process_group()
         return World(self.device)
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and every rank gets its result or its error."""
-        return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
 
 
 @contextmanager
 def join(device_type: str) -> Iterator[World]:
-    """Join torchrun's process group if there is one: NCCL for tensors on GPUs, gloo for all else."""
+    """Join torchrun's ranks, if there are any. A process group that already exists is used, and left running."""
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -79,10 +87,31 @@ def join(device_type: str) -> Iterator[World]:
     if not under_torchrun() or int(os.environ["WORLD_SIZE"]) == 1:
         yield World(device)
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo")
-    yield World(
-        device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=SOLO_WORK_TIMEOUT)
-    )
+    owns_group = not dist.is_initialized()
+    excepthook = sys.excepthook  # torch wraps it each time that it starts a group.
+    if owns_group:
+        _start_process_group(device_type)
+    host_group = dist.new_group(backend="gloo", timeout=SOLO_WORK_TIMEOUT)
+    yield World(device, dist.get_rank(), dist.get_world_size(), host_group, owns_group)
     # Not in a `finally`: tearing the group down after an error can wait for ranks that are stuck in a collective.
     if dist.is_initialized():
-        dist.destroy_process_group()
+        dist.destroy_process_group(None if owns_group else host_group)
+    sys.excepthook = excepthook
+
+
+def _start_process_group(device_type: str) -> None:
+    """NCCL for tensors on GPUs, and gloo for all else."""
+    store, rank, size = _rendezvous()
+    # The store outlives a group. Without a prefix of its own, a second group would read the first one's addresses.
+    store = dist.PrefixStore(f"distillgate/{next(_GROUP_NUMBERS)}", store)
+    if rank == 0:
+        store.set("main_is_ready", "")
+    store.wait(["main_is_ready"], SOLO_WORK_TIMEOUT)  # Rank 0 may still be finishing the run before.
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+@cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """The store through which the ranks find each other, this rank, and their number."""
+    return next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))

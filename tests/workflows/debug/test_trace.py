@@ -53,6 +53,25 @@ def test_it_appends_the_chosen_layers_at_the_chosen_steps_and_changes_nothing(en
     assert list(records(tracer)[0]) == ["module", "tensor", "step", "abs_mean", "sum"]
 
 
+def test_a_second_run_in_one_process_follows_the_variables_and_says_when_it_shares_a_file(
+    environment, tmp_path, caplog
+):
+    def traced():
+        module = torch.nn.Identity()
+        with trace.tracing(module) as tracer:
+            module(torch.ones(1))
+        return [list(record)[3:] for record in records(tracer)]
+
+    environment(STATS="max")
+    assert traced() == [["max"]]
+    environment(STATS="min", OUTPUT=tmp_path / "other.jsonl")
+    assert traced() == [["min"]]
+    assert "already holds a trace" not in caplog.text
+    environment(STATS="sum")
+    assert traced() == [["max"], ["sum"]]
+    assert "already holds a trace" in caplog.text
+
+
 def test_every_statistic_of_nested_outputs(environment):
     environment(STATS=",".join(trace.STATS))
     module = torch.nn.Identity()
