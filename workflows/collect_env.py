@@ -18,9 +18,9 @@ import yaml
 VERSION = 1
 
 VARIABLE_PREFIXES = (
-    *("DISTILLGATE_", "KANDINSKY5_", "DIFFUSERS_", "TRITON_"),
-    *("TORCH", "NCCL", "PYTORCH", "CUDA", "CUBLAS", "CUDNN", "OMP_", "MKL_", "NVIDIA"),
-)
+    "DISTILLGATE_", "KANDINSKY5_", "DIFFUSERS_", "TRITON_",
+    "TORCH", "NCCL", "PYTORCH", "CUDA", "CUBLAS", "CUDNN", "OMP_", "MKL_", "NVIDIA",
+)  # fmt: skip
 SECRET_NAME = re.compile(r"secret|token|api|access|passw|passphrase|pwd|key|credential|auth|cookie", re.IGNORECASE)
 SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*")
 PACKAGES = re.compile(
@@ -28,36 +28,52 @@ PACKAGES = re.compile(
     r"|huggingface|nvidia|cuda|flash|sageatt|fastvideo|^av$",
     re.IGNORECASE,
 )
+TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 HEAD_DIM = 64  # Kandinsky 5's
 
 
 def variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: SECRET_IN_URL.sub("***", value)
-        for name, value in sorted(environment.items())
-        if name.startswith(VARIABLE_PREFIXES) and not SECRET_NAME.search(name)
-    }
+    """The variables that affect a run. Secrets are left out, and a URL's password and query are masked."""
+    shown = {}
+    for name, value in sorted(environment.items()):
+        if name.startswith(VARIABLE_PREFIXES) and not SECRET_NAME.search(name):
+            shown[name] = SECRET_IN_URL.sub("***", value)
+    return shown
 
 
 def _output(*command: str) -> list[str]:
-    done = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True, timeout=20)
-    return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout).splitlines() if done else []
+    """The lines that a program prints, or none if it is not installed."""
+    if shutil.which(command[0]) is None:
+        return []
+    done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    return TERMINAL_STYLE.sub("", done.stdout).splitlines()
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
 
 
 def host() -> dict[str, Any]:
     import psutil
 
-    sizes = {"memory": psutil.virtual_memory().total, "free_disk": shutil.disk_usage(".").free}
-    python = {"python_version": platform.python_version(), "python_platform": platform.platform()}
-    return python | {name: f"{count / 2**30:.1f} GiB" for name, count in sizes.items()}
+    return {
+        "python_version": platform.python_version(),
+        "python_platform": platform.platform(),
+        "memory": _gib(psutil.virtual_memory().total),
+        "free_disk": _gib(shutil.disk_usage(".").free),
+    }
 
 
 def torch_build() -> dict[str, Any]:
     from torch.utils.collect_env import get_env_info
 
-    # `software` lists the packages, without the addresses that they were installed from.
-    found = {key: str(value) for key, value in get_env_info()._asdict().items() if not key.endswith("_packages")}
-    return {key: value.splitlines() if "\n" in value else value for key, value in found.items()}
+    report = {}
+    for key, value in get_env_info()._asdict().items():
+        # `software` lists the packages, without the addresses that they were installed from.
+        if not key.endswith("_packages"):
+            text = str(value)
+            report[key] = text.splitlines() if "\n" in text else text
+    return report
 
 
 def gpus() -> dict[str, Any]:
@@ -65,7 +81,7 @@ def gpus() -> dict[str, Any]:
 
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return {
-        "nvidia_gpu_models": [f"{c.name}, sm_{c.major}{c.minor}, {c.total_memory / 2**30:.1f} GiB" for c in cards],
+        "nvidia_gpu_models": [f"{card.name}, sm_{card.major}{card.minor}, {_gib(card.total_memory)}" for card in cards],
         "gpu_topo": _output("nvidia-smi", "topo", "-m"),
     }
 
@@ -89,13 +105,18 @@ def attention_backends() -> dict[str, Any]:
     return report
 
 
-def software() -> dict[str, Any]:
-    installed = {found.name: found.version for found in importlib.metadata.distributions() if found.name}
+def _commit() -> str | None:
     checkout = Path(__file__).resolve().parents[1]
-    describe = ("git", "-C", str(checkout), "--no-optional-locks", "rev-parse", "--short", "HEAD")
+    if not (checkout / ".git").exists():
+        return None
+    return "".join(_output("git", "-C", str(checkout), "--no-optional-locks", "rev-parse", "--short", "HEAD"))
+
+
+def software() -> dict[str, Any]:
+    installed = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
     return {
         "distillgate_version": installed.get("distillgate"),
-        "distillgate_commit": "".join(_output(*describe)) if (checkout / ".git").exists() else None,
+        "distillgate_commit": _commit(),
         "pip_version": installed.get("pip"),
         "pip_packages": sorted(f"{name}=={version}" for name, version in installed.items() if PACKAGES.search(name)),
         "env_vars": [f"{name}={value}" for name, value in variables(os.environ).items()],
@@ -124,13 +145,12 @@ def collect() -> dict[str, dict[str, Any]]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m workflows.collect_env", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    as_json = parser.parse_args(argv).json
+    arguments = parser.parse_args(argv)
     report = collect()
-    print(
-        json.dumps({"version": VERSION, **report}, indent=2)
-        if as_json
-        else yaml.safe_dump(report, sort_keys=False, width=1000)
-    )
+    if arguments.json:
+        print(json.dumps({"version": VERSION, **report}, indent=2))
+    else:
+        print(yaml.safe_dump(report, sort_keys=False, width=1000))
     return 0
 
 

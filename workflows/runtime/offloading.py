@@ -17,8 +17,8 @@ from workflows.core.errors import Refusal, RunError, require_choice
 
 log = logging.getLogger(__name__)
 
-# These read a child's weight without calling the child, so a leaf's hook never loads it.
-READ_THEIR_LEAVES = ("MultiheadAttention", "HunyuanDiTAttentionPool")
+# These classes read a child's weight without calling the child, so the child's hook never loads it.
+UNSAFE_AT_LEAF_LEVEL = ("MultiheadAttention", "HunyuanDiTAttentionPool")
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,30 @@ class Loading:
 
     @classmethod
     def of(cls, config: Config, device: torch.device, scratch: Path) -> "Loading":
-        dtypes = getattr(torch, config.model.dtype), getattr(torch, config.model.vae_dtype)
-        return cls(device, *dtypes, config.model.vae_tiling, placer(config.offload, device, scratch))
+        return cls(
+            device=device,
+            dtype=getattr(torch, config.model.dtype),
+            vae_dtype=getattr(torch, config.model.vae_dtype),
+            vae_tiling=config.model.vae_tiling,
+            place=placer(config.offload, device, scratch),
+        )
 
 
 def is_offloaded(config: OffloadConfig, component: str) -> bool:
-    return bool({component, "all"} & set(config.components)) and component not in config.exclude_modules
+    if component in config.exclude_modules:
+        return False
+    return component in config.components or "all" in config.components
 
 
 def offloads_teacher(config: Config) -> bool:
-    """In stage 2. With LoRA the teacher's weights are the student's and the critic's too, and those must stay."""
+    """Whether stage 2 does. With LoRA the student and the critic share the teacher's weights, so those must stay."""
     return is_offloaded(config.offload, "transformer") and not config.model.lora_rank
 
 
 def check(config: Config, components: Collection[str], distilling: bool) -> list[str]:
-    """Refuse what would break. Returns what the user should know of the rest."""
-    offload, ranks = config.offload, config.distributed.nproc
+    """Refuse offload settings that cannot work. Returns notes for the user on those that do less than they seem."""
+    offload = config.offload
+    ranks = config.distributed.nproc
     for name in offload.components:
         require_choice("offload.components", name, [*components, "all"])
     for name in offload.exclude_modules:
@@ -75,29 +83,35 @@ def check(config: Config, components: Collection[str], distilling: bool) -> list
 
 
 def placer(config: OffloadConfig, device: torch.device, scratch: Path) -> Callable[[str, nn.Module], None]:
+    """The `place` of a `Loading`. Weights that are offloaded to disk go into `scratch`."""
+
     def place(component: str, module: nn.Module) -> None:
-        if is_offloaded(config, component):
-            problem = obstacle(module, config.level)
-            if problem is None:
-                _offload(component, module, config, device, scratch)
-                return
-            log.warning(
-                "%s cannot be offloaded at %s level, and stays on %s: %s. Set offload.exclude_modules=[%s] to accept "
-                "that%s.",
-                *(component, config.level, device, problem, component),
-                "" if obstacle(module, "block") else ", or offload.level=block",
-            )
+        if not is_offloaded(config, component):
+            module.to(device)
+            return
+        problem = _why_not_offloadable(module, config.level)
+        if problem is None:
+            _offload(component, module, config, device, scratch)
+            return
+        way_out = f"Set offload.exclude_modules=[{component}] to accept that"
+        if _why_not_offloadable(module, "block") is None:
+            way_out += ", or offload.level=block"
+        log.warning(
+            f"{component} cannot be offloaded at {config.level} level, and stays on {device}: {problem}. {way_out}."
+        )
         module.to(device)
 
     return place
 
 
-def obstacle(module: nn.Module, level: str) -> str | None:
+def _why_not_offloadable(module: nn.Module, level: str) -> str | None:
     """Why `module` would run with weights that were never loaded, if it would."""
     if not getattr(module, "_supports_group_offloading", True):
         return f"{type(module).__name__} does not support group offloading"
+    if level != "leaf":
+        return None
     for name, layer in module.named_modules():
-        if level == "leaf" and any(kind.__name__ in READ_THEIR_LEAVES for kind in type(layer).__mro__):
+        if any(base.__name__ in UNSAFE_AT_LEAF_LEVEL for base in type(layer).__mro__):
             return f"{name or 'it'} is a {type(layer).__name__}, which reads its layers' weights without calling them"
     return None
 
@@ -120,34 +134,34 @@ def _offload(component: str, module: nn.Module, config: OffloadConfig, device: t
         offload_type=f"{config.level}_level",
         num_blocks_per_group=config.blocks_per_group,
         offload_to_disk_path=folder,
-        block_modules=sorted(_parts(module)),
+        block_modules=sorted(_block_containers(module)),
     )
     module.register_forward_pre_hook(_forbid_gradients, with_kwargs=True)
 
 
-def _parts(module: nn.Module) -> set[str]:
-    """The children to look into, down to each list of blocks.
+def _block_containers(module: nn.Module) -> set[str]:
+    """The names of the children that diffusers must search, down to each list of blocks.
 
-    Left to itself diffusers looks one level deep, and loads all else when the root is called. A text encoder would
+    Left to itself diffusers searches one level deep, and loads all else when the root is called. A text encoder would
     be one group, and a VAE, whose `decode` never calls the root, would not be loaded at all.
     """
     if not any(isinstance(layer, nn.ModuleList) for layer in module.modules()):
         return set()
-    children = {
-        name: child
-        for name, child in module.named_children()
-        if not isinstance(child, nn.ModuleList | nn.Sequential) and not _has_gaps(child)
-    }
-    return set(children).union(*map(_parts, children.values()))
+    names = set()
+    for name, child in module.named_children():
+        if not isinstance(child, nn.ModuleList | nn.Sequential) and not _has_gaps(child):
+            names.add(name)
+            names.update(_block_containers(child))
+    return names
 
 
 def _has_gaps(module: nn.Module) -> bool:
     """diffusers trips over a list that holds None, so its owner stays in its parent's group."""
-    return any(block is None for child in module.children() if isinstance(child, nn.ModuleList) for block in child)
+    return any(isinstance(child, nn.ModuleList) and None in list(child) for child in module.children())
 
 
 def _untie(module: nn.Module) -> None:
-    """The first group to own a tied weight releases it, and the second would then save whatever is left."""
+    """Give each layer its own Parameter. The first group to own a tied one would release it under the second."""
     seen: set[nn.Parameter] = set()
     for layer in module.modules():
         for name, weight in list(layer.named_parameters(recurse=False)):

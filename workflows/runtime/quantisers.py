@@ -1,6 +1,7 @@
 """FP8 and FP4 round trips, emulated in float32 on any device.
 
-Every quantiser computes cast(x s) / s. Blocks run along the last axis, and a short last block is zero-filled.
+Every quantiser computes cast(x s) / s for a scale s. amax is the largest magnitude of a tensor or block.
+Blocks run along the last axis, and a short last block is zero-filled.
 Zeros stay zeros and NaN stays NaN. An infinity saturates: it never takes the rest of its block with it as NaN.
 """
 
@@ -25,6 +26,8 @@ def _floor_to_power_of_two(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Format:
+    """A floating-point format. E4M3 has four bits of exponent and three of mantissa."""
+
     largest: float
     smallest_normal: float
     mantissa_bits: int
@@ -32,12 +35,14 @@ class Format:
     def round_(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Saturate and round float32 `x` in place: ties to even, or stochastically if there is a generator."""
         x.clamp_(-self.largest, self.largest)
+        # A binade is the span from one power of two to the next. Values in it are evenly spaced.
         binade = _floor_to_power_of_two(x).clamp_(self.smallest_normal, self.largest)
         if generator is not None:
             spacing = binade.mul_(2.0**-self.mantissa_bits)
             below = x.div_(spacing).floor()
-            up = torch.rand(x.shape, generator=generator, device=x.device) < x.sub_(below)
-            return x.copy_(below.add_(up).mul_(spacing))
+            fraction = x.sub_(below)
+            rounds_up = torch.rand(x.shape, generator=generator, device=x.device) < fraction
+            return x.copy_(below.add_(rounds_up).mul_(spacing))
         # The sum's last bit is worth this format's spacing, so float32's own rounding does the work.
         shift = 1.5 * 2.0 ** (23 - self.mantissa_bits)
         return x.add_(binade, alpha=shift).sub_(binade, alpha=shift)
@@ -83,7 +88,8 @@ def blocks(x: Tensor, size: int, square: bool = False) -> Tensor:
     """[..., columns] -> [row blocks, 1 or size, column blocks, size], in float32."""
     height = size if square else 1
     matrix = x.float().reshape(-1, x.shape[-1])
-    missing_rows, missing_columns = -matrix.shape[0] % height, -matrix.shape[1] % size
+    missing_rows = -matrix.shape[0] % height
+    missing_columns = -matrix.shape[1] % size
     if missing_rows or missing_columns:
         matrix = pad(matrix, (0, missing_columns, 0, missing_rows))
     return matrix.unflatten(1, (-1, size)).unflatten(0, (-1, height))
@@ -94,6 +100,7 @@ def _block_amax(blocked: Tensor) -> Tensor:
 
 
 def _unblocked(rounded: Tensor, scale_inv: Tensor, like: Tensor) -> Quantised:
+    """Undo the scaling and `blocks`, back to the shape of `like`."""
     matrix = rounded.mul_(scale_inv).flatten(2).flatten(0, 1)
     values = matrix[: like.shape[:-1].numel(), : like.shape[-1]].reshape(like.shape)
     return Quantised(values, scale_inv[:, 0, :, 0])

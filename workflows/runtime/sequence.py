@@ -1,9 +1,13 @@
-"""Ulysses (Jacobs et al., 2023): ranks split a sample's tokens, and in self-attention trade them for its heads.
+"""Sequence parallelism, as in Ulysses (Jacobs et al., 2023).
+
+The ranks of a group split a sample's tokens. For self-attention, each trades its tokens of all heads for all tokens of
+some heads.
 
 Every rank of a group computes the same loss. So the gradients that they send each other add up to `degree` times the
 true one, and FSDP's mean over all ranks makes it right.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +21,9 @@ from workflows.core.errors import Refusal
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.world import World
 
-TOKENS, HEADS = 1, 2
+# Axes of [batch, tokens, heads, dim].
+TOKENS = 1
+HEADS = 2
 
 
 class _AllToAll(torch.autograd.Function):
@@ -25,7 +31,8 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: Any) -> Tensor:
-        ctx.group, sent = group, rows.contiguous()
+        ctx.group = group
+        sent = rows.contiguous()
         received = torch.empty_like(sent)
         if group is not None:
             dist.all_to_all_single(received, sent, group=group)
@@ -38,10 +45,12 @@ class _AllToAll(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Split:
+    """This rank's place in the group of `degree` ranks that share each sample."""
+
     degree: int = 1
     rank: int = 0
     group: Any = None
-    """None in a rehearsal, which needs only the shapes."""
+    """None in a dry run, which needs only the shapes."""
 
     @classmethod
     def of(cls, world: World, degree: int) -> "Split":
@@ -53,34 +62,48 @@ class Split:
 
     def mine(self, x: Tensor) -> Tensor:
         """From [B, tokens, ...], this rank's tokens."""
-        return x if self.degree == 1 else x.chunk(self.degree, TOKENS)[self.rank]
+        if self.degree == 1:
+            return x
+        return x.chunk(self.degree, TOKENS)[self.rank]
 
     def whole(self, x: Tensor) -> Tensor:
-        return x if self.degree == 1 else self._exchange(x.expand(self.degree, *x.shape), TOKENS)
+        """From this rank's tokens, those of the whole group."""
+        if self.degree == 1:
+            return x
+        return self._exchange(x.expand(self.degree, *x.shape), join_axis=TOKENS)
 
     def across(self, attend: Attend) -> Attend:
         """Self-attention over all the group's tokens, from and to this rank's."""
+        if self.degree == 1:
+            return attend
 
-        def spread(*qkv: Tensor) -> Tensor:
-            some_heads = (self._exchange(torch.stack(x.chunk(self.degree, HEADS)), TOKENS) for x in qkv)
-            return self._exchange(torch.stack(attend(*some_heads).chunk(self.degree, TOKENS)), HEADS)
+        def attend_across_ranks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k, v = (self._trade(x, split_axis=HEADS, join_axis=TOKENS) for x in (q, k, v))
+            return self._trade(attend(q, k, v), split_axis=TOKENS, join_axis=HEADS)
 
-        return attend if self.degree == 1 else spread
+        return attend_across_ranks
 
-    def _exchange(self, rows: Tensor, joined: int) -> Tensor:
-        return torch.cat(_AllToAll.apply(rows, self.group).unbind(), joined)
+    def _trade(self, x: Tensor, split_axis: int, join_axis: int) -> Tensor:
+        return self._exchange(torch.stack(x.chunk(self.degree, split_axis)), join_axis)
+
+    def _exchange(self, rows: Tensor, join_axis: int) -> Tensor:
+        """Send row i to rank i, and concatenate the rows that come back."""
+        return torch.cat(_AllToAll.apply(rows, self.group).unbind(), join_axis)
 
 
 UNSPLIT = Split()
 
 
 def check(degree: int, ranks: int, heads: int, tokens: Iterable[int]) -> None:
-    """`tokens` are those of a sample of each geometry."""
+    """Refuse a degree that does not divide the ranks, the heads and `tokens`, a sample's count for each geometry."""
     counts = [(ranks, "rank(s) of distributed.nproc"), (heads, "attention heads")]
     counts += [(count, "tokens of a sample") for count in dict.fromkeys(tokens)]
-    if undivided := [f"the {count:,} {what}" for count, what in counts if count % degree]:
-        fitting = [str(each) for each in range(1, heads + 1) if not any(count % each for count, _ in counts)]
-        raise Refusal(
-            f"distributed.sequence_parallel={degree} does not divide {' or '.join(undivided)}. "
-            f"These degrees divide the ranks, the heads and the tokens: {', '.join(fitting)}."
-        )
+    undivided = [f"the {count:,} {what}" for count, what in counts if count % degree != 0]
+    if not undivided:
+        return
+    divisor = math.gcd(*(count for count, _ in counts))
+    usable = [str(candidate) for candidate in range(1, divisor + 1) if divisor % candidate == 0]
+    raise Refusal(
+        f"distributed.sequence_parallel={degree} does not divide {' or '.join(undivided)}. "
+        f"These degrees divide the ranks, the heads and the tokens: {', '.join(usable)}."
+    )

@@ -1,5 +1,6 @@
 """FSDP2, applied from outside the model, and the few places where a sharded tensor is not a plain one."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -31,29 +32,36 @@ def shard(
     module: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, shared: bool = False
 ) -> None:
     """Weights are gathered in `dtype`, and gradients summed in float32. With `shared`, frozen weights stay whole."""
-    whole = {weight for weight in module.parameters() if shared and not weight.requires_grad}
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for layer in kept_in_float32(module) if dtype != torch.float32 else ():
-        if set(layer.parameters()) - whole:
-            fully_shard(layer, mesh=mesh, ignored_params=whole)
-    if set(module.parameters()) - whole:
+    unsharded = set()
+    if shared:
+        unsharded = {weight for weight in module.parameters() if not weight.requires_grad}
+    if dtype != torch.float32:
+        # Each of these is a unit of its own, with no mixed precision.
+        for layer in kept_in_float32(module):
+            if set(layer.parameters()) - unsharded:
+                fully_shard(layer, mesh=mesh, ignored_params=unsharded)
+    if set(module.parameters()) - unsharded:
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for unit in (*blocks, module):
-            fully_shard(unit, mesh=mesh, ignored_params=whole, mp_policy=policy, reshard_after_forward=True)
+            fully_shard(unit, mesh=mesh, ignored_params=unsharded, mp_policy=policy, reshard_after_forward=True)
 
 
 def local(tensor: Tensor) -> Tensor:
+    """This rank's shard."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """All shards, gathered. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def share_of(tensor: Tensor, like: Tensor) -> Tensor:
-    """This rank's rows of a whole `tensor`, cut as `like` is. The others are not touched."""
+    """This rank's rows of a whole `tensor`, cut as `like` is. The other rows are not read."""
     if not isinstance(like, DTensor):
         return tensor
     mesh = like.device_mesh
-    rows = -(-len(tensor) // mesh.size(mesh.ndim - 1))
-    start = rows * mesh.get_local_rank(mesh.ndim - 1)
+    shard_axis = mesh.ndim - 1
+    rows = math.ceil(len(tensor) / mesh.size(shard_axis))
+    start = rows * mesh.get_local_rank(shard_axis)
     return tensor[start : start + rows]

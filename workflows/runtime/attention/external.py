@@ -36,11 +36,13 @@ def fp4_on_sm12x(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def fp4_on_sm10x(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from flash_attn.cute.interface import _flash_attn_fwd
 
-    (q_codes, q_scales), (k_codes, k_scales) = _packed_fp4(q), _packed_fp4(k)
+    q_codes, q_scales = _packed_fp4(q)
+    k_codes, k_scales = _packed_fp4(k)
     return _flash_attn_fwd(q_codes, k_codes, v, softmax_scale=q.shape[-1] ** -0.5, mSFQ=q_scales, mSFK=k_scales)[0]
 
 
 def _heads_first(kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Call a kernel that takes and returns [batch, heads, tokens, dim]."""
     # Always a copy: these kernels may subtract the mean from their keys in place.
     copies = (x.transpose(1, 2).clone(memory_format=torch.contiguous_format) for x in tensors)
     return kernel(*copies, is_causal=False).transpose(1, 2)
@@ -52,8 +54,8 @@ def _packed_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
 
     batch, tokens, heads, dim = x.shape
     matrix = pad(x.flatten(2), (0, 0, 0, -tokens % 128)).flatten(0, 1)
-    g = x.new_ones(1, dtype=torch.float32)
-    codes, scales = nvfp4_quantize(matrix, g, sfLayout=SfLayout.layout_128x4, do_shuffle=False)
+    tensor_scale = x.new_ones(1, dtype=torch.float32)
+    codes, scales = nvfp4_quantize(matrix, tensor_scale, sfLayout=SfLayout.layout_128x4, do_shuffle=False)
     codes = codes.view(torch.float4_e2m1fn_x2).reshape(batch, -1, heads, dim // 2)[:, :tokens]
     by_head = scales.reshape(batch, -1, heads, dim // NVFP4_BLOCK // 4, 32, 4, 4).transpose(1, 2).contiguous()
     return codes, by_head.permute(4, 5, 2, 6, 3, 1, 0)

@@ -1,6 +1,6 @@
 """ATTN_QAT_TRAIN: attention through NVFP4 round trips, with a straight-through backward.
 
-With phi the NVFP4 round trip at g = 1, and Q, K, V already passed through phi along the head dimension:
+With phi the NVFP4 round trip with no tensor scale, and Q, K, V already passed through phi along the head dimension:
 
     S  = Q K^T / sqrt(d)
     P~ = exp(S - m), with m the row's running maximum over tiles of 32 keys
@@ -41,7 +41,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *, kernel: str = "torch") -> Tensor:
 
 
 def phi(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """An E2M1 value times an E4M3 scale has six significant bits, so half precision holds the result exactly."""
+    """The NVFP4 round trip. Its result has six significant bits, so half precision holds it exactly."""
     return nvfp4(x, tensor_scale=False).values.to(dtype).contiguous()
 
 
@@ -49,15 +49,16 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: str, training: bool) -> Tensor:
         q, k, v = (phi(x, v.dtype) for x in (q, k, v))
-        out, *kept = _forward(q, k, v, kernel, training)
+        out, *saved = _forward(q, k, v, kernel, training)
         ctx.kernel = kernel
-        ctx.save_for_backward(q, k, v, *kept)
+        ctx.save_for_backward(q, k, v, *saved)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(grad.contiguous(), list(ctx.saved_tensors), ctx.kernel), None, None
+        dq, dk, dv = _backward(grad.contiguous(), list(ctx.saved_tensors), ctx.kernel)
+        return dq, dk, dv, None, None
 
 
 # As operators, the loops are a single step to fake tensors, the meta device and torch.compile.
@@ -87,12 +88,15 @@ def _backward_shapes(grad: Tensor, saved: list[Tensor], kernel: str) -> list[Ten
 
 
 def _implementation(kernel: str, like: Tensor) -> ModuleType:
-    return checked_triton(like.device, like.dtype, like.shape[-1]) if kernel == "triton" else qat_torch
+    if kernel == "triton":
+        return checked_triton(like.device, like.dtype, like.shape[-1])
+    return qat_torch
 
 
 @functools.cache
 def checked_triton(device: torch.device, dtype: torch.dtype, head_dim: int) -> ModuleType:
-    subject = f"The Triton kernel of ATTN_QAT_TRAIN ({device}, {dtype}, head size {head_dim})"
+    """The Triton kernel's module, once it has agreed with the PyTorch version for this device, dtype and size."""
+    description = f"The Triton kernel of ATTN_QAT_TRAIN ({device}, {dtype}, head size {head_dim})"
     way_out = f"Set {KERNEL_VARIABLE}=torch to run the slower PyTorch version, and report this as a bug."
     try:
         kernel = importlib.import_module("workflows.runtime.attention.qat_triton")
@@ -100,10 +104,11 @@ def checked_triton(device: torch.device, dtype: torch.dtype, head_dim: int) -> M
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise RunError(f"{subject} did not run: {type(error).__name__}: {error}\n{way_out}") from error
+        raise RunError(f"{description} did not run: {type(error).__name__}: {error}\n{way_out}") from error
+    # Written with `not`, so that a NaN counts as wrong.
     wrong = [f"{name} by {error:.1%}" for name, error in errors.items() if not error <= SELF_CHECK_TOLERANCE]
     if wrong:
-        raise RunError(f"{subject} differs from the PyTorch version: {', '.join(wrong)}.\n{way_out}")
+        raise RunError(f"{description} differs from the PyTorch version: {', '.join(wrong)}.\n{way_out}")
     return kernel
 
 
@@ -119,8 +124,9 @@ def disagreement(
     q, k, v = (phi(x, dtype) for x in (q, k, v))
 
     def results(version: ModuleType) -> list[Tensor]:
-        out, *kept = version.forward(q, k, v, True)
-        return [version.forward(q, k, v, False)[0], out, *version.backward(grad, q, k, v, *kept)]
+        training_output, *saved = version.forward(q, k, v, True)
+        sampling_output = version.forward(q, k, v, False)[0]
+        return [sampling_output, training_output, *version.backward(grad, q, k, v, *saved)]
 
     names = ("sampling output", "training output", "dQ", "dK", "dV")
     return {

@@ -33,7 +33,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, training: bool) -> list[Tensor]:
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """[dQ, dK, dV]."""
-    queries, keys, values, d_out = _by_head(q), _by_head(k, KEY_TILE), _by_head(v, KEY_TILE), _by_head(grad)
+    queries, keys, values = _by_head(q), _by_head(k, KEY_TILE), _by_head(v, KEY_TILE)
+    d_out = _by_head(grad)
     d_queries, d_keys, d_values = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
     for heads, rows in _chunks(queries, keys):
         exponentials, block_amax, normaliser = _exponentials(queries[heads, rows], keys[heads], k.shape[1])
@@ -64,20 +65,22 @@ def _exponentials(queries: Tensor, keys: Tensor, real_keys: int) -> tuple[Tensor
 
 def _quantise_(exponentials: Tensor, block_amax: Tensor, normaliser: Tensor) -> Tensor:
     """W as [heads, keys, queries], written over `exponentials`."""
-    b = E4M3.round_(block_amax.div_(E2M1.largest))
-    # Where b is 0, any finite scale serves: the block is multiplied by b afterwards.
-    codes = E2M1.round_(exponentials.mul_(b.clamp(min=2.0**-9).reciprocal_()))
-    return codes.mul_(b.mul_(normaliser)).flatten(1, 3)
+    block_scale = E4M3.round_(block_amax.div_(E2M1.largest))
+    # Where a block's scale is 0, any finite divisor serves: the block is multiplied by that 0 afterwards.
+    codes = E2M1.round_(exponentials.mul_(block_scale.clamp(min=2.0**-9).reciprocal_()))
+    return codes.mul_(block_scale.mul_(normaliser)).flatten(1, 3)
 
 
 def _chunks(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice]]:
-    budget = CPU_CHUNK if queries.device.type == "cpu" else GPU_CHUNK
-    heads, tokens, _ = queries.shape
-    rows = min(tokens, max(1, budget // keys.shape[1] // MIN_QUERIES) * MIN_QUERIES)
-    group = max(1, budget // (rows * keys.shape[1]))
-    for head in range(0, heads, group):
-        for row in range(0, tokens, rows):
-            yield slice(head, head + group), slice(row, row + rows)
+    """Slices of heads and of queries, each pair of which has about a chunk's worth of scores."""
+    scores_per_chunk = CPU_CHUNK if queries.device.type == "cpu" else GPU_CHUNK
+    heads, query_count, _ = queries.shape
+    key_count = keys.shape[1]
+    rows_per_chunk = min(query_count, max(1, scores_per_chunk // key_count // MIN_QUERIES) * MIN_QUERIES)
+    heads_per_chunk = max(1, scores_per_chunk // (rows_per_chunk * key_count))
+    for head in range(0, heads, heads_per_chunk):
+        for row in range(0, query_count, rows_per_chunk):
+            yield slice(head, head + heads_per_chunk), slice(row, row + rows_per_chunk)
 
 
 def _by_head(x: Tensor, multiple: int = 1) -> Tensor:
@@ -86,5 +89,6 @@ def _by_head(x: Tensor, multiple: int = 1) -> Tensor:
 
 
 def _by_token(x: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_by_head`, to the shape and dtype of `like`."""
     batch, tokens, heads, _ = like.shape
     return like.new_empty(like.shape).copy_(x[:, :tokens].unflatten(0, (batch, heads)).transpose(1, 2))
