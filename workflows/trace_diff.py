@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from oracle.files import say
-from workflows.debug.divergence import Tolerance, compare
+from workflows.debug.trace_comparison import Tolerance, compare
 from workflows.debug.trace_file import read
 from workflows.driver.cli import guarded
 

@@ -23,7 +23,7 @@ PER_TENSOR = (CURRENT, DELAYED)
 
 
 @dataclass(frozen=True)
-class Site:
+class CastContext:
     """Where a cast happens: which tensor it is, and the layer's state. Few casts need that state, so it is lazy."""
 
     tensor: str
@@ -35,21 +35,21 @@ def per_tensor_format(tensor: str) -> Format:
     return E5M2 if tensor == "gradient" else E4M3
 
 
-Cast = Callable[[Tensor, Site], Quantised]
+Cast = Callable[[Tensor, CastContext], Quantised]
 
 RECIPES: dict[str, Cast] = {
-    CURRENT: lambda x, site: quantisers.current_scaling(x, per_tensor_format(site.tensor)),
-    DELAYED: lambda x, site: quantisers.with_scale(x, site.delayed_scale(), per_tensor_format(site.tensor)),
-    "fp8_block_scaling": lambda x, site: quantisers.block_scaling(x, square=site.tensor == "weight"),
-    "mxfp8": lambda x, site: quantisers.mxfp8(x),
-    NVFP4: lambda x, site: quantisers.nvfp4(
-        x, square=site.tensor == "weight", generator=site.generator() if site.tensor == "gradient" else None
+    CURRENT: lambda x, context: quantisers.current_scaling(x, per_tensor_format(context.tensor)),
+    DELAYED: lambda x, context: quantisers.with_scale(x, context.delayed_scale(), per_tensor_format(context.tensor)),
+    "fp8_block_scaling": lambda x, context: quantisers.block_scaling(x, square=context.tensor == "weight"),
+    "mxfp8": lambda x, context: quantisers.mxfp8(x),
+    NVFP4: lambda x, context: quantisers.nvfp4(
+        x, square=context.tensor == "weight", generator=context.generator() if context.tensor == "gradient" else None
     ),
 }
 FAKE_FORMATS: dict[str, Cast] = {
-    "FP8E4M3": lambda x, site: quantisers.current_scaling(x, E4M3),
-    "FP8E5M2": lambda x, site: quantisers.current_scaling(x, E5M2),
-    "MXFP8E4M3": lambda x, site: quantisers.mxfp8(x, E4M3),
-    "MXFP8E5M2": lambda x, site: quantisers.mxfp8(x, E5M2),
+    "FP8E4M3": lambda x, context: quantisers.current_scaling(x, E4M3),
+    "FP8E5M2": lambda x, context: quantisers.current_scaling(x, E5M2),
+    "MXFP8E4M3": lambda x, context: quantisers.mxfp8(x, E4M3),
+    "MXFP8E5M2": lambda x, context: quantisers.mxfp8(x, E5M2),
 }
 CASTS = RECIPES | FAKE_FORMATS

@@ -16,9 +16,9 @@ from workflows.debug.precision.casts import (
     RECIPES,
     TENSORS,
 )
-from workflows.debug.precision.document import Node
 from workflows.debug.precision.rules import Rules, Schedule
 from workflows.debug.precision.statistics import BLOCKWISE_RANGE, PLAIN, QUANTISED
+from workflows.debug.precision.yaml_reader import Node
 
 LOG_KEYS = ("stats", "freq", "start_step", "end_step", "start_end_list")
 

@@ -34,7 +34,7 @@ class Moments(NamedTuple):
         return Moments(size, self.total + other.total, m2, low, high)
 
 
-class Pending(NamedTuple):
+class DeviceMoments(NamedTuple):
     """Moments still on their device, so that measuring never waits for a GPU."""
 
     size: int
@@ -44,12 +44,12 @@ class Pending(NamedTuple):
         return Moments(self.size, *self.fields.tolist())
 
 
-def measure(x: Tensor) -> list[Pending]:
+def measure(x: Tensor) -> list[DeviceMoments]:
     found = []
     for piece in x.reshape(-1).split(PIECE):
         values = piece.to(torch.float64, copy=True)
         low, high = values.aminmax()
         total = values.sum()
         values.sub_(total / len(values))
-        found.append(Pending(len(values), torch.stack([total, values.dot(values), low, high])))
+        found.append(DeviceMoments(len(values), torch.stack([total, values.dot(values), low, high])))
     return found

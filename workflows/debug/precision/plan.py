@@ -10,12 +10,12 @@ from torch import nn
 
 import recipes
 from workflows.core.errors import Refusal, require_choice, suggest
-from workflows.debug.precision import document, selectors
+from workflows.debug.precision import layer_selection, yaml_reader
 from workflows.debug.precision.casts import RECIPES
-from workflows.debug.precision.document import Node
 from workflows.debug.precision.features import FEATURES
 from workflows.debug.precision.probe import Probe
 from workflows.debug.precision.rules import Rules
+from workflows.debug.precision.yaml_reader import Node
 from workflows.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ LORA_PART = re.compile(r"\.(base_layer|lora_[AB]\.[^.]+)$")
 class Section:
     name: str
     node: Node
-    selector: selectors.Selector
+    selector: layer_selection.Selector
     rules: Rules
 
 
@@ -75,7 +75,7 @@ def load(config_path: Path | str | None, recipe: str | None) -> Plan | None:
         require_choice("debug.recipe", recipe, RECIPES)
     if config_path is None:
         return None if recipe is None else Plan(recipe)
-    root = document.read(locate(config_path))
+    root = yaml_reader.read(locate(config_path))
     found = (_section(name, node, recipe) for name, node in root.mapping(of_mappings=True).items())
     sections = tuple(section for section in found if section is not None)
     if not any(section.rules.logs or section.rules.modified or section.rules.high_precision for section in sections):
@@ -101,7 +101,7 @@ def _section(name: str, node: Node, recipe: str | None) -> Section | None:
     fields = node.mapping(("enabled", "layers", NAMESPACE, *FEATURES))
     if not node.required(fields, "enabled", "True").flag():
         return None
-    selector = selectors.parse(node.required(fields, "layers", "{layer_types: [all]}"))
+    selector = layer_selection.parse(node.required(fields, "layers", "{layer_types: [all]}"))
     namespaced = fields[NAMESPACE].mapping(FEATURES, "feature", of_mappings=True) if NAMESPACE in fields else {}
     if not (namespaced or fields.keys() & FEATURES.keys()):
         raise node.refuse(f"it has no feature. Add one under `{NAMESPACE}`, with `enabled: True` below its name.")

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from workflows.debug.precision import journal
+from workflows.debug.precision import statistics_log
 from workflows.debug.precision.casts import DELAYED
-from workflows.debug.precision.delayed import DelayedScales
-from workflows.debug.precision.linear import Clock, Tap
+from workflows.debug.precision.delayed_scaling import DelayedScales
+from workflows.debug.precision.instrumented_linear import InstrumentedLinear, StepState
 from workflows.debug.precision.moments import Moments
 from workflows.debug.precision.rules import Rules
 from workflows.debug.precision.statistics import Population
@@ -24,12 +24,12 @@ class Probe:
     """Casts apply to every call of the model. Only calls between `begin_step` and `end_step` are measured."""
 
     def __init__(self, module: nn.Module, rules: dict[str, Rules], log_path: Path, world: World) -> None:
-        self._log_path, self._world, self._clock = log_path, world, Clock(world.rank)
+        self._log_path, self._world, self._clock = log_path, world, StepState(world.rank)
         delayed = any(layer_rules.recipe == DELAYED for layer_rules in rules.values())
         self._delayed = DelayedScales(len(rules), world) if delayed else None
         layers = dict(module.named_modules())
         self._taps = [
-            Tap(name, index, layers[name], layer_rules, self._clock, self._delayed)
+            InstrumentedLinear(name, index, layers[name], layer_rules, self._clock, self._delayed)
             for index, (name, layer_rules) in enumerate(rules.items())
             if layer_rules.changes_numbers or layer_rules.logs
         ]
@@ -62,7 +62,7 @@ class Probe:
             if (tap.name, tensor, statistic.populations[0]) in merged
         }
         if figures and self._world.is_main:
-            journal.append(self._log_path, self._clock.step, figures)
+            statistics_log.append(self._log_path, self._clock.step, figures)
         return {f"debug/{'_'.join(figure)}": value for figure, value in figures.items()}
 
     def _merged(self) -> Measured:
@@ -92,7 +92,7 @@ class Probe:
     def rewind(self, step: int) -> None:
         """Drop the log's records of steps after `step`, the last one that a resumed run keeps."""
         if self._world.is_main:
-            journal.rewind(self._log_path, step)
+            statistics_log.rewind(self._log_path, step)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The same on every rank. Empty unless the recipe is delayed scaling."""

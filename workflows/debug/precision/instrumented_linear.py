@@ -10,9 +10,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 from torch.utils.module_tracker import ModuleTracker
 
-from workflows.debug.precision.casts import CASTS, INPUTS, NVFP4, Site
-from workflows.debug.precision.delayed import DelayedScales
-from workflows.debug.precision.moments import Pending, measure
+from workflows.debug.precision.casts import CASTS, INPUTS, NVFP4, CastContext
+from workflows.debug.precision.delayed_scaling import DelayedScales
+from workflows.debug.precision.moments import DeviceMoments, measure
 from workflows.debug.precision.rules import Rules
 from workflows.debug.precision.statistics import Population, Statistic, members
 from workflows.runtime.quantisers import Quantised, random_hadamard
@@ -21,7 +21,7 @@ _AUTOGRAD = ModuleTracker()
 
 
 @dataclass
-class Clock:
+class StepState:
     """Shared by a probe and its layers."""
 
     rank: int
@@ -30,15 +30,15 @@ class Clock:
 
 
 @dataclass(eq=False)
-class Tap:
+class InstrumentedLinear:
     name: str
     index: int  # among the model's linear layers
     layer: nn.Linear
     rules: Rules
-    clock: Clock
+    clock: StepState
     delayed: DelayedScales | None
     due: dict[str, list[Statistic]] = field(default_factory=dict)
-    measured: dict[tuple[str, Population], list[Pending]] = field(default_factory=dict)
+    measured: dict[tuple[str, Population], list[DeviceMoments]] = field(default_factory=dict)
     backward_passes: int = 0
 
     def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class Tap:
         output = self._stock_forward(x)
         if not (self.clock.recording and (self.due or self.delayed)):
             return output
-        return _Watched.apply(output, x, weight, self)
+        return _Measured.apply(output, x, weight, self)
 
     def forward_pass(self, x: Tensor, weight: Tensor, output: Tensor) -> None:
         # A forward pass inside a backward pass is activation checkpointing's second look at the same numbers.
@@ -100,7 +100,7 @@ class Tap:
             place = f"{self.name} {self.clock.step} {self.clock.rank} {self.backward_passes}"
             return torch.Generator(x.device).manual_seed(zlib.crc32(place.encode()))
 
-        return CASTS[name](x, Site(tensor, delayed_scale, generator))
+        return CASTS[name](x, CastContext(tensor, delayed_scale, generator))
 
 
 def _compute_dtype(x: Tensor) -> torch.dtype:
@@ -115,7 +115,7 @@ class _Emulated(torch.autograd.Function):
     """y = x W^T + b as [rows, outputs], with the layer's casts around each of its three matmuls."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tap: Tap) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tap: InstrumentedLinear) -> Tensor:
         ctx.tap = tap
         ctx.save_for_backward(x, weight)
         with torch.autocast(x.device.type, enabled=False):
@@ -142,11 +142,11 @@ class _Emulated(torch.autograd.Function):
         return dgrad, wgrad, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
-class _Watched(torch.autograd.Function):
+class _Measured(torch.autograd.Function):
     """The identity on the stock layer's output. Training keeps PyTorch's own matmuls, so it stays bit-identical."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, tap: Tap) -> Tensor:
+    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, tap: InstrumentedLinear) -> Tensor:
         ctx.tap = tap
         ctx.save_for_backward(x if "wgrad" in tap.due else None, weight if "dgrad" in tap.due else None)
         with torch.autocast(x.device.type, enabled=False):

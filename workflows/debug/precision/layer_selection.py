@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from workflows.debug.names import nearest_layer
-from workflows.debug.precision.document import Node
+from workflows.debug.precision.yaml_reader import Node
 
 log = logging.getLogger(__name__)
 
