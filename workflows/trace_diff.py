@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from oracle.files import say
-from workflows.debug.trace_comparison import Tolerance, compare
-from workflows.debug.trace_file import read
+from workflows.debug.trace_comparison import Tolerance, compare, read
 from workflows.driver.cli import guarded
 
 
@@ -30,9 +29,9 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
 
     def work() -> int:
-        outcome = compare(read(arguments.a), read(arguments.b), Tolerance(arguments.rtol, arguments.atol))
-        say("\n".join(outcome.lines))
-        return int(outcome.diverged)
+        comparison = compare(read(arguments.a), read(arguments.b), Tolerance(arguments.rtol, arguments.atol))
+        say("\n".join(comparison.lines))
+        return 1 if comparison.diverged else 0
 
     return guarded(work)
 

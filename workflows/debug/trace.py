@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from workflows.core.errors import Refusal, suggest
-from workflows.debug.names import nearest_layer
+from workflows.debug import suggest_layer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -40,7 +40,7 @@ class Settings:
     layers: re.Pattern[str]
     stats: tuple[str, ...]
     output: Path
-    steps: frozenset[int] | None
+    steps: frozenset[int] | None  # None for all
 
 
 @dataclass
@@ -70,17 +70,20 @@ def check_environment() -> Settings | None:
             raise Refusal(f"{PREFIX}STATS names {stat!r}, which is not a statistic. {suggest(stat, STATS)}")
     if not all(step.isdecimal() for step in _items("STEPS")):
         raise Refusal(f"{PREFIX}STEPS={_variable('STEPS')} must list denoising steps, counted from 0, such as 0,3.")
-    return Settings(layers, stats, _output(), frozenset(map(int, _items("STEPS"))) or None)
+    steps = frozenset(int(step) for step in _items("STEPS"))
+    return Settings(layers, stats, _output(), steps or None)
 
 
 def check_layers(transformer: "nn.Module") -> None:
     """Refuse a pattern that would trace nothing. The transformer may be on the meta device."""
-    if settings := check_environment():
+    settings = check_environment()
+    if settings is not None:
         _selected(transformer, settings)
 
 
 @contextmanager
 def tracing(transformer: "nn.Module") -> Iterator[Tracer]:
+    """Trace the calls made in here, if the variables ask for it. Tell the tracer when each denoising step begins."""
     settings = check_environment()
     if settings is None:
         yield Tracer()
@@ -118,10 +121,16 @@ def _items(name: str) -> tuple[str, ...]:
 def _output() -> Path:
     template = _variable("OUTPUT") or os.path.join(tempfile.gettempdir(), "distillgate_trace_<pid>.jsonl")
     path = Path(os.path.expanduser(template.replace("<pid>", str(os.getpid())))).absolute()
-    existing = next(part for part in (path, *path.parents) if os.path.exists(part))
-    if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
+    if not _can_write(path):
         raise Refusal(f"The activation trace cannot be written to {path}. Set {PREFIX}OUTPUT to a writable file.")
     return path
+
+
+def _can_write(path: Path) -> bool:
+    if os.path.exists(path):
+        return not path.is_dir() and os.access(path, os.W_OK)
+    nearest = next(parent for parent in path.parents if os.path.exists(parent))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _selected(transformer: "nn.Module", settings: Settings) -> dict[str, "nn.Module"]:
@@ -129,7 +138,7 @@ def _selected(transformer: "nn.Module", settings: Settings) -> dict[str, "nn.Mod
     selected = {name: module for name, module in modules.items() if settings.layers.search(name)}
     if not selected:
         pattern = settings.layers.pattern
-        hint = nearest_layer(pattern, list(filter(None, modules)))
+        hint = suggest_layer(pattern, [name for name in modules if name])
         raise Refusal(f"{PREFIX}LAYERS={pattern} matches no module of the transformer. {hint}")
     return selected
 

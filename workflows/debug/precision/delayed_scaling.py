@@ -1,4 +1,4 @@
-"""Delayed scaling's memory. Scales move only between steps, so a recomputed forward pass sees what the first saw."""
+"""Delayed scaling's state. Scales move only between steps, so a recomputed forward pass sees what the first saw."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from workflows.debug.precision.casts import INPUTS, per_tensor_format
 from workflows.runtime import quantisers
 from workflows.runtime.world import World
 
-UNSEEN = -1.0
+UNSEEN = -1.0  # the amax of a tensor that has not occurred in this step
 
 
 class DelayedScales:
@@ -23,17 +23,19 @@ class DelayedScales:
     def scale(self, layer: int, tensor: str) -> Tensor:
         return self._scale[layer, INPUTS.index(tensor)]
 
-    def see(self, layer: int, tensor: str, x: Tensor) -> None:
+    def observe(self, layer: int, tensor: str, x: Tensor) -> None:
         slot = self._amax[layer, INPUTS.index(tensor)]
         slot.copy_(torch.maximum(slot, quantisers.amax(x)))
 
-    def forget_step(self) -> None:
+    def begin_step(self) -> None:
         self._amax.fill_(UNSEEN)
 
     def update(self) -> None:
-        """Collective. A tensor that no rank saw in this step keeps its history."""
-        amax = torch.stack(self._world.gather(self._amax.cpu())).amax(0).to(self._scale.device).unsqueeze(-1)
-        self._history = torch.where(amax == UNSEEN, self._history, torch.cat([amax, self._history[..., :-1]], -1))
+        """Every rank must call it. A tensor that no rank saw in this step keeps its history."""
+        by_rank = torch.stack(self._world.gather(self._amax.cpu()))
+        amax = by_rank.amax(0).to(self._scale.device).unsqueeze(-1)
+        shifted = torch.cat([amax, self._history[..., :-1]], -1)
+        self._history = torch.where(amax == UNSEEN, self._history, shifted)
         for column, tensor in enumerate(INPUTS):
             scale, history = self._scale[:, column], self._history[:, column]
             scale.copy_(quantisers.delayed_scale(scale, history, per_tensor_format(tensor)))

@@ -1,7 +1,7 @@
-"""The stand-in for one linear layer's forward pass, which casts and measures the tensors of its three matmuls."""
+"""A replacement for one linear layer's forward pass, which casts and measures the tensors of its three matmuls."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from torch.utils.module_tracker import ModuleTracker
 
 from workflows.debug.precision.casts import CASTS, INPUTS, NVFP4, CastContext
 from workflows.debug.precision.delayed_scaling import DelayedScales
-from workflows.debug.precision.moments import DeviceMoments, measure
 from workflows.debug.precision.rules import Rules
-from workflows.debug.precision.statistics import Population, Statistic, members
+from workflows.debug.precision.statistics import DeviceMoments, Population, Statistic, measure, numbers_of
 from workflows.runtime.quantisers import Quantised, random_hadamard
 
+# Only asked whether a backward pass is running. It is never entered, so it installs no hook.
 _AUTOGRAD = ModuleTracker()
 
 
@@ -29,76 +29,91 @@ class StepState:
     recording: bool = False
 
 
-@dataclass(eq=False)
 class InstrumentedLinear:
-    name: str
-    index: int  # among the model's linear layers
-    layer: nn.Linear
-    rules: Rules
-    clock: StepState
-    delayed: DelayedScales | None
-    due: dict[str, list[Statistic]] = field(default_factory=dict)
-    measured: dict[tuple[str, Population], list[DeviceMoments]] = field(default_factory=dict)
-    backward_passes: int = 0
-
-    def __post_init__(self) -> None:
-        self._stock_forward = self.layer.forward
-        self._emulated = self.rules.changes_numbers
+    def __init__(
+        self, name: str, index: int, module: nn.Linear, rules: Rules, state: StepState, delayed: DelayedScales | None
+    ) -> None:
+        self.name = name
+        self.index = index  # among the model's linear layers
+        self.module = module
+        self.rules = rules
+        self.state = state
+        self.delayed = delayed
+        self.due: dict[str, list[Statistic]] = {}  # in this step, by tensor
+        self.measured: dict[tuple[str, Population], list[DeviceMoments]] = {}
+        self.backward_passes = 0
+        self._original_forward = module.forward
+        self._emulated = rules.changes_numbers
 
     def begin_step(self) -> None:
-        self.due, self.measured, self.backward_passes = self.rules.due(self.clock.step), {}, 0
+        self.due = self.rules.due(self.state.step)
+        self.measured = {}
+        self.backward_passes = 0
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
         if self._emulated:
-            dtype = _compute_dtype(x)
-            x, weight = x.to(dtype), weight.to(dtype)
-            output = _Emulated.apply(x, weight, None if bias is None else bias.to(dtype), self)
-            return output.unflatten(0, x.shape[:-1]) if x.dim() > 1 else output[0]
-        output = self._stock_forward(x)
-        if not (self.clock.recording and (self.due or self.delayed)):
-            return output
-        return _Measured.apply(output, x, weight, self)
+            return self._emulated_forward(x)
+        output = self._original_forward(x)
+        if self.state.recording and (self.due or self.delayed):
+            return _Measured.apply(output, x, self.module.weight, self)
+        return output
 
-    def forward_pass(self, x: Tensor, weight: Tensor, output: Tensor) -> None:
-        # A forward pass inside a backward pass is activation checkpointing's second look at the same numbers.
-        if not _AUTOGRAD.is_bw:
-            self.see("activation", x)
-            self.see("output", output)
-            if all(tensor != "weight" for tensor, _ in self.measured):
-                self.see("weight", weight)
+    def _emulated_forward(self, x: Tensor) -> Tensor:
+        dtype = _compute_dtype(x)
+        x = x.to(dtype)
+        weight = self.module.weight.to(dtype)
+        bias = None if self.module.bias is None else self.module.bias.to(dtype)
+        output = _Emulated.apply(x, weight, bias, self)
+        if x.dim() == 1:
+            return output[0]
+        return output.unflatten(0, x.shape[:-1])
 
-    def see(self, tensor: str, matrix: Tensor) -> None:
-        if not self.clock.recording or not matrix.numel():
+    def observe_forward(self, x: Tensor, weight: Tensor, output: Tensor) -> None:
+        if _AUTOGRAD.is_bw:  # Activation checkpointing is recomputing numbers that were already measured.
+            return
+        self.observe("activation", x)
+        self.observe("output", output)
+        weight_is_measured = any(tensor == "weight" for tensor, _ in self.measured)
+        if not weight_is_measured:
+            self.observe("weight", weight)
+
+    def observe(self, tensor: str, matrix: Tensor) -> None:
+        """Add `matrix` to delayed scaling's amax, and to the statistics of `tensor` that are due."""
+        if not self.state.recording or not matrix.numel():
             return
         if self.delayed and tensor in INPUTS:
-            self.delayed.see(self.index, tensor, matrix)
-        casts: dict[tuple[str | None, bool], Quantised | None] = {}
-        for population in dict.fromkeys(p for statistic in self.due.get(tensor, ()) for p in statistic.populations):
+            self.delayed.observe(self.index, tensor, matrix)
+        populations: list[Population] = []
+        for statistic in self.due.get(tensor, ()):
+            populations += statistic.populations
+        # Statistics share populations, and populations share round trips: each is computed once.
+        round_trips: dict[tuple[str | None, bool], Quantised] = {}
+        for population in dict.fromkeys(populations):
             x = matrix.T if population.columnwise else matrix
-            key = population.recipe, population.columnwise
-            if key not in casts:
-                casts[key] = self._quantise(population.recipe, tensor, x) if population.recipe else None
-            self.measured.setdefault((tensor, population), []).extend(
-                measure(members(population, tensor, x, casts[key]))
-            )
+            key = (population.recipe, population.columnwise)
+            if population.recipe and key not in round_trips:
+                round_trips[key] = self._quantise(population.recipe, tensor, x)
+            numbers = numbers_of(population, tensor, x, round_trips.get(key))
+            self.measured.setdefault((tensor, population), []).extend(measure(numbers))
 
     def cast(self, gemm: str, tensor: str, matrix: Tensor) -> Tensor:
         """An input comes with its contracted axis last, which is the one that blocks follow."""
         name = self.rules.cast(gemm, tensor)
         if name is None or not matrix.numel():
             return matrix
-        rotated = random_hadamard(matrix) if (name, gemm) == (NVFP4, "wgrad") else matrix
-        return self._quantise(name, tensor, rotated).values.to(matrix.dtype)
+        dtype = matrix.dtype
+        if name == NVFP4 and gemm == "wgrad":
+            matrix = random_hadamard(matrix)
+        return self._quantise(name, tensor, matrix).values.to(dtype)
 
     def _quantise(self, name: str, tensor: str, x: Tensor) -> Quantised:
         def delayed_scale() -> Tensor:
             return self.delayed.scale(self.index, tensor) if self.delayed else x.new_ones(())
 
         def generator() -> torch.Generator:
-            # Its own stream, fixed by place and time: resuming needs no saved state, and logging draws nothing.
-            place = f"{self.name} {self.clock.step} {self.clock.rank} {self.backward_passes}"
-            return torch.Generator(x.device).manual_seed(zlib.crc32(place.encode()))
+            # Seeded by layer, step, rank and pass: resuming needs no saved state, and logging disturbs no draw.
+            seed = f"{self.name} {self.state.step} {self.state.rank} {self.backward_passes}"
+            return torch.Generator(x.device).manual_seed(zlib.crc32(seed.encode()))
 
         return CASTS[name](x, CastContext(tensor, delayed_scale, generator))
 
@@ -115,52 +130,61 @@ class _Emulated(torch.autograd.Function):
     """y = x W^T + b as [rows, outputs], with the layer's casts around each of its three matmuls."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tap: InstrumentedLinear) -> Tensor:
-        ctx.tap = tap
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: InstrumentedLinear) -> Tensor:
+        ctx.layer = layer
         ctx.save_for_backward(x, weight)
         with torch.autocast(x.device.type, enabled=False):
-            output = linear(tap.cast("fprop", "activation", _matrix(x)), tap.cast("fprop", "weight", weight), bias)
-            tap.forward_pass(_matrix(x), weight, output)
-            return tap.cast("fprop", "output", output)
+            output = linear(layer.cast("fprop", "activation", _matrix(x)), layer.cast("fprop", "weight", weight), bias)
+            layer.observe_forward(_matrix(x), weight, output)
+            return layer.cast("fprop", "output", output)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tap, (x, weight) = ctx.tap, ctx.saved_tensors
+        layer = ctx.layer
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_needs_grad, bias_needs_grad, _ = ctx.needs_input_grad
         dgrad = wgrad = None
         with torch.autocast(x.device.type, enabled=False):
-            tap.see("gradient", gradient)
-            if ctx.needs_input_grad[0]:
-                dgrad = linear(tap.cast("dgrad", "gradient", gradient), tap.cast("dgrad", "weight", weight.T))
-                tap.see("dgrad", dgrad)
-                dgrad = tap.cast("dgrad", "dgrad", dgrad).reshape(x.shape)
-            if ctx.needs_input_grad[1]:
-                wgrad = linear(tap.cast("wgrad", "gradient", gradient.T), tap.cast("wgrad", "activation", _matrix(x).T))
-                tap.see("wgrad", wgrad)
-                wgrad = tap.cast("wgrad", "wgrad", wgrad)
-        tap.backward_passes += 1
-        return dgrad, wgrad, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+            layer.observe("gradient", gradient)
+            if x_needs_grad:
+                dgrad = linear(layer.cast("dgrad", "gradient", gradient), layer.cast("dgrad", "weight", weight.T))
+                layer.observe("dgrad", dgrad)
+                dgrad = layer.cast("dgrad", "dgrad", dgrad).reshape(x.shape)
+            if weight_needs_grad:
+                wgrad = linear(
+                    layer.cast("wgrad", "gradient", gradient.T), layer.cast("wgrad", "activation", _matrix(x).T)
+                )
+                layer.observe("wgrad", wgrad)
+                wgrad = layer.cast("wgrad", "wgrad", wgrad)
+        layer.backward_passes += 1
+        bias_grad = gradient.sum(0) if bias_needs_grad else None
+        return dgrad, wgrad, bias_grad, None
 
 
 class _Measured(torch.autograd.Function):
-    """The identity on the stock layer's output. Training keeps PyTorch's own matmuls, so it stays bit-identical."""
+    """The identity on the original layer's output. Training keeps PyTorch's own matmuls, so it stays bit-identical."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, tap: InstrumentedLinear) -> Tensor:
-        ctx.tap = tap
-        ctx.save_for_backward(x if "wgrad" in tap.due else None, weight if "dgrad" in tap.due else None)
+    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, layer: InstrumentedLinear) -> Tensor:
+        ctx.layer = layer
+        # The backward pass computes wgrad and dgrad a second time, only to measure them.
+        ctx.save_for_backward(x if "wgrad" in layer.due else None, weight if "dgrad" in layer.due else None)
         with torch.autocast(x.device.type, enabled=False):
-            tap.forward_pass(_matrix(x).to(output.dtype), weight.to(output.dtype), _matrix(output))
+            layer.observe_forward(_matrix(x).to(output.dtype), weight.to(output.dtype), _matrix(output))
         return output.detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        tap, (x, weight), gradient = ctx.tap, ctx.saved_tensors, _matrix(grad_output)
+        layer = ctx.layer
+        x, weight = ctx.saved_tensors
+        _, x_needs_grad, weight_needs_grad, _ = ctx.needs_input_grad
+        gradient = _matrix(grad_output)
         with torch.autocast(gradient.device.type, enabled=False):
-            tap.see("gradient", gradient)
-            if weight is not None and ctx.needs_input_grad[1]:
-                tap.see("dgrad", gradient @ weight.to(gradient.dtype))
-            if x is not None and ctx.needs_input_grad[2]:
-                tap.see("wgrad", gradient.T @ _matrix(x).to(gradient.dtype))
+            layer.observe("gradient", gradient)
+            if weight is not None and x_needs_grad:
+                layer.observe("dgrad", gradient @ weight.to(gradient.dtype))
+            if x is not None and weight_needs_grad:
+                layer.observe("wgrad", gradient.T @ _matrix(x).to(gradient.dtype))
         return grad_output, None, None, None

@@ -12,9 +12,8 @@ from workflows.debug.precision import statistics_log
 from workflows.debug.precision.casts import DELAYED
 from workflows.debug.precision.delayed_scaling import DelayedScales
 from workflows.debug.precision.instrumented_linear import InstrumentedLinear, StepState
-from workflows.debug.precision.moments import Moments
 from workflows.debug.precision.rules import Rules
-from workflows.debug.precision.statistics import Population
+from workflows.debug.precision.statistics import Moments, Population
 from workflows.runtime.world import World
 
 Measured = dict[tuple[str, str, Population], Moments]  # by layer, tensor and population
@@ -24,70 +23,77 @@ class Probe:
     """Casts apply to every call of the model. Only calls between `begin_step` and `end_step` are measured."""
 
     def __init__(self, module: nn.Module, rules: dict[str, Rules], log_path: Path, world: World) -> None:
-        self._log_path, self._world, self._clock = log_path, world, StepState(world.rank)
-        delayed = any(layer_rules.recipe == DELAYED for layer_rules in rules.values())
-        self._delayed = DelayedScales(len(rules), world) if delayed else None
-        layers = dict(module.named_modules())
-        self._taps = [
-            InstrumentedLinear(name, index, layers[name], layer_rules, self._clock, self._delayed)
-            for index, (name, layer_rules) in enumerate(rules.items())
-            if layer_rules.changes_numbers or layer_rules.logs
-        ]
-        for tap in self._taps:
-            # A tap's Python state changes at every step, which would make a compiled block recompile as often.
-            vars(tap.layer)["forward"] = torch.compiler.disable(tap.forward)
+        self._log_path = log_path
+        self._world = world
+        self._state = StepState(world.rank)
+        self._delayed = None
+        if any(layer_rules.recipe == DELAYED for layer_rules in rules.values()):
+            self._delayed = DelayedScales(len(rules), world)
+        self._layers: list[InstrumentedLinear] = []
+        modules = dict(module.named_modules())
+        for index, (name, layer_rules) in enumerate(rules.items()):
+            if layer_rules.changes_numbers or layer_rules.logs:
+                layer = InstrumentedLinear(name, index, modules[name], layer_rules, self._state, self._delayed)
+                # Its Python state changes at every step, which would make a compiled block recompile as often.
+                modules[name].forward = torch.compiler.disable(layer.forward)
+                self._layers.append(layer)
 
     def begin_step(self, step: int) -> None:
-        self._clock.step, self._clock.recording = step, True
-        for tap in self._taps:
-            tap.begin_step()
+        self._state.step = step
+        self._state.recording = True
+        for layer in self._layers:
+            layer.begin_step()
         if self._delayed:
-            self._delayed.forget_step()
+            self._delayed.begin_step()
 
     def end_step(self) -> dict[str, float]:
-        """Collective. Logs the step's figures, and returns them on every rank as debug/LAYER_TENSOR_STAT."""
-        self._clock.recording = False
+        """Every rank must call it. Logs the step's figures, and returns them as debug/LAYER_TENSOR_STAT."""
+        self._state.recording = False
         if self._delayed:
             self._delayed.update()
-        if not any(tap.due for tap in self._taps):
+        if not any(layer.due for layer in self._layers):
             return {}
-        merged = self._merged()
-        figures = {
-            (tap.name, tensor, statistic.name): statistic.finish(
-                *(merged[tap.name, tensor, population] for population in statistic.populations)
-            )
-            for tap in self._taps
-            for tensor, statistics in tap.due.items()
-            for statistic in statistics
-            if (tap.name, tensor, statistic.populations[0]) in merged
-        }
+        figures = self._figures(self._merge_over_ranks())
         if figures and self._world.is_main:
-            statistics_log.append(self._log_path, self._clock.step, figures)
-        return {f"debug/{'_'.join(figure)}": value for figure, value in figures.items()}
+            statistics_log.append(self._log_path, self._state.step, figures)
+        return {f"debug/{layer}_{tensor}_{stat}": value for (layer, tensor, stat), value in figures.items()}
 
-    def _merged(self) -> Measured:
-        local = {
-            (tap.name, *key): reduce(Moments.merge, (piece.fetch() for piece in pieces))
-            for tap in self._taps
-            for key, pieces in tap.measured.items()
-        }
+    def _merge_over_ranks(self) -> Measured:
+        local: Measured = {}
+        for layer in self._layers:
+            for (tensor, population), pieces in layer.measured.items():
+                local[layer.name, tensor, population] = reduce(Moments.merge, (piece.fetch() for piece in pieces))
         merged: Measured = {}
         for of_rank in self._world.gather(local):
             for key, moments in of_rank.items():
+                _, tensor, _ = key
                 if key not in merged:
                     merged[key] = moments
-                elif key[1] != "weight":  # Every rank computes with the same whole weight.
+                elif tensor != "weight":  # Every rank computes with the same whole weight.
                     merged[key] = merged[key].merge(moments)
         return merged
+
+    def _figures(self, measured: Measured) -> dict[statistics_log.Figure, float]:
+        """A tensor that did not occur has none: a step that makes no update has no gradient."""
+        figures = {}
+        for layer in self._layers:
+            for tensor, statistics in layer.due.items():
+                for statistic in statistics:
+                    keys = [(layer.name, tensor, population) for population in statistic.populations]
+                    if keys[0] in measured:
+                        moments = [measured[key] for key in keys]
+                        figures[layer.name, tensor, statistic.name] = statistic.compute(*moments)
+        return figures
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Calls made in here are still cast, but are not measured and move no state."""
-        recording, self._clock.recording = self._clock.recording, False
+        was_recording = self._state.recording
+        self._state.recording = False
         try:
             yield
         finally:
-            self._clock.recording = recording
+            self._state.recording = was_recording
 
     def rewind(self, step: int) -> None:
         """Drop the log's records of steps after `step`, the last one that a resumed run keeps."""

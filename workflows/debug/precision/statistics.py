@@ -3,15 +3,66 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from workflows.debug.precision.casts import per_tensor_format
-from workflows.debug.precision.moments import Moments
 from workflows.runtime.quantisers import Quantised, blocks
 
 BLOCKWISE_RANGE = "max_blockwise_dynamic_range"
+# Elements converted to float64 at a time.
+PIECE = 2**24
+
+
+class Moments(NamedTuple):
+    """A summary of some numbers that merges exactly, so that microbatches and ranks can be measured apart."""
+
+    size: float
+    total: float
+    m2: float  # the sum of squared distances from the mean
+    low: float
+    high: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.size
+
+    def std(self, correction: int) -> float:
+        """0 for a single finite number."""
+        return math.sqrt(self.m2 / max(self.size - correction, 1))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Welford's rule for two groups. A NaN in either reaches every field but the size."""
+        size = self.size + other.size
+        gap = other.mean - self.mean
+        m2 = self.m2 + other.m2 + gap * gap * self.size * other.size / size
+        low = other.low if other.low < self.low or math.isnan(other.low) else self.low
+        high = other.high if other.high > self.high or math.isnan(other.high) else self.high
+        return Moments(size, self.total + other.total, m2, low, high)
+
+
+class DeviceMoments(NamedTuple):
+    """Moments still on their device, so that measuring never waits for a GPU."""
+
+    size: int
+    fields: Tensor
+
+    def fetch(self) -> Moments:
+        return Moments(self.size, *self.fields.tolist())
+
+
+def measure(x: Tensor) -> list[DeviceMoments]:
+    found = []
+    for piece in x.reshape(-1).split(PIECE):
+        values = piece.to(torch.float64, copy=True)
+        low, high = values.aminmax()
+        total = values.sum()
+        values.sub_(total / len(values))
+        found.append(DeviceMoments(len(values), torch.stack([total, values.dot(values), low, high])))
+    return found
 
 
 @dataclass(frozen=True)
@@ -29,21 +80,23 @@ class Population:
 class Statistic:
     name: str  # as logged
     populations: tuple[Population, ...]
-    finish: Callable[..., float]  # takes each population's Moments
+    compute: Callable[..., float]  # takes each population's Moments
 
 
 def _nonzero_magnitudes(x: Tensor) -> Tensor:
+    """Zeros become infinity, so that a minimum passes over them."""
     return x.abs().masked_fill_(x == 0, math.inf)
 
 
 def _block_ranges(x: Tensor, size: int, square: bool) -> Tensor:
     # A block larger than the matrix holds the same values as one that just covers it.
     blocked = blocks(x, min(size, max(x.shape)), square)
-    largest, smallest = blocked.abs().amax((1, 3)), _nonzero_magnitudes(blocked).amin((1, 3))
+    largest = blocked.abs().amax((1, 3))
+    smallest = _nonzero_magnitudes(blocked).amin((1, 3))
     return torch.where((largest == 0) | largest.isinf(), largest, largest.log2() - smallest.log2())
 
 
-def members(population: Population, tensor: str, x: Tensor, cast: Quantised | None) -> Tensor:
+def numbers_of(population: Population, tensor: str, x: Tensor, cast: Quantised | None) -> Tensor:
     """`x` is a matrix, already transposed for a columnwise population, and `cast` is its round trip."""
     if cast is None:
         if population.kind == "block_ranges":
@@ -78,6 +131,7 @@ def _dynamic_range(values: Moments, nonzero: Moments) -> float:
     return amax if amax in (0, math.inf) else math.log2(amax / nonzero.low)
 
 
+# Of a tensor itself: the kinds of population that each needs, and its formula.
 PLAIN: dict[str, tuple[tuple[str, ...], Callable[..., float]]] = {
     "min": (("values",), lambda values: values.low),
     "max": (("values",), lambda values: values.high),
@@ -88,6 +142,7 @@ PLAIN: dict[str, tuple[tuple[str, ...], Callable[..., float]]] = {
     "cur_amax": (("values",), _amax),
     "dynamic_range": (("values", "nonzero_magnitudes"), _dynamic_range),
 }
+# Of a tensor's round trip.
 QUANTISED: dict[str, tuple[str, Callable[[Moments], float]]] = {
     "underflows%": ("underflows", lambda flags: 100 * flags.mean),
     "overflows%": ("overflows", lambda flags: 100 * flags.mean),
@@ -99,21 +154,21 @@ QUANTISED: dict[str, tuple[str, Callable[[Moments], float]]] = {
 
 
 def plain(name: str) -> Statistic:
-    kinds, finish = PLAIN[name]
-    return Statistic(name, tuple(map(Population, kinds)), finish)
+    kinds, compute = PLAIN[name]
+    return Statistic(name, tuple(Population(kind) for kind in kinds), compute)
 
 
 def quantised(logged_as: str, stat: str, recipe: str, columnwise: bool = False) -> Statistic:
-    kind, finish = QUANTISED[stat]
-    return Statistic(logged_as, (Population(kind, recipe, columnwise),), finish)
+    kind, compute = QUANTISED[stat]
+    return Statistic(logged_as, (Population(kind, recipe, columnwise),), compute)
 
 
 def blockwise_range(tensor: str, block_size: int, dims: int) -> Statistic:
-    """Activations and weights enter their matmuls both ways round, so both orientations count."""
-    both = tensor in ("activation", "weight")
-    name = f"{BLOCKWISE_RANGE}_block_size_{block_size}_dims_{dims}{'_max_over_orientations' if both else ''}"
-    populations = tuple(
-        Population("block_ranges", None, columnwise, block_size, square=dims == 2)
-        for columnwise in ((False, True) if both and dims == 1 else (False,))
-    )
-    return Statistic(name, populations, lambda *ranges: ranges[0].merge(ranges[-1]).high)
+    name = f"{BLOCKWISE_RANGE}_block_size_{block_size}_dims_{dims}"
+    populations = [Population("block_ranges", block_size=block_size, square=dims == 2)]
+    # Activations and weights enter their matmuls both ways round. Square blocks are the same either way.
+    if tensor in ("activation", "weight"):
+        name += "_max_over_orientations"
+        if dims == 1:
+            populations.append(Population("block_ranges", columnwise=True, block_size=block_size))
+    return Statistic(name, tuple(populations), lambda *ranges: reduce(Moments.merge, ranges).high)

@@ -1,4 +1,4 @@
-"""The statistics' log: JSON Lines, a figure a line."""
+"""The log of tensor statistics: JSON Lines, with one figure on each line."""
 
 import json
 import math

@@ -12,10 +12,12 @@ from workflows.core.errors import Refusal, suggest
 
 @dataclass(frozen=True)
 class Node:
+    """A value of the file, and the path of keys that leads to it."""
+
     value: Any
     where: str
 
-    def refuse(self, problem: str) -> Refusal:
+    def error(self, problem: str) -> Refusal:
         return Refusal(f"{self.where}: {problem}")
 
     def mapping(
@@ -24,46 +26,48 @@ class Node:
         """A valid key with no value counts as absent, or in a mapping of mappings as an empty one."""
         if not isinstance(self.value, dict):
             found = "nothing" if self.value is None else repr(self.value)
-            raise self.refuse(f"expected indented `key: value` lines, and found {found}.")
-        for key in self.value:
+            raise self.error(f"expected indented `key: value` lines, and found {found}.")
+        children = {}
+        for key, value in self.value.items():
             if keys is not None and key not in keys:
-                raise self.refuse(f"unknown {kind} {key!r}. {suggest(str(key), keys)}")
-        return {
-            str(key): Node({} if value is None else value, f"{self.where} > {key}")
-            for key, value in self.value.items()
-            if value is not None or of_mappings
-        }
+                raise self.error(f"unknown {kind} {key!r}. {suggest(str(key), keys)}")
+            if value is not None:
+                children[str(key)] = Node(value, f"{self.where} > {key}")
+            elif of_mappings:
+                children[str(key)] = Node({}, f"{self.where} > {key}")
+        return children
 
     def required(self, fields: dict[str, "Node"], key: str, example: str) -> "Node":
         if key not in fields:
-            raise self.refuse(f"`{key}` is missing. Add it, as in `{key}: {example}`.")
+            raise self.error(f"`{key}` is missing. Add it, as in `{key}: {example}`.")
         return fields[key]
 
     def items(self) -> list["Node"]:
-        """A single value stands for a list of one."""
+        """A single value counts as a list of one."""
         if self.value == []:
-            raise self.refuse("the list is empty. Name at least one.")
-        return [Node(item, self.where) for item in (self.value if isinstance(self.value, list) else [self.value])]
+            raise self.error("the list is empty. Name at least one.")
+        values = self.value if isinstance(self.value, list) else [self.value]
+        return [Node(value, self.where) for value in values]
 
     def text(self) -> str:
         if isinstance(self.value, bool) or not isinstance(self.value, str | int) or self.value == "":
-            raise self.refuse(f"expected a name, and found {self.value!r}.")
+            raise self.error(f"expected a name, and found {self.value!r}.")
         return str(self.value)
 
     def choice(self, valid: Collection[str], kind: str) -> str:
         if self.text() not in valid:
-            raise self.refuse(f"unknown {kind} {self.text()!r}. {suggest(self.text(), valid)}")
+            raise self.error(f"unknown {kind} {self.text()!r}. {suggest(self.text(), valid)}")
         return self.text()
 
     def flag(self) -> bool:
         if str(self.value).lower() not in ("true", "false"):
-            raise self.refuse(f"expected True or False, and found {self.value!r}.")
+            raise self.error(f"expected True or False, and found {self.value!r}.")
         return str(self.value).lower() == "true"
 
-    def whole(self, least: int) -> int:
+    def integer(self, minimum: int) -> int:
         digits = str(self.value).removesuffix(".0")
-        if not digits.removeprefix("-").isdecimal() or int(digits) < least:
-            raise self.refuse(f"expected a whole number of {least} or more, and found {self.value!r}.")
+        if not digits.removeprefix("-").isdecimal() or int(digits) < minimum:
+            raise self.error(f"expected a whole number of {minimum} or more, and found {self.value!r}.")
         return int(digits)
 
 
@@ -88,7 +92,7 @@ def read(path: Path) -> Node:
         raise Refusal(f"debug.config: cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = " ".join(filter(None, (error.context, error.problem)))
+        problem = " ".join(part for part in (error.context, error.problem) if part)
         raise Refusal(f"{path}{line}: not valid YAML: {problem}.") from None
     except yaml.YAMLError as error:
         raise Refusal(f"{path} is not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workflows.debug.precision.helpers import attach, one_layer, randn, step
-from workflows.debug.precision import moments
-from workflows.debug.precision.moments import Moments, measure
-from workflows.debug.precision.statistics import BLOCKWISE_RANGE, PLAIN
+from workflows.debug.precision import statistics
+from workflows.debug.precision.statistics import BLOCKWISE_RANGE, PLAIN, Moments, measure
 from workflows.runtime import quantisers
 
 MX_STATS = ["mxfp8_underflows%", "mxfp8_mse", "mxfp8_scale_inv_min", "mxfp8_scale_inv_max", "mxfp8_scale_inv_std"]
@@ -38,7 +37,7 @@ def test_a_single_number_has_no_spread():
 def test_a_tensor_measured_in_pieces_gives_the_same_moments(monkeypatch):
     numbers = randn(100).tolist()
     whole = merged(numbers)
-    monkeypatch.setattr(moments, "PIECE", 7)
+    monkeypatch.setattr(statistics, "PIECE", 7)
     assert merged(numbers) == pytest.approx(whole)
 
 
