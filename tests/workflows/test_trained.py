@@ -97,11 +97,11 @@ def nightly(trained_run, tmp_path_factory):
     def run(*extra):
         return tiny.call("e2e", [*keys, *extra], folder / "run")
 
-    recorded = run("oracle.write_reference=true")
+    with mock.patch.object(torch, "use_deterministic_algorithms", wraps=torch.use_deterministic_algorithms) as switch:
+        recorded = run("oracle.write_reference=true")
     assert recorded.summary["verdict"] == "recorded", recorded.out + recorded.err
-    assert torch.are_deterministic_algorithms_enabled()
-    yield run
-    torch.use_deterministic_algorithms(False)
+    switch.assert_any_call(True)
+    return run
 
 
 @pytest.mark.slow

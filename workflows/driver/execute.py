@@ -54,9 +54,9 @@ def execute(plan: Plan, world: World) -> int:
     tracker = Tracker(plan.run.root, asdict(config), mode, config.wandb.project, world.is_main)
     logs.quieten_libraries()
     job = Job(plan, world, tracker)
-    process.tune(world.device, config.model.dtype, plan.threads, config.deterministic)
+    tuned = process.tuned(world.device, config.model.dtype, plan.threads, config.deterministic)
     last_shared = next((name for name in reversed(plan.stages) if STAGES[name].on_all_ranks), None)
-    with process.stop_at_once(), tracker:
+    with tuned, process.stop_at_once(), tracker:
         if mode != "disabled":
             log.info(tracker.description)
         try:

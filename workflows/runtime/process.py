@@ -8,39 +8,110 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
+from workflows.core.environment import changed_environment
+
 RESUME = "Run the same command with resume=true to continue."
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
+
+# Parameters of glibc's mallopt.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 
 
-@cache
-def _set_imports_aside() -> None:
+@contextmanager
+def tuned(device: torch.device, dtype: str, threads: int, deterministic: bool = False) -> Iterator[None]:
+    """Set the process up for a run, and afterwards give the caller its own settings back."""
+    with ExitStack() as stack:
+        stack.enter_context(_existing_objects_frozen())
+        stack.enter_context(_threads(threads))
+        stack.enter_context(_determinism(deterministic))
+        if device.type == "cuda":
+            # TF32 has ten bits of mantissa, and the mini VAE needs the rest. A bfloat16 run has no such need.
+            stack.enter_context(_cudnn_tf32(allowed=dtype != "float32"))
+        elif platform.libc_ver()[0] == "glibc":
+            stack.enter_context(_freed_memory_kept())
+        yield
+
+
+@contextmanager
+def _existing_objects_frozen() -> Iterator[None]:
     """Every release of a model collects garbage, which would walk a million objects of the libraries each time."""
     gc.collect()
     gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
-def tune(device: torch.device, dtype: str, threads: int, deterministic: bool = False) -> None:
-    _set_imports_aside()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first call.
-    if deterministic != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(deterministic)
-    if threads != torch.get_num_threads():
-        torch.set_num_threads(threads)
-    if device.type == "cuda":
-        # TF32 has ten bits of mantissa, and the mini VAE needs the rest. A bfloat16 run has no such need.
-        torch.backends.cudnn.allow_tf32 = dtype != "float32"
-    elif platform.libc_ver()[0] == "glibc":
-        # By default glibc hands every freed activation back to the kernel, which has to zero it again at the next step.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
-        libc.mallopt(M_MMAP_MAX, 0)
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _determinism(enabled: bool) -> Iterator[None]:
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    if not enabled and not was_enabled:  # Setting the flag imports torch's compiler, which takes seconds.
+        yield
+        return
+    variables = {}
+    if enabled and CUBLAS_VARIABLE not in os.environ:
+        variables[CUBLAS_VARIABLE] = ":4096:8"  # cuBLAS reads it at its first call.
+    with changed_environment(variables):
+        torch.use_deterministic_algorithms(enabled)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(was_enabled, warn_only=only_warned)
+
+
+@contextmanager
+def _cudnn_tf32(allowed: bool) -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    # `allow_tf32` sets both of these. Reading it raises if the caller has set them apart.
+    conv = cudnn.conv.fp32_precision
+    rnn = cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = conv == "tf32"
+        cudnn.conv.fp32_precision = conv
+        cudnn.rnn.fp32_precision = rnn
+
+
+@contextmanager
+def _freed_memory_kept() -> Iterator[None]:
+    """By default glibc hands every freed activation back to the kernel, which has to zero it again at the next step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        # glibc cannot report its settings, and stops adapting its thresholds once any is set. So it gets its default
+        # count, and the highest thresholds that it would reach by itself.
+        libc.mallopt(M_MMAP_MAX, 65536)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)
 
 
 def now(device: torch.device) -> float:
@@ -52,8 +123,9 @@ def now(device: torch.device) -> float:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pageable memory, a copy would first wait for all that the GPU has queued."""
-    is_upload = device.type == "cuda" and tensor.is_cpu
-    return (tensor.pin_memory() if is_upload else tensor).to(device, non_blocking=is_upload)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -63,8 +135,15 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextmanager
 def _handling(action: Callable[[str], None]) -> Iterator[None]:
-    handled = stop_signals() if threading.current_thread() is threading.main_thread() else []
-    previous = {each: signal.signal(each, lambda number, _: action(signal.Signals(number).name)) for each in handled}
+    """Call `action` with the name of each stop signal that comes."""
+
+    def handle(number: int, frame: object) -> None:
+        action(signal.Signals(number).name)
+
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        for each in stop_signals():
+            previous[each] = signal.signal(each, handle)
     try:
         yield
     finally:

@@ -57,6 +57,10 @@ def working(command: Command, plan: Plan) -> Iterator[Job]:
     for note in (why, *plan.notes, *offloading.check(config, with_weights(plan.outline), distilling=False)):
         log.info("%s", note)
     logs.quieten_libraries()
-    with join(config.device) as world, process.stop_at_once(), execute.explained(command.name, config):
-        process.tune(world.device, config.model.dtype, plan.threads, config.deterministic)
+    with (
+        join(config.device) as world,
+        process.tuned(world.device, config.model.dtype, plan.threads, config.deterministic),
+        process.stop_at_once(),
+        execute.explained(command.name, config),
+    ):
         yield Job(plan, world, Tracker(plan.run.root, {}, "disabled", "", False))

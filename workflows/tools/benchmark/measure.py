@@ -74,7 +74,7 @@ class Generation:
             world.device,
         )
         family, loading = models.family(config.model.family), Loading.of(config, self.device, Path(benchmark.output))
-        process.tune(self.device, config.model.dtype, benchmark.threads)
+        stack.enter_context(process.tuned(self.device, config.model.dtype, benchmark.threads))
         head_dim = family.shapes(source.describe(pipeline, family, benchmark.pipeline), config.video).head_dim
         name = config.attention.sampling or config.attention.backend
         self.backend = attention.resolve(name, False, self.device, loading.dtype, head_dim)
