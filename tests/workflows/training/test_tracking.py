@@ -1,12 +1,16 @@
 import json
+import logging
 import os
+import signal
 import socket
 import struct
 import sys
+from functools import partial
 from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
+import wandb
 
 from oracle.video import write_video
 from workflows.core.errors import Refusal
@@ -68,9 +72,49 @@ def as_dict(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+def logged_rows(folder):
+    """Of each offline run under the folder, without wandb's own columns."""
+    runs = []
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        rows = [as_dict(record.history.item) for record in wandb_records(file) if record.HasField("history")]
+        runs.append([{name: value for name, value in row.items() if name[0] != "_"} for row in rows])
+    return runs
+
+
+def process_state():
+    loggers = [logging.getLogger(name) for name in (None, "workflows", "wandb")]
+    return {
+        "environment": dict(os.environ),
+        "logging": [(list(logger.handlers), logger.level, logger.propagate) for logger in loggers],
+        "signals": {number: signal.getsignal(number) for number in signal.valid_signals()},
+        "hooks": (sys.exit, sys.excepthook, sys.stdout, sys.stderr),
+    }
+
+
+@pytest.fixture
+def open_users_run(tmp_path, monkeypatch):
+    """Opens a run as a notebook would before it calls us."""
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(sys, "exit", sys.exit)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+    yield partial(wandb.init, dir=tmp_path / "user", mode="offline", settings=settings)
+    wandb.teardown()
+
+
+@pytest.fixture
+def silent_server(monkeypatch):
+    """The user is logged in to a server that never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        for name, value in {"WANDB_API_KEY": KEY, "WANDB_INIT_TIMEOUT": "0.5", "NO_PROXY": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+        yield
+
+
 def test_a_real_offline_run_holds_the_metrics_and_resumes_under_the_same_id(root, home, tmp_path, capfd):
     write_video(tmp_path / "clip.mp4", np.zeros((2, 16, 16, 3), np.uint8), 24)
-    environment = dict(os.environ)
+    before = process_state()
     with tracker(root, "auto") as first:
         assert os.environ["WANDB_ERROR_REPORTING"] == "false"
         first.log("stage1", 1, {"loss": 0.5, "grad_norm": 2.0})
@@ -101,7 +145,7 @@ def test_a_real_offline_run_holds_the_metrics_and_resumes_under_the_same_id(root
     assert [run.run_id for run in of("run")] == [(root / "wandb/run-id").read_text().strip()] * 2
     assert as_dict(of("run")[0].config.update)["stage1"] == {"lr": 0.5}
     assert len(read_metrics(root)) == 3
-    assert list(home.iterdir()) == [] and dict(os.environ) == environment
+    assert list(home.iterdir()) == [] and process_state() == before
     assert capfd.readouterr() == ("", "")
 
 
@@ -137,16 +181,70 @@ def test_wandb_login_and_wandb_offline_are_both_respected(root, init, home):
         assert "offline: wandb's settings file says offline" in tracked.description
 
 
-def test_a_server_that_never_answers_turns_the_run_offline(root, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        for name, value in {"WANDB_API_KEY": KEY, "WANDB_INIT_TIMEOUT": "0.5", "NO_PROXY": "127.0.0.1"}.items():
-            monkeypatch.setenv(name, value)
-        with tracker(root, "auto") as tracked:
-            tracked.log("stage1", 1, {"loss": 1.0})
+def test_a_server_that_never_answers_turns_the_run_offline(root, silent_server):
+    before = process_state()
+    with tracker(root, "auto") as tracked:
+        tracked.log("stage1", 1, {"loss": 1.0})
     assert "wandb is offline: " in tracked.description
-    (file,) = root.glob("wandb/offline-run-*/*.wandb")
-    assert sum(record.HasField("history") for record in wandb_records(file)) == 1
+    assert logged_rows(root) == [[{"stage1/step": 1, "stage1/loss": 1.0}]]
+    assert process_state() == before
+
+
+@pytest.mark.parametrize("reinit", ["default", "create_new"])
+def test_a_run_that_the_user_has_open_goes_on_after_two_of_ours(root, tmp_path, open_users_run, monkeypatch, reinit):
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    theirs = open_users_run(reinit=reinit)
+    theirs.log({"accuracy": 1})
+    current, before = wandb.run, process_state()
+    for step in (1, 2):
+        with tracker(root, "auto") as ours:
+            ours.log("stage1", step, {"loss": 0.5})
+        assert ours.mode == "offline"
+        assert wandb.run is current and process_state() == before
+    theirs.log({"accuracy": 2})
+    theirs.finish()
+    assert logged_rows(tmp_path / "user") == [[{"accuracy": 1}, {"accuracy": 2}]]
+    assert sorted(rows[0]["stage1/step"] for rows in logged_rows(root)) == [1, 2]
+
+
+def test_a_server_that_never_answers_does_not_end_the_users_run(root, tmp_path, silent_server, open_users_run):
+    theirs = open_users_run()
+    with tracker(root, "auto") as ours:
+        ours.log("stage1", 1, {"loss": 1.0})
+    assert ours.mode == "offline" and "logged in" not in ours.description
+    theirs.log({"accuracy": 1})
+    theirs.finish()
+    assert logged_rows(tmp_path / "user") == [[{"accuracy": 1}]]
+    assert logged_rows(root) == [[{"stage1/step": 1, "stage1/loss": 1.0}]]
+
+
+def test_the_one_run_of_a_sweep_is_left_to_the_user(root, tmp_path, open_users_run, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    theirs = open_users_run()
+    with tracker(root, "auto") as ours:
+        ours.log("stage1", 1, {"loss": 1.0})
+    assert "wandb is disabled: this process is in a wandb sweep" in ours.description
+    theirs.log({"accuracy": 1})
+    theirs.finish()
+    assert logged_rows(tmp_path / "user") == [[{"accuracy": 1}]]
+    assert len(read_metrics(root)) == 1
+
+
+def test_an_interrupted_start_leaves_the_process_as_it_was(root, init, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "Offline")
+    init.side_effect = KeyboardInterrupt
+    before = process_state()
+    with pytest.raises(KeyboardInterrupt), tracker(root, "auto"):
+        pass
+    assert process_state() == before
+
+
+def test_an_error_of_the_run_passes_through_and_marks_it_failed(root, init):
+    with pytest.raises(ZeroDivisionError), tracker(root, "offline") as tracked:
+        raise ZeroDivisionError
+    init.return_value.finish.assert_called_once_with(exit_code=1)
+    assert tracked.mode == "offline"
 
 
 def test_a_failing_wandb_is_reported_and_does_not_stop_the_run(root, init, caplog):
@@ -156,6 +254,7 @@ def test_a_failing_wandb_is_reported_and_does_not_stop_the_run(root, init, caplo
         tracked.log("stage1", 2, {"loss": 1.0})
     assert len(read_metrics(root)) == 2
     assert caplog.text.count("service died") == 1
+    init.return_value.finish.assert_called_once_with(exit_code=0)
 
 
 def test_an_unknown_mode_is_refused(root, monkeypatch):
