@@ -1,20 +1,21 @@
 """Stage 2: DMD2 (Yin et al., 2024, "Improved Distribution Matching Distillation for Fast Image Synthesis").
 
 The student descends KL(student || teacher), whose gradient is a difference of two scores at a noised student sample:
-the frozen teacher's, and the student's own. The critic learns the second, by flow matching on the student's samples.
+the frozen teacher's (the real score), and the student's own (the fake score). The critic learns the second, by flow
+matching on the student's samples.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workflows.core.config.schema import MethodConfig
+from workflows.core.config.schema import Config, MethodConfig
 from workflows.methods.draws import Draws
 from workflows.methods.flow import flow_loss, guided, per_sample, renoise, sample_mean, schedule, shifted, to_clean
-from workflows.methods.protocol import Batch, Loss, Phase
+from workflows.methods.protocol import Batch, Head, Loss, Method, Phase, PhaseSpec, Rivals, RoleSpec, WarmUp
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Denoiser
 from workflows.runtime.process import send
@@ -33,7 +34,9 @@ def distance(sample: Tensor, target: Tensor, huber: float) -> Tensor:
     at the likelier one.
     """
     squares = (sample - target).square()
-    return sample_mean((squares.mean(-1) + huber**2).sqrt() - huber if huber else squares)
+    if huber:
+        return sample_mean((squares.mean(-1) + huber**2).sqrt() - huber)
+    return sample_mean(squares)
 
 
 @dataclass
@@ -61,15 +64,19 @@ class DMD2:
 
     def student_loss(self, batch: Batch) -> Loss:
         sample = self._rollout(batch)
-        self.fresh_samples[batch.draws] = fixed = sample.detach()
+        fixed = sample.detach()
+        self.fresh_samples[batch.draws] = fixed
         sigma = self._score_sigma(batch, "student sigma")
         noisy = renoise(fixed, batch.draws.normal("student noise", fixed), sigma)
 
         with torch.no_grad():
             by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.teacher_guidance)
         by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
-        cleans = fixed, to_clean(noisy, by_critic, sigma), to_clean(noisy, by_teacher, sigma)
-        gradient = dmd_gradient(*map(batch.generated_frames, cleans))
+        gradient = dmd_gradient(
+            batch.generated_frames(fixed),
+            batch.generated_frames(to_clean(noisy, by_critic, sigma)),
+            batch.generated_frames(to_clean(noisy, by_teacher, sigma)),
+        )
 
         loss = 0.5 * sample_mean((batch.generated_frames(sample) - (batch.generated_frames(fixed) - gradient)).square())
         if gan_loss is None or gan_gradient is None:
@@ -82,7 +89,8 @@ class DMD2:
         if fake is None:
             with torch.no_grad():
                 fake = self._rollout(batch)
-        sigma, noise = self._score_sigma(batch, "critic sigma"), batch.draws.normal("critic noise", fake)
+        sigma = self._score_sigma(batch, "critic sigma")
+        noise = batch.draws.normal("critic noise", fake)
         noisy = renoise(fake, noise, sigma)
         if self.discriminator is None:
             loss = flow_loss(
@@ -110,14 +118,15 @@ class DMD2:
         return Loss(loss, {"loss": loss})
 
     def _rollout(self, batch: Batch) -> Tensor:
-        """The student's own sampler, stopped at a random step: it trains on the inputs that it will meet."""
+        """Backward simulation: the student's own sampler, stopped at a random step, makes the inputs it trains on."""
         return few_step(self.student, batch, self.sigmas[: self._calls(batch)])
 
     def _calls(self, batch: Batch) -> int:
         return batch.draws.shared_index("exit", self.config.student_steps) + 1
 
     def _score_sigma(self, batch: Batch, purpose: str) -> Tensor:
-        config, lowest = self.config, 0.0
+        config = self.config
+        lowest = 0.0
         if config.score_from_next_step:
             # The sampler re-noises this sample to the next sigma: what shows only below it never reaches the video.
             following = [*self.sigmas, 0.0][self._calls(batch)]
@@ -152,3 +161,64 @@ class Discriminator(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """[B, ..., width] to one logit a sample; positive means real."""
         return self.clip(self.token(features.float()).flatten(1, -2).mean(1)).sum(-1)
+
+
+@dataclass(frozen=True)
+class DMD2Spec:
+    config: Config
+
+    def roles(self) -> list[RoleSpec]:
+        method, stage = self.config.method, self.config.stage2
+        discriminator = None
+        if method.gan_weight:
+            discriminator = Head("discriminator", lambda shapes: Discriminator(shapes[0].width))
+        return [
+            RoleSpec(
+                "student",
+                attention="student",
+                optimizer=stage.student,
+                ema_decay=method.ema_decay,
+                warm_up=self._warm_up(),
+                is_result=True,
+            ),
+            RoleSpec("critic", attention="critic", optimizer=stage.critic, head=discriminator),
+            RoleSpec("teacher", attention="teacher"),
+        ]
+
+    def phases(self) -> list[PhaseSpec]:
+        method = self.config.method
+        warm_up, interval = method.regression_steps, method.generator_update_interval
+        end = self.config.stage2.steps + 1
+        teacher = 1 if method.teacher_guidance == 1 else 2  # Guidance adds an unconditional pass.
+        gan = 1 if method.gan_weight else 0
+        teacher_path = method.student_steps * method.regression_substeps * teacher
+        # A step has one rollout, which the student and the critic share. It is counted with the critic.
+        rollout = (method.student_steps + 1) / 2
+        return [
+            PhaseSpec("regression", range(1, warm_up + 1), forward_passes=teacher_path + 1, backward_passes=1),
+            # With the GAN term, the student's gradient also passes through the critic.
+            PhaseSpec(
+                "student", range(warm_up + interval, end, interval), forward_passes=teacher + 1, backward_passes=1 + gan
+            ),
+            # With the GAN term, the critic also sees a real clip.
+            PhaseSpec("critic", range(warm_up + 1, end), forward_passes=rollout + 1 + gan, backward_passes=1 + gan),
+        ]
+
+    def build(self, denoisers: Mapping[str, Denoiser], heads: Mapping[str, nn.Module], rivals: Rivals | None) -> Method:
+        student, teacher, critic = denoisers["student"], denoisers["teacher"], denoisers["critic"]
+        return DMD2(self.config.method, student, teacher, critic, discriminator=heads.get("critic"))
+
+    def shortened(self) -> Config:
+        method = self.config.method
+        brief = replace(method, regression_substeps=1, student_steps=min(method.student_steps, 2))
+        return replace(self.config, method=brief)
+
+    def _warm_up(self) -> WarmUp | None:
+        """Regression has a fixed target, so it can take long steps with momentum, which would upset DMD itself."""
+        method = self.config.method
+        if not (method.regression_lr and method.regression_steps):
+            return None
+        optimizer = replace(
+            self.config.stage2.student, lr=method.regression_lr, betas=[0.9, 0.99], schedule="linear", warmup_steps=10
+        )
+        return WarmUp(optimizer, method.regression_steps)

@@ -28,12 +28,11 @@ class Draws:
     samples: tuple[int, ...]  # Places in the global batch.
 
     def normal(self, purpose: str, like: Tensor) -> Tensor:
-        return send(
-            torch.stack([torch.randn(like.shape[1:], generator=g) for g in self._generators(purpose)]), like.device
-        )
+        noise = [torch.randn(like.shape[1:], generator=each) for each in self._generators(purpose)]
+        return send(torch.stack(noise), like.device)
 
     def uniform(self, purpose: str) -> list[float]:
-        return [g.initial_seed() / 2**64 for g in self._generators(purpose)]
+        return [each.initial_seed() / 2**64 for each in self._generators(purpose)]
 
     def shared_index(self, purpose: str, count: int) -> int:
         """The same on every rank: sharded ranks hang unless they make the same number of model calls."""

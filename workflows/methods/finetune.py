@@ -1,15 +1,15 @@
 """Stage 1: flow matching, with caption dropout so that the teacher can be guided."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from workflows.core.config.schema import Stage1Config
+from workflows.core.config.schema import Config, Stage1Config
 from workflows.methods.flow import flow_loss, renoise, shifted
-from workflows.methods.protocol import Batch, Loss, Phase
+from workflows.methods.protocol import Batch, Loss, Method, Phase, PhaseSpec, Rivals, RoleSpec
 from workflows.models.protocol import Condition, Denoiser
 from workflows.runtime.process import send
 
@@ -38,3 +38,20 @@ class Finetune:
     def conditions(self, batch: Batch) -> list[Condition]:
         choices = zip(batch.conditions, batch.negatives, self.dropped(batch), strict=True)
         return [negative if dropped else condition for condition, negative, dropped in choices]
+
+
+@dataclass(frozen=True)
+class FinetuneSpec:
+    config: Config
+
+    def roles(self) -> list[RoleSpec]:
+        return [RoleSpec("teacher", attention="stage1", optimizer=self.config.stage1.optimizer, is_result=True)]
+
+    def phases(self) -> list[PhaseSpec]:
+        return [PhaseSpec("teacher", range(1, self.config.stage1.steps + 1), forward_passes=1, backward_passes=1)]
+
+    def build(self, denoisers: Mapping[str, Denoiser], heads: Mapping[str, nn.Module], rivals: Rivals | None) -> Method:
+        return Finetune(self.config.stage1, denoisers["teacher"])
+
+    def shortened(self) -> Config:
+        return self.config

@@ -54,7 +54,7 @@ class Schedule(NamedTuple):
 
 
 def guided(model: Denoiser, noisy: Tensor, sigma: Tensor, batch: Batch, guidance: float) -> Tensor:
-    """u + w (c - u), with both in one batch. At w = 1 that is c, and u is not computed."""
+    """Classifier-free guidance (CFG): u + w (c - u), with both in one batch. At w = 1, u is not computed."""
     if guidance == 1:
         return model(noisy, sigma, batch.conditions)
     pair = model(torch.cat([noisy, noisy]), torch.cat([sigma, sigma]), [*batch.conditions, *batch.negatives])
@@ -63,6 +63,7 @@ def guided(model: Denoiser, noisy: Tensor, sigma: Tensor, batch: Batch, guidance
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """From [B] to [B, 1, ...], which broadcasts over `like`."""
     return values.view(-1, *[1] * (like.ndim - 1))
 
 

@@ -1,6 +1,6 @@
 """Stage 1 with the aids that let a small, untrained model learn a few clips in minutes. Published models need none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workflows.core.config.schema import Stage1Config
-from workflows.methods.finetune import Finetune
+from workflows.methods.finetune import Finetune, FinetuneSpec
 from workflows.methods.flow import flow_loss, per_sample, renoise, sample_mean, shifted
-from workflows.methods.protocol import Batch, Loss
-
-Rivals = Callable[[Batch, Sequence[bool]], list[list[Tensor]]]
+from workflows.methods.protocol import Batch, Head, Loss, Method, Rivals, RoleSpec
+from workflows.models.protocol import Denoiser, Shapes
 
 
 def has_aids(config: Stage1Config) -> bool:
@@ -29,12 +28,14 @@ class FromScratch(Finetune):
         noise = batch.draws.normal("noise", clean)
         target = noise - clean
         if self.rivals:
-            target += torch.stack([*map(towards_average, clean, noise, sigma, self.rivals(batch, self.dropped(batch)))])
+            samples = zip(clean, noise, sigma, self.rivals(batch, self.dropped(batch)), strict=True)
+            target += torch.stack([towards_average(*sample) for sample in samples])
         velocity, features = self.model.with_features(renoise(clean, noise, sigma), sigma, self.conditions(batch))
         loss = flow_loss(batch.generated_frames(velocity), batch.generated_frames(target))
         if self.position_head is None:
             return Loss(loss, {"loss": loss})
-        position, weight = self.position_head(features), self.config.position_aid * (1 - step / self.config.steps)
+        position = self.position_head(features)
+        weight = self.config.position_aid * (1 - step / self.config.steps)
         return Loss(loss + weight * position, {"loss": loss, "position_loss": position})
 
     def sigma(self, batch: Batch) -> Tensor:
@@ -70,6 +71,12 @@ class PositionHead(nn.Module):
         self.grid = list(grid)
         self.classify = nn.Linear(width, sum(grid))
 
+    @classmethod
+    def for_shapes(cls, shapes: Sequence[Shapes]) -> "PositionHead":
+        """With a class for every position of every geometry."""
+        grid = [max(each.token_grid[axis] for each in shapes) for axis in range(3)]
+        return cls(shapes[0].width, grid)
+
     def forward(self, features: Tensor) -> Tensor:
         """[B, T, H, W, width] to the loss of each sample."""
         logits = self.classify(F.layer_norm(features.float(), features.shape[-1:])).split(self.grid, dim=-1)
@@ -80,3 +87,14 @@ class PositionHead(nn.Module):
             for axis, place in zip(logits, places, strict=True)
         ]
         return sample_mean(torch.stack(losses).sum(0))
+
+
+class FromScratchSpec(FinetuneSpec):
+    def roles(self) -> list[RoleSpec]:
+        (teacher,) = super().roles()
+        if self.config.stage1.position_aid:
+            teacher = teacher._replace(head=Head("position", PositionHead.for_shapes))
+        return [teacher]
+
+    def build(self, denoisers: Mapping[str, Denoiser], heads: Mapping[str, nn.Module], rivals: Rivals | None) -> Method:
+        return FromScratch(self.config.stage1, denoisers["teacher"], heads.get("teacher"), rivals)

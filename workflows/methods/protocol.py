@@ -1,15 +1,16 @@
-"""What the training loop needs of a method."""
+"""What training needs of a method: a `MethodSpec` before any model is loaded, and then the `Method` itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from workflows.core.config.schema import Config, OptimizerConfig
 from workflows.core.geometry import Geometry
 from workflows.methods.draws import Draws
-from workflows.models.protocol import Condition
+from workflows.models.protocol import Condition, Denoiser, Shapes
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Batch:
         return self.latents
 
 
+# Takes a batch, and whether each sample's caption was dropped. Gives other clips that could explain each sample.
+Rivals = Callable[[Batch, Sequence[bool]], list[list[Tensor]]]
+
+
 class Loss(NamedTuple):
     total: Tensor  # [B], what is minimised
     parts: dict[str, Tensor]  # each [B], what is logged
@@ -55,3 +60,63 @@ class Phase(NamedTuple):
 class Method(Protocol):
     def phases(self, step: int) -> Iterator[Phase]:
         """Steps count from 1."""
+
+
+class Head(NamedTuple):
+    """A small network that reads a role's features and trains with it. It is never exported."""
+
+    name: str
+    """It seeds the head's first weights."""
+    build: Callable[[Sequence[Shapes]], nn.Module]
+    """Takes the shapes of each geometry in the data."""
+
+
+class WarmUp(NamedTuple):
+    """Another optimiser for a role's first steps."""
+
+    optimizer: OptimizerConfig
+    steps: int
+
+
+class RoleSpec(NamedTuple):
+    """One copy of the transformer."""
+
+    name: str
+    attention: str
+    """Whose attention backend it runs: stage1, student, teacher or critic."""
+    optimizer: OptimizerConfig | None = None
+    """None for a frozen role."""
+    head: Head | None = None
+    ema_decay: float = 0.0
+    warm_up: WarmUp | None = None
+    is_result: bool = False
+    """Whether it is the model that the stage exports."""
+
+    @property
+    def learns(self) -> bool:
+        return self.optimizer is not None
+
+
+class PhaseSpec(NamedTuple):
+    """When a phase runs, and how often it calls a model for each sample of the batch, on average."""
+
+    name: str
+    steps: range
+    forward_passes: float
+    backward_passes: float
+
+
+class MethodSpec(Protocol):
+    """What a method says about itself. The roles, the FLOP estimate and the memory estimate all derive from it."""
+
+    def roles(self) -> list[RoleSpec]:
+        """In the order in which they are built."""
+
+    def phases(self) -> list[PhaseSpec]:
+        """Those of the whole stage."""
+
+    def build(self, denoisers: Mapping[str, Denoiser], heads: Mapping[str, nn.Module], rivals: Rivals | None) -> Method:
+        """`denoisers` and `heads` are by role."""
+
+    def shortened(self) -> Config:
+        """A config with the same peak memory and fewer model calls, which is quicker to trace."""

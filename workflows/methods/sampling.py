@@ -1,4 +1,4 @@
-"""The two samplers, for use inside training. Finished models are sampled by their stock pipeline."""
+"""The two samplers, for use inside training. Finished models are sampled by their diffusers pipeline."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,7 +20,8 @@ def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float]) -> Tensor
     for index, level in enumerate(sigmas):
         sigma = clean.new_full((len(clean),), level)
         noisy = renoise(clean, batch.draws.normal(f"rollout {index}", clean), sigma)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and index == len(sigmas) - 1):
+        is_last = index == len(sigmas) - 1
+        with torch.set_grad_enabled(torch.is_grad_enabled() and is_last):
             clean = to_clean(noisy, student(noisy, sigma, batch.conditions), sigma)
     return clean
 
@@ -34,5 +35,6 @@ def euler_path(
     for index, (level, lower) in enumerate(pairwise([*sigmas, 0.0])):
         if index == keep:
             kept = point
-        point = point - (level - lower) * guided(model, point, point.new_full((len(point),), level), batch, guidance)
+        sigma = point.new_full((len(point),), level)
+        point = point - (level - lower) * guided(model, point, sigma, batch, guidance)
     return kept, point

@@ -33,7 +33,9 @@ def family(name: str) -> Family:
 
 def _load(name: str, module: str) -> object:
     require_choice("model.family", name, [*FAMILIES, *plugins.installed()])
-    package, *others = dict.fromkeys(filter(None, [FAMILIES.get(name), *plugins.installed().get(name, ())]))
+    packages = [FAMILIES[name]] if name in FAMILIES else []
+    packages += plugins.installed().get(name, [])
+    package, *others = dict.fromkeys(packages)
     if others:
         raise Refusal(f"Both {package} and {others[0]} call themselves the family {name}. Uninstall or rename one.")
     try:
@@ -58,6 +60,8 @@ def largest(config: Config, architecture: Architecture) -> Geometry:
 
 
 def check_split(config: Config, architecture: Architecture, geometries: Iterable[Geometry]) -> None:
-    shapes, ranks = [outline(config.model.family).shapes(architecture, x) for x in geometries], config.distributed
+    """Refuse a degree of sequence parallelism that does not divide the ranks, the heads and the tokens."""
+    ranks = config.distributed
+    shapes = [outline(config.model.family).shapes(architecture, geometry) for geometry in geometries]
     heads = shapes[0].width // shapes[0].head_dim
     sequence.check(ranks.sequence_parallel, ranks.nproc, heads, (each.tokens for each in shapes))

@@ -36,6 +36,7 @@ class Factors(NamedTuple):
     down: Tensor
 
     def __or__(self, other: "Factors") -> "Factors":
+        """The factors of the sum of both changes."""
         return Factors(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
 
 
@@ -55,21 +56,27 @@ def linear_layers(transformer: nn.Module) -> list[str]:
 def extract(
     layers: Iterable[str], model: Mapping[str, Tensor], base: Mapping[str, Tensor], rank: int
 ) -> dict[str, Factors]:
-    """Of those that differ. In float32: bfloat16 would round much of a small change away."""
-    changes = ((name, model[f"{name}.weight"].float() - base[f"{name}.weight"].float()) for name in layers)
-    return {name: factorise(change, rank) for name, change in changes if change.any()}
+    """The factors of each layer that changed. In float32: bfloat16 would round much of a small change away."""
+    factors = {}
+    for name in layers:
+        change = model[f"{name}.weight"].float() - base[f"{name}.weight"].float()
+        if change.any():
+            factors[name] = factorise(change, rank)
+    return factors
 
 
 def as_tensors(family: Family, layers: Mapping[str, Factors], dtype: torch.dtype) -> dict[str, Tensor]:
-    return {
-        f"{family.adapter_key(name)}.{side}.weight": factor.to(dtype).contiguous()
-        for name, (up, down) in layers.items()
-        for side, factor in (("lora_A", down), ("lora_B", up))
-    }
+    """By the names that an adapter's file gives them."""
+    tensors = {}
+    for name, factors in layers.items():
+        key = family.adapter_key(name)
+        tensors[f"{key}.lora_A.weight"] = factors.down.to(dtype).contiguous()
+        tensors[f"{key}.lora_B.weight"] = factors.up.to(dtype).contiguous()
+    return tensors
 
 
 def attach(family: Family, transformer: nn.Module, file: Path) -> None:
-    """The stock loader only warns when a file's names match no layer."""
+    """diffusers' loader only warns when a file's names match no layer."""
     try:
         tensors = load_file(file)
         with warnings.catch_warnings(action="ignore"):
@@ -79,9 +86,10 @@ def attach(family: Family, transformer: nn.Module, file: Path) -> None:
     loaded = sum(".lora_" in name for name, _ in transformer.named_parameters())
     listed = [name for name in tensors if not name.endswith(".alpha")]
     if not loaded or loaded < len(listed):
+        amount = f"only {loaded} of its {len(listed)} weights" if loaded else "no weight"
+        example = listed[0] if listed else "nothing"
         raise Refusal(
-            f"The adapter {file} loads {f'only {loaded} of its {len(listed)} weights' if loaded else 'no weight'} into "
-            f"this model. Its names are like {next(iter(listed), 'nothing')!r}, and the model takes "
+            f"The adapter {file} loads {amount} into this model. Its names are like {example!r}, and the model takes "
             f"{family.adapter_key('LAYER')}.lora_A.weight and lora_B.weight."
         )
     if not any(tensor.any() for name, tensor in tensors.items() if "lora_B" in name or "lora_up" in name):

@@ -1,4 +1,4 @@
-"""What the denoisers of all stock transformers do alike: precision, split samples, and features."""
+"""What the denoisers of all diffusers transformers do alike: precision, split samples, and features."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +15,11 @@ class BlockDenoiser:
     """`blocks` take the video's tokens, [B, tokens, width], as their first argument, and return them."""
 
     def __init__(self, transformer: Any, blocks: nn.ModuleList, dtype: torch.dtype, split: Split) -> None:
-        self.transformer, self.blocks, self.dtype, self.split = transformer, blocks, dtype, split
-        if split.degree > 1:
+        self.transformer = transformer
+        self.blocks = blocks
+        self.dtype = dtype
+        self.split = split
+        if split.degree > 1:  # From the first block to the last, a rank holds only its share of the tokens.
             blocks[0].register_forward_pre_hook(lambda _, given: (split.mine(given[0]), *given[1:]))
             blocks[-1].register_forward_hook(lambda _, __, tokens: split.whole(tokens))
         if dtype != torch.float32:
@@ -33,8 +36,10 @@ class BlockDenoiser:
 
     def with_features(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
-        with self.blocks[(len(self.blocks) - 1) // 2].register_forward_hook(lambda _, __, output: seen.append(output)):
+        middle = self.blocks[(len(self.blocks) - 1) // 2]
+        with middle.register_forward_hook(lambda _, __, output: seen.append(output)):
             velocity = self(noisy, sigma, conditions)
+        # The last block's output has already been gathered.
         features = seen[0] if len(self.blocks) == 1 else self.split.whole(seen[0])
         return velocity, features.unflatten(1, self.grid(noisy))
 
@@ -46,11 +51,12 @@ class BlockDenoiser:
 def from_first_frame(predict: Callable[[Tensor], Tensor], noisy: Tensor, sigma: Tensor, first: Tensor) -> Tensor:
     """For a pipeline that keeps the image's latent, `first`, in frame 0. Any sampler then ends on it."""
     towards_image = (noisy[:, :1] - first) / sigma.clamp(min=1e-6).view(-1, 1, 1, 1, 1)
-    return torch.cat([towards_image, predict(torch.cat([first, noisy[:, 1:]], 1))[:, 1:]], 1)
+    velocity = predict(torch.cat([first, noisy[:, 1:]], 1))
+    return torch.cat([towards_image, velocity[:, 1:]], 1)
 
 
 def _without_autocast(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The stock loader keeps these layers in float32 whatever the model's dtype."""
+    """diffusers keeps these layers in float32 whatever the model's dtype."""
 
     def run(x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""A stock diffusers pipeline, opened one part at a time, so that only the part at work holds memory."""
+"""A diffusers pipeline, opened one part at a time, so that only the part at work holds memory."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,15 +26,18 @@ class DiffusersPipeline:
 
     @contextmanager
     def open(self, folder: Path, loading: Loading, *names: str) -> Iterator[Any]:
+        """The pipeline with only the components that are named. Their memory is freed on exit."""
         parts: dict[str, Any] = {name: None for name in self.components if name not in names}
-        for name in (name for name in names if self.components[name]):
+        for name in names:
+            if self.components[name] is None:  # It has no weights, so the pipeline loads it itself.
+                continue
             dtype = loading.vae_dtype if name == "vae" else loading.dtype
             parts[name] = load_strictly(self.components[name], folder / name, dtype)
             if name == "vae":
                 self.prepare_vae(parts[name])
             loading.place(name, parts[name])
         pipeline = self.pipeline.from_pretrained(str(folder), **parts)
-        # The stock class guesses its device from its parts, and guesses wrong when they are absent or offloaded.
+        # The pipeline guesses its device from its parts, and guesses wrong when they are absent or offloaded.
         pipeline.__class__ = type(self.pipeline.__name__, (self.pipeline,), {"_execution_device": loading.device})
         pipeline.set_progress_bar_config(disable=True)
         if "vae" in names and loading.vae_tiling:
@@ -79,7 +82,9 @@ class DiffusersSampler:
     """Of the latents that the pipeline returns."""
 
     def __init__(self, pipeline: Any) -> None:
-        self.pipeline, self.scheduler, self.device = pipeline, pipeline.scheduler, pipeline._execution_device
+        self.pipeline = pipeline
+        self.scheduler = pipeline.scheduler
+        self.device = pipeline._execution_device
 
     @property
     def transformer(self) -> Any:
@@ -104,8 +109,9 @@ class DiffusersSampler:
             return {}
 
         generators = [torch.Generator(self.device).manual_seed(seed) for seed in seeds] or None
-        self.pipeline.scheduler = scheduler = copy.copy(self.scheduler)
-        # The stock pipeline does not hand its generators to a scheduler that re-noises.
+        scheduler = copy.copy(self.scheduler)
+        self.pipeline.scheduler = scheduler
+        # diffusers' pipeline does not hand its generators to a scheduler that re-noises.
         if scheduler.config.get("stochastic_sampling"):
             scheduler.step = partial(scheduler.step, generator=generators)
         on_step(0)

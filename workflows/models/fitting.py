@@ -10,7 +10,8 @@ PATCHES_PER_FIT = 60_000
 def principal_components(rows: Tensor, count: int) -> Tensor:
     components = torch.linalg.eigh(rows.double().T.cov()).eigenvectors.flip(1).T[:count]
     # An eigenvector's sign is up to the LAPACK build; a fixed probe decides it here.
-    return components * (components @ torch.arange(1.0, rows.shape[1] + 1).double().sqrt()).sign()[:, None]
+    probe = torch.arange(1.0, rows.shape[1] + 1).double().sqrt()
+    return components * (components @ probe).sign()[:, None]
 
 
 def least_squares(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,7 +23,7 @@ def least_squares(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
     return solution[:, :-1], solution[:, -1]
 
 
-def some_places(windows: Tensor) -> Tensor:
+def sample_windows(windows: Tensor) -> Tensor:
     """From [B, C, T, H, W, ...], a fixed sample: [N, C, ...]."""
     windows = windows.movedim(1, 4)
     chosen = torch.randperm(windows.shape[:4].numel(), generator=torch.Generator().manual_seed(0))[:PATCHES_PER_FIT]

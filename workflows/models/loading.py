@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from workflows.core.errors import RunError
+from workflows.models.protocol import TRANSFORMER
 
 
 def load_strictly(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
@@ -18,8 +19,10 @@ def load_strictly(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise RunError(f"Cannot load {folder}: {error}") from error
+    faults = ["missing_keys", "mismatched_keys"]
     # A text encoder saved with its vision tower has tensors to spare, and loses nothing by it.
-    faults = ("missing_keys", "mismatched_keys", *(("unexpected_keys",) if folder.name == "transformer" else ()))
+    if folder.name == TRANSFORMER:
+        faults.append("unexpected_keys")
     for fault in faults:
         if names := sorted(map(str, report.get(fault) or ())):
             raise RunError(f"{folder} does not fit its config: {fault.replace('_', ' ')} {', '.join(names[:5])}.")

@@ -27,6 +27,9 @@ Condition = Mapping[str, Tensor]
 Architecture = dict[str, dict[str, Any]]
 # What a sampler is given in place of `image_keys`: the picture itself, as uint8 [H, W, 3] at the video's size.
 IMAGE = "image"
+# The component that denoises: the one that is trained, exported and adapted. It names a folder of the pipeline, and a
+# key of an `Architecture`. Code outside the families uses this constant.
+TRANSFORMER = "transformer"
 Kind = Literal["transformer", "vae", "text_encoder", "image_encoder", "tokenizer", "other"]
 
 
@@ -78,7 +81,7 @@ class Handover(NamedTuple):
 
 
 class Sampler(Protocol):
-    """The family's stock pipeline around a loaded transformer."""
+    """The family's diffusers pipeline around a loaded transformer."""
 
     scheduler: Any
 
@@ -105,6 +108,7 @@ class Outline(Protocol):
     """What a family knows without importing diffusers, so that bad input is refused at once."""
 
     components: Mapping[str, Kind]
+    """By the name of each one's folder in the pipeline."""
     optional: tuple[str, ...] = ()
     """The components that only some of the family's pipelines have."""
     text_keys: tuple[str, ...]
@@ -116,19 +120,24 @@ class Outline(Protocol):
     published: Mapping[str, Architecture] = {}
     """By hub name, so that their memory can be estimated with no network."""
 
-    def check_geometry(self, geometry: Geometry) -> None: ...
+    def check_geometry(self, geometry: Geometry) -> None:
+        """Refuse a size or a number of frames that the model cannot make."""
 
     def check_name(self, source: str) -> None:
         """Refuse a hub model that is known not to work, before the hub is asked."""
         return
 
-    def check_architecture(self, architecture: Architecture, source: str) -> None: ...
+    def check_architecture(self, architecture: Architecture, source: str) -> None:
+        """Refuse a pipeline that is not of this family. `source` names it, for the message."""
 
-    def mini_architecture(self, size: MiniSize) -> Architecture: ...
+    def mini_architecture(self, size: MiniSize) -> Architecture:
+        """That of the pipeline which `Family.build_mini` writes."""
 
-    def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes: ...
+    def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes:
+        """Of one sample. The estimates of memory and time rest on them."""
 
-    def flops(self, architecture: Architecture, shapes: Shapes) -> Flops: ...
+    def flops(self, architecture: Architecture, shapes: Shapes) -> Flops:
+        """Of one call of the transformer on one sample."""
 
 
 def with_weights(outline: Outline) -> list[str]:
@@ -137,6 +146,7 @@ def with_weights(outline: Outline) -> list[str]:
 
 class Family(Outline, Protocol):
     lora_targets: tuple[str, ...]
+    """How the names of the layers end that get adapters with `model.lora_layers=blocks`."""
 
     def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
         """Write a small, untrained pipeline. Its VAE is fitted to `footage`, [B, 3, T, H, W] in -1..1.
@@ -144,9 +154,11 @@ class Family(Outline, Protocol):
         Where captions have only a few `words`, its text encoder keeps each apart, so that new captions can be learnt.
         """
 
-    def new_transformer(self, architecture: Architecture) -> nn.Module: ...
+    def new_transformer(self, architecture: Architecture) -> nn.Module:
+        """A diffusers model, built from its config alone."""
 
-    def blocks(self, transformer: nn.Module) -> list[nn.Module]: ...
+    def blocks(self, transformer: nn.Module) -> list[nn.Module]:
+        """The parts that are sharded and compiled one by one."""
 
     def hidden_matrices(self, transformer: nn.Module) -> list[nn.Parameter]:
         """The weights that Muon trains."""
@@ -164,7 +176,8 @@ class Family(Outline, Protocol):
     def video_decoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor], Tensor]]:
         """The transformer's latents to [B, T, H, W, 3] in 0..1."""
 
-    def text_encoder(self, pipeline: Path, loading: Loading, /) -> Opened[Callable[[str], Condition]]: ...
+    def text_encoder(self, pipeline: Path, loading: Loading, /) -> Opened[Callable[[str], Condition]]:
+        """From a caption to the tensors of `text_keys`."""
 
     def text_template(self) -> str:
         """What `text_encoder` does to a prompt besides running its models. It is part of the cache's key."""
@@ -178,14 +191,15 @@ class Family(Outline, Protocol):
         return f"transformer.{layer}"
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
-        """As the stock pipeline's `load_lora_weights` does."""
+        """As the diffusers pipeline's `load_lora_weights` does."""
 
     def image_encoder(self, pipeline: Path, loading: Loading) -> Opened[Callable[[Tensor, Geometry], Condition]]:
         """From [3, H, W] in -1..1, the first frame of a video of that geometry."""
         return nullcontext(lambda image, geometry: {})
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:
+        """What the model card says about running the student."""
         return Handover()
 
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Opened[Sampler]:
-        """With `attend` None, the attention is the stock pipeline's own."""
+        """With `attend` None, the attention is the diffusers pipeline's own."""

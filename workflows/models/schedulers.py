@@ -1,4 +1,4 @@
-"""Stock schedulers that call a model at exactly the sigmas of `methods.flow.schedule`."""
+"""Settings of diffusers' Euler scheduler that call a model at exactly the sigmas of `methods.flow.schedule`."""
 
 import math
 from pathlib import Path
@@ -16,7 +16,7 @@ def few_step_scheduler(steps: int, shift: float, renoise: bool = True) -> FlowMa
 
 
 def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, float | bool]:
-    """The stock class spreads its sigmas from 1 down to its own smallest, shifts them by k, and stretches them to end
+    """The scheduler spreads its sigmas from 1 down to its own smallest, shifts them by k, and stretches them to end
     at `shift_terminal`. That equals our schedule where r k^2 - 999 (1 - r) k + 999 = 0, with r as below.
     """
     if steps == 1:  # The stretch would divide by zero.
@@ -34,8 +34,8 @@ def require_student_scheduler(pipeline: Path, sigmas: list[float]) -> None:
     found = saved.sigmas.tolist()[:-1]
     same = all(math.isclose(ours, theirs, abs_tol=1e-4) for ours, theirs in zip(sigmas, found, strict=True))
     if not same or not saved.config.stochastic_sampling:
+        action = "re-noises" if saved.config.stochastic_sampling else "takes Euler steps"
         raise RunError(
-            f"The exported scheduler {'re-noises' if saved.config.stochastic_sampling else 'takes Euler steps'} at "
-            f"sigmas {[round(sigma, 4) for sigma in found]}; the student re-noised at "
-            f"{[round(sigma, 4) for sigma in sigmas]}."
+            f"The exported scheduler {action} at sigmas {[round(sigma, 4) for sigma in found]}; "
+            f"the student re-noised at {[round(sigma, 4) for sigma in sigmas]}."
         )

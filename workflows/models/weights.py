@@ -3,9 +3,9 @@
 import json
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from workflows.core.errors import RunError
-from workflows.models.protocol import Family
+from workflows.models.protocol import TRANSFORMER, Family
 from workflows.runtime import sharding
 
 STEM = "diffusion_pytorch_model"
+INDEX = f"{STEM}.safetensors.index.json"
+FLOAT32_BYTES = 4
 # As diffusers splits a model. Kandinsky Lite is then one file, which ComfyUI needs.
 FILE_BYTES = 10 * 10**9
 
@@ -26,13 +28,11 @@ class SafetensorsWeights(Mapping[str, Tensor]):
     """The files in `transformer/`. Each tensor maps its file anew, so its pages are let go with it."""
 
     def __init__(self, pipeline: Path) -> None:
-        self.folder = pipeline / "transformer"
+        self.folder = pipeline / TRANSFORMER
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         with _reading(self.folder):
-            index = self.folder / f"{STEM}.safetensors.index.json"
-            names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [f"{STEM}.safetensors"]
-            for path in (self.folder / name for name in dict.fromkeys(names)):
+            for path in _weight_files(self.folder):
                 with safe_open(path, "pt") as file:
                     shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
                 self.shapes |= shapes
@@ -71,6 +71,13 @@ class SafetensorsWeights(Mapping[str, Tensor]):
             sharding.local(weight).copy_(sharding.share_of(self[name], weight))
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX).exists():
+        return [folder / f"{STEM}.safetensors"]
+    names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+    return [folder / name for name in dict.fromkeys(names)]
+
+
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
@@ -83,52 +90,65 @@ def empty(family: Family, pipeline: Path, dtype: torch.dtype) -> Any:
     """With its weights on the meta device. Its tables, such as RoPE's, are in no file, and so are real."""
     from accelerate import init_empty_weights
 
-    with _reading(pipeline / "transformer"):
-        config = json.loads((pipeline / "transformer" / "config.json").read_bytes())
+    folder = pipeline / TRANSFORMER
+    with _reading(folder):
+        config = json.loads((folder / "config.json").read_bytes())
     with init_empty_weights(include_buffers=False):
-        transformer = family.new_transformer({"transformer": config})
+        transformer = family.new_transformer({TRANSFORMER: config})
     SafetensorsWeights(pipeline).require_fit(transformer)
     return as_loaded(transformer, dtype)
 
 
 def as_loaded(transformer: Any, dtype: torch.dtype) -> nn.Module:
     """Frozen, and in the types that diffusers would load it in."""
-    exact = set(transformer._keep_in_fp32_modules or ())
+    float32_layers = set(transformer._keep_in_fp32_modules or ())
     for name, weight in transformer.named_parameters():
-        weight.data = weight.data.to(torch.float32 if exact & set(name.split(".")) else dtype)
+        stays_float32 = any(part in float32_layers for part in name.split("."))
+        weight.data = weight.data.to(torch.float32 if stays_float32 else dtype)
     return transformer.eval().requires_grad_(False)
 
 
 def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor]) -> None:
-    """In float32, as `save_pretrained` would. It is asked for each weight in the order of names, and read back."""
-    folder, shapes = pipeline / "transformer", dict(sorted(skeleton.state_dict().items()))
+    """In float32, as `save_pretrained` would. `weight` is asked for each name in order. The files are read back."""
+    folder = pipeline / TRANSFORMER
     skeleton.register_to_config(_name_or_path="")
     skeleton.save_config(folder)
-    ends = dict(zip(shapes, accumulate(4 * each.numel() for each in shapes.values()), strict=True))
-    parts = [list(names) for _, names in groupby(shapes, lambda name: ends[name] // FILE_BYTES)]
+
+    parts: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    total_bytes = 0
+    for name, like in sorted(skeleton.state_dict().items()):
+        total_bytes += FLOAT32_BYTES * like.numel()
+        parts[total_bytes // FILE_BYTES][name] = like
+
     files: dict[str, str] = {}
     sums: dict[str, int] = {}
-    for number, names in enumerate(parts, 1):
-        path = folder / f"{STEM}{f'-{number:05}-of-{len(parts):05}' * (len(parts) > 1)}.safetensors"
-        sums |= _write_file(path, {name: shapes[name] for name in names}, weight)
-        files |= dict.fromkeys(names, path.name)
+    for number, shapes in enumerate(parts.values(), 1):
+        suffix = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
+        path = folder / f"{STEM}{suffix}.safetensors"
+        sums |= _write_file(path, shapes, weight)
+        files |= dict.fromkeys(shapes, path.name)
     if len(parts) > 1:
-        index = {"metadata": {"total_size": max(ends.values())}, "weight_map": files}
-        (folder / f"{STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-    (stored := SafetensorsWeights(pipeline)).require_fit(skeleton)
-    if changed := [name for name in stored if zlib.crc32(stored[name].numpy().data) != sums[name]]:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+    stored = SafetensorsWeights(pipeline)
+    stored.require_fit(skeleton)
+    changed = [name for name in stored if zlib.crc32(stored[name].numpy().data) != sums[name]]
+    if changed:
         raise RunError(f"The exported transformer does not reload as it was saved: {', '.join(changed[:5])}.")
 
 
 def _write_file(path: Path, shapes: Mapping[str, Tensor], weight: Callable[[str], Tensor]) -> dict[str, int]:
     """Returns each tensor's CRC-32. safetensors' own writer wants all of a file's tensors in memory at once."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    sums, end = {}, 0
+    end = 0
     for name, like in shapes.items():
-        start, end = end, end + 4 * like.numel()
+        start = end
+        end += FLOAT32_BYTES * like.numel()
         entries[name] = {"dtype": "F32", "shape": list(like.shape), "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    sums = {}
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
         for name in shapes:

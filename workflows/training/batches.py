@@ -40,11 +40,14 @@ class Batches:
     stream: str
     world: World
     together: int = 1
-    """Neighbouring ranks that work on the same samples."""
+    """How many neighbouring ranks work on the same samples: the degree of sequence parallelism."""
     given_frames: int = 0
 
     def at(self, step: int) -> list[Batch]:
-        mine = range(self.world.rank // self.together, self.config.global_batch, self.world.size // self.together)
+        """This rank's microbatches."""
+        replica = self.world.rank // self.together
+        replicas = self.world.size // self.together
+        mine = range(replica, self.config.global_batch, replicas)
         size = self.config.micro_batch
         return [self._batch(step, tuple(mine[start : start + size])) for start in range(0, len(mine), size)]
 
@@ -53,7 +56,7 @@ class Batches:
         found = []
         for row, without_caption, chance in zip(batch.rows, dropped, batch.draws.uniform("rivals"), strict=True):
             bucket = self.store.bucket_of[row]
-            group = bucket.rows if without_caption else self._alike[bucket.latent, self.store.captions[row]]
+            group = bucket.rows if without_caption else self._rows_by_caption[bucket.latent, self.store.captions[row]]
             # Every subset must be equally likely, or the average would be biased.
             drawn = random.Random(chance).sample(group, min(count + 1, len(group)))
             others = [other for other in drawn if other != row][:count]
@@ -61,25 +64,38 @@ class Batches:
         return found
 
     @cached_property
-    def _alike(self) -> dict[tuple[tuple[int, ...], str], list[int]]:
+    def _rows_by_caption(self) -> dict[tuple[tuple[int, ...], str], list[int]]:
+        """By latent shape and caption."""
         rows = defaultdict(list)
         for row, caption in enumerate(self.store.captions):
             rows[self.store.bucket_of[row].latent, caption].append(row)
         return rows
 
     def _batch(self, step: int, samples: tuple[int, ...]) -> Batch:
-        draws, device = Draws(self.seed, self.stream, step, samples), self.world.device
+        device = self.world.device
+        draws = Draws(self.seed, self.stream, step, samples)
         # A step has one geometry on all ranks, and each geometry comes as often as it has rows.
         bucket = self.store.bucket_of[draws.shared_index("bucket", len(self.store.bucket_of))]
-        count = len(bucket.rows)
-        places = [divmod((step - 1) * self.config.global_batch + sample, count) for sample in samples]
-        numbers = tuple(bucket.rows[_order(self.seed, self.stream, epoch, count)[place]] for epoch, place in places)
+        numbers = tuple(self._row_number(bucket.rows, step, sample) for sample in samples)
         rows = [self.store[number] for number in numbers]
-        has_clips, (channels, *grid) = rows[0].latent.numel(), bucket.latent
-        latents = torch.stack([self.normalise(process.send(row.latent, device)) for row in rows]) if has_clips else None
+        latents = None
+        if rows[0].latent.numel():  # A row of a prompt alone has an empty latent.
+            latents = torch.stack([self.normalise(process.send(row.latent, device)) for row in rows])
         conditions: list[Condition] = [on_device(row.condition, device) for row in rows]
-        negatives: list[Condition] = [{**condition, **self.negative_text} for condition in conditions]
-        ids, shape = [row.id for row in rows], (len(rows), *grid, channels)
+        channels, *grid = bucket.latent
         return Batch(
-            ids, bucket.geometry, shape, device, conditions, negatives, draws, latents, numbers, self.given_frames
+            ids=[row.id for row in rows],
+            geometry=bucket.geometry,
+            shape=(len(rows), *grid, channels),
+            device=device,
+            conditions=conditions,
+            negatives=[{**condition, **self.negative_text} for condition in conditions],
+            draws=draws,
+            latents=latents,
+            rows=numbers,
+            given_frames=self.given_frames,
         )
+
+    def _row_number(self, rows: Sequence[int], step: int, sample: int) -> int:
+        epoch, place = divmod((step - 1) * self.config.global_batch + sample, len(rows))
+        return rows[_order(self.seed, self.stream, epoch, len(rows))[place]]

@@ -34,7 +34,7 @@ class Checkpoint:
     def load(self, state: dict[str, Tensor], world: World | None = None) -> None:
         """Fill `state` in place, however many ranks saved it. Without a world, this process reads alone."""
         with _explained(f"{self.folder} does not fit this run's model and settings"):
-            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder)), **_among(world))
+            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder)), **_rank_options(world))
 
 
 def read(folder: Path) -> Checkpoint | None:
@@ -47,8 +47,11 @@ def read(folder: Path) -> Checkpoint | None:
 
 def numbered(stage: Path) -> dict[int, Path]:
     """By step, newest first; whole or not."""
-    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in stage.glob("checkpoint-*"))
-    return dict(sorted(((int(match[1]), stage / match[0]) for match in found if match), reverse=True))
+    found = []
+    for path in stage.glob("checkpoint-*"):
+        if match := re.fullmatch(r"checkpoint-(\d+)", path.name):
+            found.append((int(match[1]), path))
+    return dict(sorted(found, reverse=True))
 
 
 def latest(stage: Path) -> Checkpoint | None:
@@ -64,7 +67,7 @@ def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tenso
     folder = stage / f"checkpoint-{step}"
     partial = records.partial_of(folder)
 
-    def sweep() -> None:
+    def remove_leftovers() -> None:
         for leftover in stage.glob(".checkpoint-*"):
             records.remove(leftover)
 
@@ -75,25 +78,28 @@ def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tenso
         for path in older[keep - 1 :]:
             records.discard(path)
 
-    world.on_main(sweep)
+    world.on_main(remove_leftovers)
     try:
         with _explained(f"Could not save {folder}; the earlier checkpoints are whole"):
             writer = dcp.HuggingFaceStorageWriter(str(partial), _file_numbers(state), save_distributed=True)
-            dcp.save(state, storage_writer=writer, **_among(world))
+            dcp.save(state, storage_writer=writer, **_rank_options(world))
             world.on_main(finish)
     finally:
         if world.is_main:
-            sweep()
+            remove_leftovers()
 
 
 def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
+    """For each tensor, the file that it goes into, so that each file has about FILE_BYTES."""
     names = sorted(state)
     ends = accumulate(state[name].numel() * state[name].element_size() for name in names)
     return {name: end // FILE_BYTES + 1 for name, end in zip(names, ends, strict=True)}
 
 
-def _among(world: World | None) -> dict:
-    return {"no_dist": True} if world is None or world.size == 1 else {"process_group": world.host_group}
+def _rank_options(world: World | None) -> dict:
+    if world is None or world.size == 1:
+        return {"no_dist": True}
+    return {"process_group": world.host_group}
 
 
 def _checksums(folder: Path) -> dict[str, int]:
@@ -114,6 +120,8 @@ def _explained(problem: str) -> Iterator[None]:
             yield
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise (cause if isinstance(cause, KeyboardInterrupt) else RunError(f"{problem}: {cause}")) from error
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from error
+        raise RunError(f"{problem}: {cause}") from error
     except OSError as error:
         raise RunError(f"{problem}: {error}") from error

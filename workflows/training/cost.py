@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from workflows import models
+from workflows import methods, models
 from workflows.core import gpus
 from workflows.core.config.schema import Config
 from workflows.core.gpus import Speed
@@ -17,6 +17,7 @@ from workflows.runtime.world import World
 
 # The share of a GPU's peak that the hours assume, with recomputed blocks counted as work. It is not a measurement.
 ASSUMED_UTILISATION = 0.35
+FLOP_UNITS = {"GFLOP": 1e9, "TFLOP": 1e12, "PFLOP": 1e15, "EFLOP": 1e18, "ZFLOP": 1e21}
 
 
 @dataclass(frozen=True)
@@ -30,55 +31,63 @@ class Cost:
 
 
 def backward(config: Config, forward: Flops) -> float:
-    """Each product is done again for each of its two inputs, but for a frozen weight."""
-    return forward.linear * (1 if config.model.lora_rank else 2) + forward.attention * 2
+    """The FLOPs of a backward pass. It repeats each product once for each input, but not for a frozen weight."""
+    linear_repeats = 1 if config.model.lora_rank else 2
+    return forward.linear * linear_repeats + forward.attention * 2
 
 
 def estimate(config: Config, architecture: Architecture, stage: str) -> Cost:
     """At the largest geometry and the longest caption, without validation."""
     outline = models.outline(config.model.family)
     call = outline.flops(architecture, outline.shapes(architecture, models.largest(config, architecture)))
-    calls, trained = (config.stage1.steps,) * 2 if stage == "stage1" else _calls_in_stage2(config)
-    samples = getattr(config, stage).global_batch
-    again = trained * sum(call) * config.model.activation_checkpointing
-    return Cost(samples * (calls * sum(call) + trained * backward(config, call)), samples * again)
-
-
-def _calls_in_stage2(config: Config) -> tuple[float, float]:
-    """For one place in the batch, on average: all forward passes, and those that a backward pass follows."""
-    method = config.method
-    guided, gan = 1 + (method.teacher_guidance != 1), int(method.gan_weight > 0)
-    warm_up, critic = method.regression_steps, config.stage2.steps - method.regression_steps
-    student = critic // method.generator_update_interval
-    calls = warm_up * (method.student_steps * method.regression_substeps * guided + 1)
-    calls += student * (guided + 1)
-    rollouts = critic * (method.student_steps + 1) / 2
-    return calls + rollouts + critic * (1 + gan), warm_up + (critic + student) * (1 + gan)
+    phases = methods.of_stage(config, stage).phases()
+    batch = getattr(config, stage).global_batch
+    forward_passes = batch * sum(len(phase.steps) * phase.forward_passes for phase in phases)
+    backward_passes = batch * sum(len(phase.steps) * phase.backward_passes for phase in phases)
+    flops = forward_passes * sum(call) + backward_passes * backward(config, call)
+    if config.model.activation_checkpointing:
+        return Cost(flops, recomputed=backward_passes * sum(call))
+    return Cost(flops, recomputed=0.0)
 
 
 def speed_of(config: Config) -> Speed | None:
     """Of the GPU that is named, or else of the one that is here, if it is known."""
     if config.cost.gpu is not None:
         return gpus.named(config.cost.gpu)
-    return gpus.of_card(torch.cuda.get_device_name(0)) if config.device != "cpu" and torch.cuda.is_available() else None
+    if config.device != "cpu" and torch.cuda.is_available():
+        return gpus.of_card(torch.cuda.get_device_name(0))
+    return None
 
 
 def describe(config: Config, stage: str, cost: Cost, speed: Speed | None) -> str:
-    power = min(max(len(f"{cost.flops:.0f}") - 1, 9) // 3, 7)
-    work = f"Estimated work for {stage}: {cost.flops / 1000**power:,.3g} {'GTPEZ'[power - 3]}FLOP"
+    work = f"Estimated work for {stage}: {_flops_in_words(cost.flops)}"
     if speed is None:
         return f"{work}. For the hours, name a GPU, as in cost.gpu=H100."
     ranks = config.distributed.nproc
-    hours = cost.hours(speed, ranks)
-    span = (
-        f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.0f} minutes" if hours >= 1 / 40 else "a minute or less"
-    )
-    return f"{work}, or {span} on {ranks} x {speed.name} at an assumed {ASSUMED_UTILISATION:.0%} of its peak."
+    duration = _hours_in_words(cost.hours(speed, ranks))
+    return f"{work}, or {duration} on {ranks} x {speed.name} at an assumed {ASSUMED_UTILISATION:.0%} of its peak."
+
+
+def _flops_in_words(flops: float) -> str:
+    unit = "GFLOP"
+    for name, size in FLOP_UNITS.items():
+        if flops >= size:
+            unit = name
+    return f"{flops / FLOP_UNITS[unit]:,.3g} {unit}"
+
+
+def _hours_in_words(hours: float) -> str:
+    minutes = 60 * hours
+    if minutes >= 60:
+        return f"{hours:,.1f} hours"
+    if minutes >= 1.5:
+        return f"{minutes:.0f} minutes"
+    return "a minute or less"
 
 
 @dataclass
 class FlopCounter:
-    """Counts the model calls of a step on this rank. All ranks do alike."""
+    """Counts the model calls of a step on this rank. Every rank makes the same calls."""
 
     config: Config
     architecture: Architecture
@@ -86,42 +95,53 @@ class FlopCounter:
     flops: float = 0.0
     tokens: int = 0
     started: float = 0.0
-    _known: dict[object, tuple[Flops, int]] = field(default_factory=dict)
+    _cache: dict[object, tuple[Flops, int]] = field(default_factory=dict)
 
-    def watching(self, denoiser: Denoiser) -> Denoiser:
+    def counting(self, denoiser: Denoiser) -> Denoiser:
+        """The same denoiser, whose calls are now counted."""
         return _CountedDenoiser(denoiser, self)
 
     def start(self) -> None:
-        self.flops, self.tokens, self.started = 0.0, 0, time.perf_counter()
+        self.flops = 0.0
+        self.tokens = 0
+        self.started = time.perf_counter()
 
-    def count(self, noisy: Tensor, conditions: Sequence[Condition], trains: bool) -> None:
+    def count(self, noisy: Tensor, conditions: Sequence[Condition], has_backward: bool) -> None:
         for condition in conditions:
             sizes = {name: tuple(tensor.shape) for name, tensor in condition.items()}
-            if (key := (noisy.shape[1:], *sizes.values())) not in self._known:
-                self._known[key] = self._of_one_call(noisy.shape[1:], sizes)
-            call, tokens = self._known[key]
-            self.flops += sum(call) + trains * backward(self.config, call)
+            key = (noisy.shape[1:], *sizes.values())
+            if key not in self._cache:
+                self._cache[key] = self._of_one_call(noisy.shape[1:], sizes)
+            call, tokens = self._cache[key]
             self.tokens += tokens
+            self.flops += sum(call)
+            if has_backward:
+                self.flops += backward(self.config, call)
 
     def figures(self) -> dict[str, float]:
         """The clock does not wait for the device: each update has just done so, to read its loss."""
-        seconds, replicas = time.perf_counter() - self.started, self.config.distributed.replicas
-        rate = self.flops * replicas / self.world.size / seconds
-        found = {"seconds": seconds, "tokens_per_second": self.tokens * replicas / seconds, "tflops": rate / 1e12}
-        if self.world.device.type == "cuda" and (speed := self._speed):
-            found["utilisation"] = rate / speed.flops
-        return {f"speed/{name}": value for name, value in found.items()}
+        seconds = time.perf_counter() - self.started
+        replicas = self.config.distributed.replicas
+        flops_per_second = self.flops * replicas / self.world.size / seconds
+        figures = {
+            "speed/seconds": seconds,
+            "speed/tokens_per_second": self.tokens * replicas / seconds,
+            "speed/tflops": flops_per_second / 1e12,
+        }
+        if self.world.device.type == "cuda" and self._speed:
+            figures["speed/utilisation"] = flops_per_second / self._speed.flops
+        return figures
 
     @cached_property
     def _speed(self) -> Speed | None:
         return gpus.of_card(torch.cuda.get_device_name(self.world.device)) or speed_of(self.config)
 
     def _of_one_call(self, latent: Sequence[int], sizes: dict[str, tuple[int, ...]]) -> tuple[Flops, int]:
+        """The FLOPs and the tokens of one sample, which may be of another bucket than `config.video`."""
         outline = models.outline(self.config.model.family)
-        usual = outline.shapes(self.architecture, self.config.video)
-        sides = zip(latent, usual.token_grid, usual.latent, strict=False)
-        frames, rows, columns = (side * tokens // cells for side, tokens, cells in sides)
-        shapes = replace(usual, token_grid=(frames, rows, columns), condition=sizes)
+        default = outline.shapes(self.architecture, self.config.video)
+        frames, rows, columns = (latent[axis] * default.token_grid[axis] // default.latent[axis] for axis in range(3))
+        shapes = replace(default, token_grid=(frames, rows, columns), condition=sizes)
         return outline.flops(self.architecture, shapes), shapes.tokens
 
 

@@ -1,4 +1,4 @@
-"""The student's moving average. It lives on the host, as it would be a whole model's worth of device memory."""
+"""The student's exponential moving average (EMA). It lives on the host, to save a model's worth of device memory."""
 
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +14,9 @@ class EMA:
     """Beside a GPU it is updated by a thread, on a stream of its own, while the critic trains."""
 
     def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
-        self.weights, self.decay = weights if decay > 0 else {}, decay
+        """With a decay of 0, no average is kept."""
+        self.weights = weights if decay > 0 else {}
+        self.decay = decay
         self._values = {name: weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
         device = next((weight.device for weight in self.weights.values() if weight.is_cuda), None)
         self._stream = torch.cuda.Stream(device) if device else None
@@ -22,7 +24,7 @@ class EMA:
         self._pending: Future[None] | None = None
 
     def wait(self) -> dict[str, Tensor]:
-        """Call this before the weights change."""
+        """The average, once any pending update is done. Call this before the weights change."""
         if self._pending:
             self._pending.result()
         return self._values

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from workflows.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
+# Each sample's id, and its losses by name.
 Samples = list[tuple[str, dict[str, float]]]
 
 
@@ -70,7 +71,7 @@ class Loop:
         self.tracker.rewind(stage, start)
         before = {role: train_state.checksum() for role, train_state in self.train_states.items()}
         updated: set[str] = set()
-        with process.stop_when_ready() as asked, progress(stage, self.steps, start, self.world.is_main) as bar:
+        with process.stop_when_ready() as signals, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
                 phases = list(self.method.phases(step))
                 figures = self.step(step, phases)
@@ -81,23 +82,29 @@ class Loop:
                 bar.set_postfix_str(", ".join(losses), refresh=False)
                 bar.update()
 
-                stopping = self._asked_to_stop(asked)
-                every = self.checkpoint.every
-                if step == self.steps:
+                stop_signal = self._stop_signal(signals)
+                is_last = step == self.steps
+                is_due = self.checkpoint.every > 0 and step % self.checkpoint.every == 0
+                if is_last:
                     self._require_learning(before, updated)
-                if is_saved := bool(stopping) or step == self.steps or bool(every and step % every == 0):
+                saves = stop_signal is not None or is_last or is_due
+                if saves:
                     self._save(step, updates)
                 # After the save: decoding a video needs memory of its own, and a failure must not cost the steps.
                 try:
-                    with self.probe.paused() if self.probe else nullcontext():
-                        if not stopping:
+                    if not stop_signal:
+                        with self.probe.paused() if self.probe else nullcontext():
                             self.validate(step)
                 except JudgedBad:
-                    if not is_saved:  # The user may disagree, and go on from here.
+                    if not saves:  # The user may disagree, and go on from here.
                         self._save(step, updates)
                     raise
-                if signal := stopping or (step == self.steps and self._asked_to_stop(asked)):
-                    raise RunError(f"Stopped by {signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}")
+                if is_last and not stop_signal:  # No later step would see a signal that came during validation.
+                    stop_signal = self._stop_signal(signals)
+                if stop_signal:
+                    raise RunError(
+                        f"Stopped by {stop_signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}"
+                    )
         return dict(updates)
 
     def step(self, step: int, phases: Iterable[Phase]) -> dict[str, float]:
@@ -110,14 +117,18 @@ class Loop:
         figures: dict[str, float] = {}
         for phase in phases:
             figures |= self._update(phase, batches, step)
-        return (
-            figures
-            | (self.probe.end_step() if self.probe else {})
-            | (self.flop_counter.figures() if self.flop_counter else {})
-        )
+        if self.probe:
+            figures |= self.probe.end_step()
+        if self.flop_counter:
+            figures |= self.flop_counter.figures()
+        return figures
 
-    def _asked_to_stop(self, signals: list[str]) -> str | None:
-        return next((name for rank in self.world.gather(signals[:1]) for name in rank), None)
+    def _stop_signal(self, signals: list[str]) -> str | None:
+        """The name of a signal that any rank has received, so that all stop at the same step."""
+        for received in self.world.gather(signals[:1]):
+            if received:
+                return received[0]
+        return None
 
     def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:
         train_state = self.train_states[phase.role]
@@ -126,20 +137,19 @@ class Loop:
         # In one transfer, as each waits for the device.
         norm, *values = torch.cat([train_state.optimizer.clip()[None], *columns.values()]).tolist()
         ids = [sample for batch in batches for sample in batch.ids]
-        mine: Samples = [
-            (sample, dict(zip(columns, values[n :: len(ids)], strict=True))) for n, sample in enumerate(ids)
-        ]
+        mine: Samples = []
+        for index, sample in enumerate(ids):
+            mine.append((sample, dict(zip(columns, values[index :: len(ids)], strict=True))))
         samples = [sample for rank in self.world.gather(mine) for sample in rank]
         self._require_finite(phase, step, samples, norm)
 
         optimizer = train_state.optimizer_at(step)
         lr = learning_rate(optimizer.config, step, optimizer.last_step or self.steps)
         train_state.step(lr, optimizer)
-        figures = defaultdict(list, {"grad_norm": [norm], "lr": [lr]})
-        for _, losses in samples:
-            for name, value in losses.items():
-                figures[name].append(value)
-        return {f"{phase.name}/{name}": fmean(values) for name, values in figures.items()}
+        figures = {"grad_norm": norm, "lr": lr}
+        for name in columns:
+            figures[name] = fmean(losses[name] for _, losses in samples)
+        return {f"{phase.name}/{name}": value for name, value in figures.items()}
 
     def _require_finite(self, phase: Phase, step: int, samples: Samples, norm: float) -> None:
         broken = [sample for sample, losses in samples if not all(map(math.isfinite, losses.values()))]
@@ -147,12 +157,13 @@ class Loop:
             return
         if self.probe:  # This step's statistics are the ones that show which layer went wrong.
             self.probe.end_step()
+        what = "loss" if broken else "gradient"
         suspects = ", ".join(dict.fromkeys(broken or [sample for sample, _ in samples]))
-        kept = next(iter(checkpoints.numbered(self.folder).values()), None)
+        newest = next(iter(checkpoints.numbered(self.folder).values()), None)
+        kept = f", and {newest} is kept" if newest else ""
         raise RunError(
-            f"The {phase.role}'s {'loss' if broken else 'gradient'} is not finite at step {step} of "
-            f"{self.folder.name}, on sample {suspects}. The update was not applied"
-            f"{f', and {kept} is kept' if kept else ''}.\n"
+            f"The {phase.role}'s {what} is not finite at step {step} of {self.folder.name}, on sample {suspects}. "
+            f"The update was not applied{kept}.\n"
             "Check that sample's stored latent, or lower the learning rate."
         )
 
@@ -169,10 +180,17 @@ class Loop:
 
     def _state(self) -> dict[str, Tensor]:
         parts = {role: train_state.state() for role, train_state in self.train_states.items()}
-        parts["probe"] = self.probe.state_dict() if self.probe else {}
-        return {f"{part}.{name}": value for part, state in parts.items() for name, value in state.items()}
+        if self.probe:
+            parts["probe"] = self.probe.state_dict()
+        state = {}
+        for part, tensors in parts.items():
+            state.update({f"{part}.{name}": tensor for name, tensor in tensors.items()})
+        return state
 
     def _restore(self) -> tuple[int, Counter[str]]:
+        """The last step that was saved, and the updates of each phase up to it."""
+        start = 0
+        updates: Counter[str] = Counter()
         found = self.world.on_main(lambda: checkpoints.latest(self.folder))
         if found:
             log.info("Continuing from %s.", found.folder)
@@ -180,7 +198,8 @@ class Loop:
             found.load(state, self.world)
             if self.probe:
                 self.probe.load_state_dict({name: state[f"probe.{name}"] for name in self.probe.state_dict()})
-        start = found.step if found else 0
+            start = found.step
+            updates.update(found.updates)
         if self.probe:
             self.probe.rewind(start)
-        return start, Counter(found.updates if found else {})
+        return start, updates

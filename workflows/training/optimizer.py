@@ -45,27 +45,32 @@ class Optimizer:
     def __init__(
         self, config: OptimizerConfig, weights: dict[str, nn.Parameter], hidden: Collection[Tensor], last_step: int = 0
     ) -> None:
-        """`last_step` is given if its work ends before the stage does."""
-        self.config, self.weights, self.last_step = config, weights, last_step
+        """Muon trains the `hidden` matrices. `last_step` is given if its work ends before the stage does."""
+        self.config = config
+        self.weights = weights
+        self.last_step = last_step
         muon_ids = {id(matrix) for matrix in hidden} if config.name == "muon" else set()
         self.by_muon = [name for name, weight in weights.items() if id(weight) in muon_ids]
         self.by_adamw = [name for name, weight in weights.items() if id(weight) not in muon_ids]
         # With beta1 = 0 the first moment is the gradient itself, and takes no memory.
-        self.first = {name: torch.zeros_like(weight) for name, weight in weights.items() if config.betas[0] > 0}
+        self.first: dict[str, Tensor] = {}
+        if config.betas[0] > 0:
+            self.first = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         self.second = {name: torch.zeros_like(weights[name]) for name in self.by_adamw}
         self.updates = torch.zeros(1, device="cpu")
 
     def state(self) -> dict[str, Tensor]:
-        moments = {"first": self.first, "second": self.second}
-        named = {f"{kind}.{name}": value for kind, values in moments.items() for name, value in values.items()}
-        return named | {"updates": self.updates}
+        first = {f"first.{name}": moment for name, moment in self.first.items()}
+        second = {f"second.{name}": moment for name, moment in self.second.items()}
+        return first | second | {"updates": self.updates}
 
     @torch.no_grad()
     def clip(self) -> Tensor:
         """Returns the gradient's norm before clipping, over all ranks."""
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = whole(nn.utils.get_total_norm(gradients))
-        torch._foreach_mul_([local(each) for each in gradients], (self.config.clip_norm / (norm + 1e-6)).clamp(max=1))
+        scale = (self.config.clip_norm / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([local(gradient) for gradient in gradients], scale)
         return norm
 
     @torch.no_grad()
@@ -88,12 +93,12 @@ class Optimizer:
             return
         weights = [local(self.weights[name]) for name in gradients]
         adamw(
-            weights,
-            [local(gradient) for gradient in gradients.values()],
-            [local(self.first.get(name, gradient)) for name, gradient in gradients.items()],
-            [local(self.second[name]) for name in gradients],
-            [],
-            list(self.updates.to(weights[0].device).repeat(len(weights)).unbind()),
+            params=weights,
+            grads=[local(gradient) for gradient in gradients.values()],
+            exp_avgs=[local(self.first.get(name, gradient)) for name, gradient in gradients.items()],
+            exp_avg_sqs=[local(self.second[name]) for name in gradients],
+            max_exp_avg_sqs=[],
+            state_steps=list(self.updates.to(weights[0].device).repeat(len(weights)).unbind()),
             fused=True,
             amsgrad=False,
             beta1=self.config.betas[0],
@@ -108,7 +113,8 @@ class Optimizer:
         momentum = self.config.betas[0]
         for name in gradients.keys() & self.first.keys():
             gradient = local(gradients[name])
-            gradient.lerp_(local(self.first[name]).lerp_(gradient, 1 - momentum), momentum)
+            average = local(self.first[name]).lerp_(gradient, 1 - momentum)
+            gradient.lerp_(average, momentum)  # Nesterov momentum.
         directions = orthogonalise(torch.stack([whole(gradient) for gradient in gradients.values()]))
         # Sized like an AdamW step, so that one learning rate serves both.
         size = 0.2 * max(directions.shape[1:]) ** 0.5

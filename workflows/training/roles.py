@@ -1,9 +1,9 @@
-"""Student, teacher and critic. A role's attention, precision and sharding are bound when it is built."""
+"""Builds the roles that a method asks for. A role's attention, precision and sharding are bound when it is built."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from workflows.core.config.schema import Config, OptimizerConfig
-from workflows.methods.dmd2 import DMD2, Discriminator
+from workflows import methods
+from workflows.core.config.schema import Config
 from workflows.methods.draws import generator
-from workflows.methods.finetune import Finetune
-from workflows.methods.from_scratch import FromScratch, PositionHead, Rivals, has_aids
-from workflows.methods.protocol import Method
+from workflows.methods.protocol import Head, Method, Rivals, RoleSpec
 from workflows.models.adapters import Lora, linear_layers
-from workflows.models.protocol import Denoiser, Family, Shapes
+from workflows.models.protocol import TRANSFORMER, Denoiser, Family, Shapes
 from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
@@ -46,8 +44,14 @@ def seeded(*key: object) -> Iterator[None]:
 def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     if torch.__version__ >= "2.12":
         return torch.compile(forward, recompile_limit=COMPILED_VARIANTS)  # type: ignore[call-overload]
-    torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
-    return torch.compile(forward)
+    compiled_forward = torch.compile(forward)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Before torch 2.12 the limit is a setting of the whole process, so it is raised only during the call.
+        with torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS):
+            return compiled_forward(*args, **kwargs)
+
+    return call
 
 
 def add_lora(transformer: Any, family: Family, lora: Lora) -> None:
@@ -58,15 +62,6 @@ def add_lora(transformer: Any, family: Family, lora: Lora) -> None:
     for parameter in transformer.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-
-
-def warm_up(config: Config) -> tuple[OptimizerConfig, int] | None:
-    """Regression has a fixed target. So it can take long steps, with momentum, which would upset the critic's game."""
-    method = config.method
-    if not (method.regression_lr and method.regression_steps):
-        return None
-    faster = replace(config.stage2.student, lr=method.regression_lr, betas=[0.9, 0.99])
-    return replace(faster, schedule="linear", warmup_steps=10), method.regression_steps
 
 
 @dataclass
@@ -81,76 +76,77 @@ class Roles:
     fill: Callable[[nn.Module, torch.device], None]
     """A transformer gets its weights only once it is sharded, so that no rank holds them all."""
     attend: Callable[[str], Attend]
-    """By role."""
+    """Takes a `RoleSpec.attention`."""
     loading: offloading.Loading
     mesh: DeviceMesh | None = None
     split: Split = UNSPLIT
     flop_counter: FlopCounter | None = None
     watch: Callable[[nn.Module], None] = lambda _: None
-    """Gets the model that the stage is for, before it is sharded."""
+    """Is called with the model that the stage exports, before it is sharded, to attach debug hooks."""
     roles: dict[str, Role] = field(default_factory=dict)
 
     def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, TrainState]]:
         """The method of `stage1` or `stage2`, and the roles that it updates."""
-        config, width = self.config, self.shapes[0].width
-        if stage == "stage1":
-            first, teacher = config.stage1, self.role("teacher", learns=True, watched=True)
-            grid = [max(sides) for sides in zip(*(shapes.token_grid for shapes in self.shapes), strict=True)]
-            head = self.head("position", lambda: PositionHead(width, grid)) if first.position_aid else None
-            method = FromScratch(first, teacher, head, rivals) if has_aids(first) else Finetune(first, teacher)
-            return method, {"teacher": self.train_state("teacher", head, first.optimizer)}
+        spec = methods.of_stage(self.config, stage)
+        roles = spec.roles()
+        denoisers = {role.name: self.role(role) for role in roles}
+        heads = {role.name: self.head(role.head) for role in roles if role.head}
+        train_states = {role.name: self.train_state(role, heads.get(role.name)) for role in roles if role.learns}
+        return spec.build(denoisers, heads, rivals), train_states
 
-        student, critic = self.role("student", learns=True, watched=True), self.role("critic", learns=True)
-        teacher = self.role("teacher", learns=False)
-        head = self.head("discriminator", lambda: Discriminator(width)) if config.method.gan_weight else None
-        return DMD2(config.method, student, teacher, critic, head), {
-            "student": self.train_state(
-                "student", None, config.stage2.student, config.method.ema_decay, warm_up(config)
-            ),
-            "critic": self.train_state("critic", head, config.stage2.critic),
-        }
-
-    def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
-        model = self.config.model
-        transformer = self._learner(name) if learns else self._frozen()
-        if watched:
+    def role(self, spec: RoleSpec) -> Denoiser:
+        transformer = self._trainable(spec.name) if spec.learns else self._frozen()
+        if spec.is_result:
             self.watch(transformer)
-        attention = "stage1" if name == "teacher" and learns else name
-        denoiser = self.family.denoiser(transformer, self.attend(attention), self.loading.dtype, self.split)
+        denoiser = self.family.denoiser(transformer, self.attend(spec.attention), self.loading.dtype, self.split)
         if self.flop_counter:
-            denoiser = self.flop_counter.watching(denoiser)
-        blocks = self.family.blocks(transformer)
-        for block in blocks if model.compile else []:
-            block.forward = compiled(block.forward)  # type: ignore[method-assign]
-        if not learns and offloading.offloads_teacher(self.config):
-            self.fill(transformer, torch.device("cpu"))
-            self.loading.place("transformer", transformer)
-        else:
-            if self.mesh:
-                sharding.shard(transformer, blocks, self.mesh, self.loading.dtype, shared=model.lora_rank > 0)
-            if not model.lora_rank:
-                self.fill(transformer, self.loading.device)
-        self.roles[name] = Role(transformer, denoiser)
+            denoiser = self.flop_counter.counting(denoiser)
+        if self.config.model.compile:
+            for block in self.family.blocks(transformer):
+                block.forward = compiled(block.forward)  # type: ignore[method-assign]
+        self._load_weights(transformer, spec)
+        self.roles[spec.name] = Role(transformer, denoiser)
         return denoiser
 
-    def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
-        with seeded(self.config.seed, name):
-            head = build().to(self.loading.device)
+    def head(self, spec: Head) -> nn.Module:
+        with seeded(self.config.seed, spec.name):
+            head = spec.build(self.shapes).to(self.loading.device)
         if self.mesh:
             sharding.shard(head, [], self.mesh, torch.float32)
         return head
 
-    def train_state(self, name: str, head: nn.Module | None, config: OptimizerConfig, *more: Any) -> TrainState:
-        transformer = self.roles[name].transformer
-        return TrainState(transformer, head, config, self.family.hidden_matrices(transformer), *more)
+    def train_state(self, spec: RoleSpec, head: nn.Module | None) -> TrainState:
+        if spec.optimizer is None:
+            raise ValueError(f"The {spec.name} is frozen, and has no train state.")
+        transformer = self.roles[spec.name].transformer
+        hidden = self.family.hidden_matrices(transformer)
+        return TrainState(transformer, head, spec.optimizer, hidden, spec.ema_decay, spec.warm_up)
 
-    def _learner(self, name: str) -> nn.Module:
+    def is_offloaded(self, spec: RoleSpec) -> bool:
+        return not spec.learns and offloading.offloads_teacher(self.config)
+
+    def _load_weights(self, transformer: nn.Module, spec: RoleSpec) -> None:
+        if self.is_offloaded(spec):
+            self.fill(transformer, torch.device("cpu"))
+            self.loading.place(TRANSFORMER, transformer)
+            return
+        shares_base = self.config.model.lora_rank > 0
+        if self.mesh:
+            blocks = self.family.blocks(transformer)
+            sharding.shard(transformer, blocks, self.mesh, self.loading.dtype, shared=shares_base)
+        if not shares_base:  # The shared base already has its weights.
+            self.fill(transformer, self.loading.device)
+
+    def _trainable(self, name: str) -> nn.Module:
         """Float32 master weights, or float32 adapters over the shared base."""
         model = self.config.model
-        transformer: Any = self._frozen() if model.lora_rank else self.empty(torch.float32).requires_grad_()
+        transformer: Any
         if model.lora_rank:
+            transformer = self._frozen()
             with seeded(self.config.seed, name, "lora"):
                 add_lora(transformer, self.family, Lora.of(model))
+        else:
+            transformer = self.empty(torch.float32).requires_grad_()
         if model.activation_checkpointing:
             transformer.enable_gradient_checkpointing()
         return transformer
@@ -159,9 +155,12 @@ class Roles:
         """With LoRA, modules of its own around shared tensors, so no role ever has to switch another's adapter off."""
         if not self.config.model.lora_rank:
             return self.empty(self.loading.dtype)
-        return copy.deepcopy(self._base, {id(parameter): parameter for parameter in self._base.parameters()})
+        # deepcopy leaves alone what its memo already holds.
+        memo = {id(parameter): parameter for parameter in self._base.parameters()}
+        return copy.deepcopy(self._base, memo)
 
     @cached_property
     def _base(self) -> nn.Module:
-        self.fill(base := self.empty(self.loading.dtype), self.loading.device)
+        base = self.empty(self.loading.dtype)
+        self.fill(base, self.loading.device)
         return base

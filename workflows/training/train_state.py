@@ -1,19 +1,27 @@
 """A role that learns: its weights, its optimiser and, for the student, their moving average."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from workflows.core.config.schema import OptimizerConfig
+from workflows.methods.protocol import WarmUp
 from workflows.runtime.sharding import local
 from workflows.training.ema import EMA
 from workflows.training.optimizer import Optimizer
 
+T = TypeVar("T")
+
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def _prefixed(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    return {f"{prefix}.{name}": value for name, value in values.items()}
 
 
 class TrainState:
@@ -24,18 +32,19 @@ class TrainState:
         config: OptimizerConfig,
         hidden: Collection[Tensor],
         ema_decay: float = 0.0,
-        warm_up: tuple[OptimizerConfig, int] | None = None,
+        warm_up: WarmUp | None = None,
     ) -> None:
-        """`warm_up` is another optimiser, for that many first steps."""
-        own = trainable(transformer)
-        self.weights = {f"model.{name}": weight for name, weight in own.items()}
-        self.weights |= {f"head.{name}": weight for name, weight in trainable(head).items()} if head is not None else {}
+        """`hidden` holds the matrices that Muon would train."""
+        model_weights = trainable(transformer)
+        self.weights = _prefixed("model", model_weights)
+        if head is not None:
+            self.weights |= _prefixed("head", trainable(head))
         self.optimizer = Optimizer(config, self.weights, hidden)
-        self.warm_up = Optimizer(warm_up[0], self.weights, hidden, warm_up[1]) if warm_up else None
-        self.average = EMA(own, ema_decay)
+        self.warm_up = Optimizer(warm_up.optimizer, self.weights, hidden, warm_up.steps) if warm_up else None
+        self.average = EMA(model_weights, ema_decay)
         modules: tuple[object, ...] = transformer, head
         self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
-        self._sums = True
+        self._syncs_gradients = True
 
     @property
     def ema(self) -> dict[str, Tensor]:
@@ -43,12 +52,15 @@ class TrainState:
 
     def sum_gradients(self, now: bool) -> None:
         """Whether the next backward pass sums its gradients over the ranks, or leaves them for a later one to."""
-        for module in self._sharded if now != self._sums else ():
-            module.set_requires_gradient_sync(now)
-        self._sums = now
+        if now != self._syncs_gradients:
+            for module in self._sharded:
+                module.set_requires_gradient_sync(now)
+            self._syncs_gradients = now
 
     def optimizer_at(self, step: int) -> Optimizer:
-        return self.warm_up if self.warm_up and step <= self.warm_up.last_step else self.optimizer
+        if self.warm_up and step <= self.warm_up.last_step:
+            return self.warm_up
+        return self.optimizer
 
     @torch.no_grad()
     def step(self, lr: float, optimizer: Optimizer | None = None) -> None:
@@ -63,9 +75,8 @@ class TrainState:
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors: a checkpoint is saved from them, and loaded into them."""
-        return {
-            **{name: weight.detach() for name, weight in self.weights.items()},
-            **{f"optimizer.{name}": value for name, value in self.optimizer.state().items()},
-            **{f"optimizer.warm_up.{name}": x for name, x in (self.warm_up.state() if self.warm_up else {}).items()},
-            **{f"ema.{name}": average for name, average in self.ema.items()},
-        }
+        state = {name: weight.detach() for name, weight in self.weights.items()}
+        state |= _prefixed("optimizer", self.optimizer.state())
+        if self.warm_up:
+            state |= _prefixed("optimizer.warm_up", self.warm_up.state())
+        return state | _prefixed("ema", self.ema)

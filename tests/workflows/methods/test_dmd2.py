@@ -105,7 +105,8 @@ def test_the_rollout_stops_at_a_random_step_and_the_critic_reuses_its_sample():
     for step in range(1, 30):
         student.calls = 0
         method.student_loss(batch(step))
-        lengths.add(after_student := student.calls)
+        after_student = student.calls
+        lengths.add(after_student)
         method.critic_loss(batch(step))
         assert student.calls == after_student
     assert lengths == {1, 2, 3, 4}
@@ -136,7 +137,12 @@ def test_distilling_needs_no_clips():
 
 def test_only_the_last_call_of_a_rollout_carries_a_gradient():
     recording = []
-    few_step(lambda x, *_: recording.append(torch.is_grad_enabled()) or x, batch(1), schedule(3, 1.0))
+
+    def student(noisy, sigma, texts):
+        recording.append(torch.is_grad_enabled())
+        return noisy
+
+    few_step(student, batch(1), schedule(3, 1.0))
     assert recording == [False, False, True]
 
 

@@ -40,8 +40,12 @@ def test_dropout_and_sigmas_have_the_shares_asked_for():
 def test_the_spread_multiplies_the_logit_of_the_sigmas():
     assert [widened(level, 2.0) for level in (0.0, 0.25, 0.5, 1.0)] == pytest.approx([0, 0.1, 0.5, 1])
     seen = []
-    config = replace(CONFIG, shift=1.0, spread=2.0)
-    aided(config, lambda noisy, sigma, _: seen.append(sigma) or noisy).loss(batch(1, 4000, 1), 1)
+
+    def model(noisy, sigma, texts):
+        seen.append(sigma)
+        return noisy
+
+    aided(replace(CONFIG, shift=1.0, spread=2.0), model).loss(batch(1, 4000, 1), 1)
     assert (seen[0] < 0.1).float().mean().item() == pytest.approx(0.25, abs=0.02)
 
 

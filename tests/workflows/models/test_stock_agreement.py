@@ -1,4 +1,4 @@
-"""Training must feed the transformer what the stock pipeline does, or a student learns one thing and meets another."""
+"""Training must feed the transformer what diffusers' pipeline does, or a student learns one thing and meets another."""
 
 import shutil
 from types import SimpleNamespace
@@ -17,7 +17,9 @@ from workflows.runtime.offloading import Loading
 from workflows.runtime.world import World
 from workflows.training.batches import Batches
 
-CPU, SDPA, FAMILY = torch.device("cpu"), through_diffusers("native"), rig.FAMILY
+CPU = torch.device("cpu")
+SDPA = through_diffusers("native")
+FAMILY = rig.FAMILY
 CAPTIONS = ("A kite &amp; a  cloud, drifting slowly over a long, empty beach", "rain")
 SMALL = Geometry(32, 48, 5, 8)
 BUCKETS = (SMALL, Geometry(48, 32, 9, 8), Geometry(48, 32, 1, 8))
@@ -33,12 +35,12 @@ def folder(tiny_base, tmp_path_factory):
 @pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
 def both(request, folder):
     dtype = request.param
-    stock = Kandinsky5T2VPipeline.from_pretrained(str(folder), dtype={"default": dtype, "vae": torch.float32})
-    stock.set_progress_bar_config(disable=True)
+    pipeline = Kandinsky5T2VPipeline.from_pretrained(str(folder), dtype={"default": dtype, "vae": torch.float32})
+    pipeline.set_progress_bar_config(disable=True)
     loading = Loading(CPU, dtype, torch.float32, False, lambda *_: None)
     with FAMILY.text_encoder(folder, loading) as encode:
         texts = [encode(caption) for caption in CAPTIONS]
-    return SimpleNamespace(dtype=dtype, stock=stock, loading=loading, texts=texts)
+    return SimpleNamespace(dtype=dtype, pipeline=pipeline, loading=loading, texts=texts)
 
 
 def recorded(transformer, work):
@@ -46,16 +48,15 @@ def recorded(transformer, work):
     calls = []
 
     def record(_, __, kwargs, output):
-        calls.append(
-            ({name: value.clone() if torch.is_tensor(value) else value for name, value in kwargs.items()}, output)
-        )
+        inputs = {name: value.clone() if torch.is_tensor(value) else value for name, value in kwargs.items()}
+        calls.append((inputs, output))
 
     with transformer.register_forward_hook(record, with_kwargs=True), torch.no_grad():
         work()
-    given, output = calls[-1]
-    return {k: v for k, v in given.items() if k not in ("return_dict", "sparse_params")}, getattr(
-        output, "sample", output
-    )
+    inputs, output = calls[-1]
+    inputs.pop("return_dict", None)
+    inputs.pop("sparse_params", None)
+    return inputs, getattr(output, "sample", output)
 
 
 def relative_error(ours, theirs):
@@ -67,14 +68,15 @@ def relative_error(ours, theirs):
     [(Geometry(480, 480, 5, 8), (1, 2, 2)), *((each, (1, 3.16, 3.16)) for each in BUCKETS)],
     ids=str,
 )
-def test_the_transformer_gets_the_stock_inputs_and_gives_the_stock_output(both, folder, geometry, rope):
-    stock, size = both.stock, {"height": geometry.height, "width": geometry.width, "num_frames": geometry.num_frames}
+def test_the_transformer_gets_the_pipelines_inputs_and_gives_its_output(both, folder, geometry, rope):
+    pipeline = both.pipeline
+    size = {"height": geometry.height, "width": geometry.width, "num_frames": geometry.num_frames}
     theirs, expected = recorded(
-        stock.transformer,
-        lambda: stock(CAPTIONS[0], **size, num_inference_steps=2, guidance_scale=1, output_type="latent"),
+        pipeline.transformer,
+        lambda: pipeline(CAPTIONS[0], **size, num_inference_steps=2, guidance_scale=1, output_type="latent"),
     )
     assert theirs["scale_factor"] == rope
-    noisy, sigma = theirs["hidden_states"][..., :16].float(), stock.scheduler.sigmas[1:2]
+    noisy, sigma = theirs["hidden_states"][..., :16].float(), pipeline.scheduler.sigmas[1:2]
 
     # A frozen role is loaded in the run's dtype; a learner has float32 weights, and computes in that dtype.
     for weights in {both.dtype, torch.float32}:
@@ -96,27 +98,27 @@ def test_unequal_captions_in_one_batch_equal_each_alone(both, folder):
     assert relative_error(denoiser(noisy, sigma, [long, padded]), alone) > max(3 * error, 1e-3)
 
 
-def test_a_training_latent_is_what_the_stock_pipeline_decodes(both, folder):
+def test_a_training_latent_is_what_the_diffusers_pipeline_decodes(both, folder):
     pixels = torch.rand(3, 5, 32, 48, generator=torch.Generator().manual_seed(0)) * 2 - 1
     with FAMILY.video_encoder(folder, both.loading) as encode:
         row = Row("clip", "", encode(pixels), both.texts[0])
     stage = rig.configure("scale=nightly").stage1
     latents = Batches(rig.Rows([row]), FAMILY.normaliser(folder), {}, stage, 0, "stage1", World(CPU)).at(1)[0].latents
 
-    stock = both.stock
+    pipeline = both.pipeline
     with torch.no_grad():
-        round_trip = stock.vae.decode(stock.vae.encode(pixels[None]).latent_dist.mode()).sample
+        round_trip = pipeline.vae.decode(pipeline.vae.encode(pixels[None]).latent_dist.mode()).sample
     ending = {"callback_on_step_end": lambda *_: {"latents": latents}, "num_inference_steps": 1, "guidance_scale": 1}
-    decoded = stock("x", height=32, width=48, num_frames=5, output_type="pt", **ending).frames
-    torch.testing.assert_close(decoded, stock.video_processor.postprocess_video(round_trip, "pt"), rtol=0, atol=2e-3)
+    decoded = pipeline("x", height=32, width=48, num_frames=5, output_type="pt", **ending).frames
+    torch.testing.assert_close(decoded, pipeline.video_processor.postprocess_video(round_trip, "pt"), rtol=0, atol=2e-3)
     with FAMILY.video_decoder(folder, both.loading) as decode:
         torch.testing.assert_close(decode(latents), decoded.permute(0, 1, 3, 4, 2), rtol=0, atol=2e-3)
 
 
-def test_our_sampler_is_the_stock_pipeline(both, folder):
+def test_our_sampler_is_the_diffusers_pipeline(both, folder):
     torch.manual_seed(0)
     size = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2}
-    expected = both.stock(*CAPTIONS, **size, guidance_scale=3, output_type="latent").frames
+    expected = both.pipeline(*CAPTIONS, **size, guidance_scale=3, output_type="latent").frames
     with FAMILY.sampler(folder, both.loading, None) as sample:
         torch.manual_seed(0)
         assert torch.equal(sample(*both.texts, SMALL, 2, 3, lambda _: None), expected)

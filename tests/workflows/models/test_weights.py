@@ -13,29 +13,30 @@ FILE = "transformer/diffusion_pytorch_model.safetensors"
 
 
 def loaded(pipeline, dtype=torch.float32):
-    weights.SafetensorsWeights(pipeline).fill(
-        transformer := weights.empty(FAMILY, pipeline, dtype), torch.device("cpu")
-    )
+    transformer = weights.empty(FAMILY, pipeline, dtype)
+    weights.SafetensorsWeights(pipeline).fill(transformer, torch.device("cpu"))
     return transformer
 
 
+def tensors_of(transformer):
+    return {**transformer.state_dict(), **dict(transformer.named_buffers())}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_loading_gives_what_the_stock_loader_gives(tiny_base, dtype):
-    ours, stock = (
-        {**x.state_dict(), **dict(x.named_buffers())}
-        for x in (loaded(tiny_base, dtype), rig.load_transformer(tiny_base, dtype))
-    )
-    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+def test_loading_gives_what_diffusers_loads(tiny_base, dtype):
+    ours = tensors_of(loaded(tiny_base, dtype))
+    theirs = tensors_of(rig.load_transformer(tiny_base, dtype))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def test_writing_gives_the_bytes_that_the_stock_writer_gives(tiny_base, tmp_path):
-    stock = rig.load_transformer(tiny_base, torch.float32)
-    stock.register_to_config(_name_or_path="")
-    stock.save_pretrained(tmp_path / "stock/transformer")
+def test_writing_gives_the_bytes_that_diffusers_writes(tiny_base, tmp_path):
+    theirs = rig.load_transformer(tiny_base, torch.float32)
+    theirs.register_to_config(_name_or_path="")
+    theirs.save_pretrained(tmp_path / "theirs/transformer")
     weights.write(
         tmp_path / "ours", weights.empty(FAMILY, tiny_base, torch.float32), weights.SafetensorsWeights(tiny_base).get
     )
-    assert tiny.snapshot(tmp_path / "ours") == tiny.snapshot(tmp_path / "stock")
+    assert tiny.snapshot(tmp_path / "ours") == tiny.snapshot(tmp_path / "theirs")
 
 
 def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_path, monkeypatch):

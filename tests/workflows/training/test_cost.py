@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ SMALL = ("scale=mini", "device=cpu", "video.height=64", "video.width=96", "model
 
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["every weight", "lora"])
-def test_the_meter_counts_what_torch_counts(rank, tmp_path):
+def test_the_flop_counter_counts_what_torch_counts(rank, tmp_path):
     config = rig.configure(*SMALL, "video.height=256", "model.mini.blocks=4", f"model.lora_rank={rank}")
     loop = rig.Rig(config, source.architecture(config)).stage2(tmp_path)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counted:
@@ -32,11 +33,25 @@ def test_the_estimate_is_what_a_run_logs(keys, tmp_path):
     config = rig.configure(
         *SMALL, "stage2.steps=6", "method.student_steps=1", "method.generator_update_interval=2", *keys
     )
-    roles = rig.Rig(config, architecture := source.architecture(config), caption_tokens=512)
+    architecture = source.architecture(config)
+    roles = rig.Rig(config, architecture, caption_tokens=512)
     roles.negative = roles.rows[0].condition
     rig.train(roles.stage2(tmp_path))
     logged = sum(row["speed/tflops"] * row["speed/seconds"] * 1e12 for row in read_metrics(tmp_path))
     assert logged == pytest.approx(cost.estimate(config, architecture, "stage2").flops)
+
+
+@pytest.mark.parametrize(
+    ("flops", "hours", "said"),
+    [
+        (5e8, 0.02, "0.5 GFLOP, or a minute or less"),
+        (2.5e15, 0.5, "2.5 PFLOP, or 30 minutes"),
+        (1e21, 12, "1 ZFLOP, or 12.0 hours"),
+    ],
+)
+def test_work_and_time_are_said_in_fitting_units(flops, hours, said):
+    speed = gpus.named("H100")._replace(flops=flops / (hours * 3600 * cost.ASSUMED_UTILISATION))
+    assert said in cost.describe(rig.configure(*SMALL), "stage1", cost.Cost(flops, 0), speed)
 
 
 def test_a_call_of_the_real_model_is_660_teraflop():
@@ -59,7 +74,8 @@ def test_a_call_of_the_real_model_is_660_teraflop():
     ],
 )
 def test_a_card_is_known_by_whole_words(card, name):
-    assert (gpus.of_card(card) or [None])[0] == name
+    speed = gpus.of_card(card)
+    assert (speed.name if speed else None) == name
 
 
 @pytest.mark.parametrize("typed", ["H1000", "0", "nan", ""])
@@ -84,9 +100,8 @@ def test_a_run_prints_its_work_and_logs_its_speed(tiny_base, tmp_path):
 
 
 def test_an_average_kept_by_a_thread_is_the_same(tmp_path):
-    from concurrent.futures import ThreadPoolExecutor
-
-    config, averages = rig.configure(*SMALL, "stage2.steps=4"), []
+    config = rig.configure(*SMALL, "stage2.steps=4")
+    averages = []
     for worker in (None, ThreadPoolExecutor(1)):
         loop = rig.Rig(config, source.architecture(config)).stage2(tmp_path / str(len(averages)))
         loop.train_states["student"].average.worker = worker

@@ -20,12 +20,12 @@ PLAIN = ("stage1.position_aid=0", "method.gan_weight=0", "stage1.optimizer.name=
 LIKE_NIGHTLY = ("model.dtype=bfloat16", "model.activation_checkpointing=true", "method.teacher_guidance=4.5")
 
 
-def footprint(stage, *overrides):
+def memory_of(stage, *overrides):
     config = rig.configure(*overrides)
     return estimate(config, source.architecture(config), stage)
 
 
-def test_ledger_counts_a_storage_once_and_until_it_is_freed():
+def test_the_tracker_counts_a_storage_once_and_until_it_is_freed():
     with MemoryTracker() as tracker:
         tracker.phase = "only"
         whole = torch.zeros(1000)
@@ -47,7 +47,7 @@ def test_published_architecture_is_the_real_one(name, count):
 
 def test_splitting_the_sequence_splits_what_is_not_weights():
     whole, split = (
-        footprint("stage1", "scale=nightly", "distributed.nproc=4", f"distributed.sequence_parallel={n}")
+        memory_of("stage1", "scale=nightly", "distributed.nproc=4", f"distributed.sequence_parallel={n}")
         for n in (1, 4)
     )
     assert 0.25 < (split.peak - split.resident) / (whole.peak - whole.resident) < 0.6
@@ -56,7 +56,7 @@ def test_splitting_the_sequence_splits_what_is_not_weights():
 @pytest.mark.parametrize(("rank", "least", "most"), [(0, 34, 56), (64, 9, 22)])
 def test_real_stage2_fits(rank, least, most):
     """The lower bounds: four float32 copies and a teacher; a base and each block's saved input."""
-    assert least * GIB < footprint("stage2", "scale=nightly", f"model.lora_rank={rank}").peak <= most * GIB
+    assert least * GIB < memory_of("stage2", "scale=nightly", f"model.lora_rank={rank}").peak <= most * GIB
 
 
 @pytest.mark.parametrize(
@@ -80,25 +80,25 @@ def test_within_15_percent_of_the_allocator(stage, overrides, tmp_path):
 
 def test_extrapolation_equals_tracing_every_block(monkeypatch):
     deep = (*HERE, *PLAIN, "model.mini.blocks=9", "model.activation_checkpointing=true")
-    extrapolated = footprint("stage1", *deep)
+    extrapolated = memory_of("stage1", *deep)
     module = import_module("workflows.training.memory.estimate")
     monkeypatch.setattr(module, "DEPTHS", (2, 9))
-    monkeypatch.setattr(module, "_known", {})
-    assert footprint("stage1", *deep) == extrapolated
+    monkeypatch.setattr(module, "_cache", {})
+    assert memory_of("stage1", *deep) == extrapolated
 
 
 def test_sharding_offloading_and_the_average_leave_the_gpu():
     small = ("scale=mini", "model.mini.blocks=2", "method.regression_steps=0", "method.gan_weight=0")
     config = rig.configure(*small)
     weights = sum(weight.nbytes for weight in rig.random_transformer(source.architecture(config)).parameters())
-    plain = footprint("stage2", *small)
+    plain = memory_of("stage2", *small)
     assert plain.host == weights
 
-    offloaded = footprint("stage2", *small, "offload.components=[transformer]")
+    offloaded = memory_of("stage2", *small, "offload.components=[transformer]")
     assert (offloaded.host, offloaded.resident) == (2 * weights, plain.resident - weights)
 
     # Student and critic, a second moment for each, and the teacher: split over two ranks, and repeated twice.
-    sharded = footprint("stage2", *small, "distributed.nproc=4", "distributed.shard_size=2")
+    sharded = memory_of("stage2", *small, "distributed.nproc=4", "distributed.shard_size=2")
     assert plain.resident - sharded.resident == pytest.approx(5 * weights / 2, rel=0.001)
     assert sharded.checkpoint == plain.checkpoint
 
@@ -112,6 +112,6 @@ def test_command_needs_no_gpu_and_no_network(capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("asked the network"))
     assert main(["+recipe=kandinsky5", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
-    assert (printed["scale"], printed["stage2"]["peak"]) == ("nightly", footprint("stage2", "scale=nightly").peak)
+    assert (printed["scale"], printed["stage2"]["peak"]) == ("nightly", memory_of("stage2", "scale=nightly").peak)
     assert main(["+recipe=kandinsky5", "video.height=500"]) == 2
     assert "multiples of 16" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""Kandinsky 5 text-to-video, on the stock diffusers classes."""
+"""Kandinsky 5 text-to-video, on diffusers' own classes."""

@@ -1,4 +1,4 @@
-"""The stock attention processor's arithmetic, with a choice of kernel and captions of unequal length."""
+"""The arithmetic of diffusers' attention processor, with a choice of kernel and captions of unequal length."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,9 @@ class CaptionLengths:
 class Processor:
     def __init__(self, attend: Attend, lengths: CaptionLengths | None, split: Split = UNSPLIT) -> None:
         """`lengths` is given where the keys are text. Kandinsky has no mask, so padding would change the result."""
-        self.attend, self.lengths, self.split = split.across(attend), lengths, split
+        self.attend = split.across(attend)
+        self.lengths = lengths
+        self.split = split
 
     def __call__(
         self,
@@ -37,7 +39,8 @@ class Processor:
         query = attn.query_norm(query.float()).type_as(value)
         key = attn.key_norm(key.float()).type_as(value)
         if rotary_emb is not None:
-            query, key = (_rotate(x, self.split.mine(rotary_emb)) for x in (query, key))
+            rope = self.split.mine(rotary_emb)
+            query, key = _rotate(query, rope), _rotate(key, rope)
 
         if self.lengths is None or self.lengths.values is None:
             attended = self.attend(query, key, value)
@@ -48,7 +51,7 @@ class Processor:
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE, rounded through bfloat16 as the stock model does even in float32."""
+    """RoPE, rounded through bfloat16 as diffusers does even in float32."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # Inductor fuses this form and cannot generate complex arithmetic, which is the faster one in eager mode.
@@ -60,12 +63,11 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 def install(transformer: Any, attend: Attend, split: Split = UNSPLIT) -> CaptionLengths:
     lengths = CaptionLengths()
-    transformer.set_attn_processor(
-        {
-            name: Processor(attend, lengths)
-            if name.startswith("text_") or "cross_attention" in name
-            else Processor(attend, None, split)
-            for name in transformer.attn_processors
-        }
-    )
+    processors = {}
+    for name in transformer.attn_processors:
+        if name.startswith("text_") or "cross_attention" in name:  # The keys are text, which is never split.
+            processors[name] = Processor(attend, lengths)
+        else:
+            processors[name] = Processor(attend, None, split)
+    transformer.set_attn_processor(processors)
     return lengths

@@ -1,4 +1,4 @@
-"""Calls the transformer for training exactly as the stock pipeline calls it for sampling."""
+"""Calls the transformer for training exactly as diffusers' pipeline calls it for sampling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,9 @@ from workflows.runtime.sequence import UNSPLIT, Split
 
 
 def pack(tokens: Tensor, pooled: Tensor) -> Condition:
-    return {TEXT: torch.cat([F.pad(pooled, (0, tokens.shape[1] - len(pooled)))[None], tokens]).float().cpu()}
+    """CLIP's pooled vector, padded to the width of Qwen's tokens, and then those tokens."""
+    first_row = F.pad(pooled, (0, tokens.shape[1] - len(pooled)))
+    return {TEXT: torch.cat([first_row[None], tokens]).float().cpu()}
 
 
 def unpack(condition: Condition, pooled_width: int) -> tuple[Tensor, Tensor]:
@@ -36,8 +38,9 @@ class KandinskyDenoiser(BlockDenoiser):
 
     def predict(self, inputs: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
         """`inputs` has the noisy channels, as many for a condition, and a mask."""
-        config, device = self.transformer.config, inputs.device
-        tokens, pooled = zip(*(unpack(each, config.in_text_dim2) for each in conditions), strict=True)
+        device = inputs.device
+        pooled_width = self.transformer.config.in_text_dim2
+        tokens, pooled = zip(*(unpack(each, pooled_width) for each in conditions), strict=True)
         lengths = [len(caption) for caption in tokens]
         # Activation checkpointing reads this again, so a graph must be spent before a call with other captions.
         self.lengths.values = lengths if len(set(lengths)) > 1 else None

@@ -22,11 +22,16 @@ from workflows.runtime.sequence import UNSPLIT, Split
 
 class Kandinsky5(Kandinsky5Outline, Family):
     lora_targets: tuple[str, ...] = (
-        *("to_query", "to_key", "to_value", "self_attention.out_layer", "cross_attention.out_layer"),
-        *("feed_forward.in_layer", "feed_forward.out_layer"),
+        "to_query",
+        "to_key",
+        "to_value",
+        "self_attention.out_layer",
+        "cross_attention.out_layer",
+        "feed_forward.in_layer",
+        "feed_forward.out_layer",
     )
 
-    video_encoder = staticmethod(parts.STOCK.video_encoder)
+    video_encoder = staticmethod(parts.PIPELINE.video_encoder)
     text_encoder = staticmethod(parts.text_encoder)
     text_template = staticmethod(parts.text_template)
     count_tokens = staticmethod(parts.count_tokens)
@@ -38,16 +43,17 @@ class Kandinsky5(Kandinsky5Outline, Family):
         return KandinskyDenoiser(transformer, attend, dtype, split)
 
     def video_decoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        return parts.STOCK.video_decoder(pipeline, loading, lambda latents, vae: latents / vae.scaling_factor)
+        return parts.PIPELINE.video_decoder(pipeline, loading, lambda latents, vae: latents / vae.scaling_factor)
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with parts.STOCK.open(pipeline, loading, "transformer", "scheduler") as opened:
+        with parts.PIPELINE.open(pipeline, loading, "transformer", "scheduler") as opened:
             yield parts.KandinskySampler(opened, attend)
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:
-        is_sparse = architecture["transformer"].get("attention_type") == "nabla"
-        return Handover(setup='pipe.transformer.register_to_config(attention_type="regular")\n' * is_sparse)
+        if architecture["transformer"].get("attention_type") == "nabla":
+            return Handover(setup='pipe.transformer.register_to_config(attention_type="regular")\n')
+        return Handover()
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
         Kandinsky5T2VPipeline.load_lora_into_transformer(Kandinsky5T2VPipeline.lora_state_dict(tensors), transformer)
@@ -59,8 +65,11 @@ class Kandinsky5(Kandinsky5Outline, Family):
         return [*transformer.text_transformer_blocks, *transformer.visual_transformer_blocks]
 
     def hidden_matrices(self, transformer: Any) -> list[nn.Parameter]:
-        layers = [part for b in transformer.visual_transformer_blocks for part in (b.self_attention, b.feed_forward)]
-        return [parameter for layer in layers for parameter in layer.parameters() if parameter.ndim == 2]
+        matrices = []
+        for block in transformer.visual_transformer_blocks:
+            for layer in (block.self_attention, block.feed_forward):
+                matrices += [weight for weight in layer.parameters() if weight.ndim == 2]
+        return matrices
 
     def normaliser(self, pipeline: Path) -> Callable[[Tensor], Tensor]:
         scale = float(json.loads((pipeline / "vae" / "config.json").read_bytes())["scaling_factor"])

@@ -14,10 +14,15 @@ log = logging.getLogger(__name__)
 
 DENSE = {"attention_type": "regular"}
 _NO_NABLA = "It needs NABLA attention, which is not supported. Use a 5-second model."
-SPACE_STRIDE, TIME_STRIDE, PATCH, LATENT_CHANNELS = 8, 4, 2, 16
+# The VAE's compression, and the side of a token in latent cells.
+SPACE_STRIDE = 8
+TIME_STRIDE = 4
+PATCH = 2
+LATENT_CHANNELS = 16
 ROPE_POSITIONS = 128
 # One caption as one tensor, as FastVideo stores it: CLIP's pooled vector in row 0, then up to 512 of Qwen's tokens.
-TEXT, TEXT_ROWS = "text_embedding", 513
+TEXT = "text_embedding"
+TEXT_ROWS = 513
 COMPONENTS: Mapping[str, Kind] = {
     "transformer": "transformer",
     "vae": "vae",
@@ -27,7 +32,8 @@ COMPONENTS: Mapping[str, Kind] = {
     "tokenizer_2": "tokenizer",
     "scheduler": "other",
 }
-MINI_AXES, MINI_TEXT_WIDTH = (8, 12, 12), 32
+MINI_AXES = (8, 12, 12)
+MINI_TEXT_WIDTH = 32
 _EVERY_SIZE: dict[str, Any] = {"in_visual_dim": LATENT_CHANNELS, "out_visual_dim": LATENT_CHANNELS, "visual_cond": True}
 LITE = _EVERY_SIZE | {
     "in_text_dim": 3584,
@@ -67,7 +73,8 @@ class Kandinsky5Outline(Outline):
             raise Refusal(f"{source} is a 10-second model. {_NO_NABLA}")
 
     def check_architecture(self, architecture: Architecture, source: str) -> None:
-        found, config = architecture["model_index"].get("_class_name"), architecture["transformer"]
+        config = architecture["transformer"]
+        found = architecture["model_index"].get("_class_name")
         if found not in self.pipeline_classes:
             raise OtherFamily(f"{source} is a {found}; this recipe needs a {self.pipeline_classes[0]}.")
         if absent := sorted({"axes_dims", "in_text_dim", "in_visual_dim", "model_dim"} - config.keys()):
@@ -92,23 +99,40 @@ class Kandinsky5Outline(Outline):
 
     def flops(self, architecture: Architecture, shapes: Shapes) -> Flops:
         """Without the layers that run once a sample, such as modulation."""
-        config, video, text = architecture["transformer"], shapes.tokens, shapes.condition[TEXT][0] - 1
-        width, blocks, text_blocks = shapes.width, config["num_visual_blocks"], config["num_text_blocks"]
-        encoder = 4 * width + 2 * config["ff_dim"]
-        patches = PATCH**2 * shapes.latent[-1] * 2 + PATCH**2 * (shapes.latent[-1] + 1) * config.get("visual_cond", 0)
-        linear = video * (blocks * (encoder + 2 * width) + patches)
-        linear += text * (text_blocks * encoder + blocks * 2 * width + config["in_text_dim"])
-        pairs = blocks * video * (video + text) + text_blocks * text**2
+        config = architecture["transformer"]
+        width = shapes.width
+        blocks, text_blocks = config["num_visual_blocks"], config["num_text_blocks"]
+        video_tokens = shapes.tokens
+        text_tokens = shapes.condition[TEXT][0] - 1  # Row 0 is the pooled vector.
+
+        # A linear layer has `width` on one side. These add up the other side of each layer that a token passes.
+        encoder = 4 * width + 2 * config["ff_dim"]  # Self-attention's four projections, and the feed-forward's two.
+        cross = 2 * width  # Cross-attention has two projections for the video, and two for the text.
+        channels = shapes.latent[-1]
+        in_channels = 2 * channels + 1 if config.get("visual_cond") else channels
+        patches = PATCH**2 * (in_channels + channels)
+        linear = video_tokens * (blocks * (encoder + cross) + patches)
+        linear += text_tokens * (text_blocks * encoder + blocks * cross + config["in_text_dim"])
+
+        pairs = blocks * video_tokens * (video_tokens + text_tokens) + text_blocks * text_tokens**2
         return Flops(2.0 * width * linear, 4.0 * width * pairs)
 
     def mini_architecture(self, size: MiniSize) -> Architecture:
-        head, least = sum(MINI_AXES), PATCH**2 * LATENT_CHANNELS
-        if size.width % head or size.width < least:
-            raise Refusal(f"model.mini.width={size.width} must be a multiple of {head}, and at least {least}.")
-        fixed = {"time_dim": 64, "num_text_blocks": 1, "axes_dims": MINI_AXES}
-        texts = {"in_text_dim": MINI_TEXT_WIDTH, "in_text_dim2": MINI_TEXT_WIDTH}
-        chosen = {"model_dim": size.width, "ff_dim": size.feed_forward, "num_visual_blocks": size.blocks}
-        return {"transformer": _EVERY_SIZE | fixed | texts | chosen}
+        head_dim = sum(MINI_AXES)
+        least = PATCH**2 * LATENT_CHANNELS
+        if size.width % head_dim or size.width < least:
+            raise Refusal(f"model.mini.width={size.width} must be a multiple of {head_dim}, and at least {least}.")
+        config = {
+            "time_dim": 64,
+            "num_text_blocks": 1,
+            "axes_dims": MINI_AXES,
+            "in_text_dim": MINI_TEXT_WIDTH,
+            "in_text_dim2": MINI_TEXT_WIDTH,
+            "model_dim": size.width,
+            "ff_dim": size.feed_forward,
+            "num_visual_blocks": size.blocks,
+        }
+        return {"transformer": _EVERY_SIZE | config}
 
 
 OUTLINE: Outline = Kandinsky5Outline()

@@ -1,4 +1,4 @@
-"""How the stock pipeline is given its prompts."""
+"""How diffusers' pipeline is given its prompts."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -28,12 +28,12 @@ MODELS = dict.fromkeys(COMPONENTS) | {
     "text_encoder": Qwen2_5_VLForConditionalGeneration,
     "text_encoder_2": CLIPTextModel,
 }
-STOCK = DiffusersPipeline(Kandinsky5T2VPipeline, MODELS, skip_idle_branches)
+PIPELINE = DiffusersPipeline(Kandinsky5T2VPipeline, MODELS, skip_idle_branches)
 
 
 @contextmanager
 def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Condition]]:
-    with STOCK.open(folder, loading, "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2") as pipeline:
+    with PIPELINE.open(folder, loading, "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2") as pipeline:
 
         @torch.no_grad()
         def encode(caption: str) -> Condition:
@@ -44,20 +44,18 @@ def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Con
 
 
 def text_template() -> str:
-    """The stock pipeline's, since that is what samples the student. diffusers has changed it before."""
-    stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
-    template = f"{stock.prompt_template_encode_start_idx} {stock.prompt_template}"
+    """diffusers' own, since that is what samples the student. It has changed before."""
+    pipeline = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    template = f"{pipeline.prompt_template_encode_start_idx} {pipeline.prompt_template}"
     return "" if zlib.crc32(template.encode()) == FIRST_TEMPLATE else template
 
 
 def count_tokens(folder: Path, texts: Sequence[str]) -> list[int]:
     """Qwen's. CLIP gives only a summary, of its first 77 tokens, and was trained so."""
-    stock, tokenizer = (
-        Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS)),
-        AutoTokenizer.from_pretrained(folder / "tokenizer"),
-    )
-    encoded = (tokenizer(stock.prompt_template.format(text), verbose=False).input_ids for text in texts)
-    return [len(tokens) - stock.prompt_template_encode_start_idx for tokens in encoded]
+    pipeline = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
+    encoded = (tokenizer(pipeline.prompt_template.format(text), verbose=False).input_ids for text in texts)
+    return [len(tokens) - pipeline.prompt_template_encode_start_idx for tokens in encoded]
 
 
 class KandinskySampler(DiffusersSampler):

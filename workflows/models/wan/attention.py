@@ -1,6 +1,6 @@
-"""The stock attention processor's arithmetic, with a choice of kernel, and without its work on a caption's padding.
+"""The arithmetic of diffusers' attention processor, with a choice of kernel, and less work on a caption's padding.
 
-Wan pads every caption with zero rows, and attends to them. They are all alike, so one stands for them all if the
+Wan pads every caption with zero rows, and attends to them. They are all alike, so one row can replace them all if the
 logarithm of their number is added to its logit. Only PyTorch's kernel takes such a bias: the backend that is chosen
 runs self-attention, which is nearly all of the work.
 """
@@ -28,7 +28,8 @@ class Context:
 
 class SelfAttention:
     def __init__(self, attend: Attend, split: Split) -> None:
-        self.attend, self.split = split.across(attend), split
+        self.attend = split.across(attend)
+        self.split = split
 
     def __call__(self, attn: Any, tokens: Tensor, _: None, mask: None, rope: tuple[Tensor, Tensor]) -> Tensor:
         cos, sin = (self.split.mine(table[..., ::2]).float() for table in rope)
@@ -44,8 +45,12 @@ class CrossAttention:
     def __call__(self, attn: Any, tokens: Tensor, rows: Tensor, mask: None, rope: None) -> Tensor:
         image, text = rows[:, : self.context.image_rows], rows[:, self.context.image_rows :]
         query = _heads(attn, attn.to_q(tokens), attn.norm_q)
-        bias = F.pad(query.new_full((1, 1), math.log(TEXT_ROWS - text.shape[1] + 1)), (text.shape[1] - 1, 0))
-        attended = _attend(query, _heads(attn, attn.to_k(text), attn.norm_k), _heads(attn, attn.to_v(text)), bias)
+        # The last row counts for itself and for all that were cut off. The bias has the query's dtype, so bfloat16
+        # rounds that count by up to 1.6%.
+        copies = TEXT_ROWS - text.shape[1] + 1
+        bias = F.pad(query.new_full((1, 1), math.log(copies)), (text.shape[1] - 1, 0))
+        key = _heads(attn, attn.to_k(text), attn.norm_k)
+        attended = _attend(query, key, _heads(attn, attn.to_v(text)), bias)
         if attn.add_k_proj is not None:
             key = _heads(attn, attn.add_k_proj(image), attn.norm_added_k)
             attended = attended + _attend(query, key, _heads(attn, attn.add_v_proj(image)))
@@ -54,7 +59,9 @@ class CrossAttention:
 
 def _heads(attn: Any, x: Tensor, norm: Any = None) -> Tensor:
     """Wan normalises over all heads at once."""
-    return (x if norm is None else norm(x.to(norm.weight.dtype)).type_as(x)).unflatten(2, (attn.heads, -1))
+    if norm is not None:
+        x = norm(x.to(norm.weight.dtype)).type_as(x)
+    return x.unflatten(2, (attn.heads, -1))
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -74,11 +81,19 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def install(transformer: Any, attend: Attend, split: Split = UNSPLIT) -> Context:
     """Before each call, set the result's `longest_caption`."""
-    context, embedder = Context(), transformer.condition_embedder
+    context = Context()
     for block in transformer.blocks:
         block.attn1.set_processor(SelfAttention(attend, split))
         block.attn2.set_processor(CrossAttention(context))
-    embedder.text_embedder.register_forward_pre_hook(lambda _, given: given[0][:, : context.longest_caption + 1])
+
+    def keep_one_row_of_padding(_: Any, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0][:, : context.longest_caption + 1]
+
+    def count_image_rows(_: Any, __: Any, rows: Tensor) -> None:
+        context.image_rows = rows.shape[1]
+
+    embedder = transformer.condition_embedder
+    embedder.text_embedder.register_forward_pre_hook(keep_one_row_of_padding)
     if embedder.image_embedder is not None:
-        embedder.image_embedder.register_forward_hook(lambda _, __, rows: setattr(context, "image_rows", rows.shape[1]))
+        embedder.image_embedder.register_forward_hook(count_image_rows)
     return context

@@ -1,4 +1,4 @@
-"""Calls the transformer for training exactly as the stock pipeline calls it for sampling."""
+"""Calls the transformer for training exactly as diffusers' pipeline calls it for sampling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ class WanDenoiser(BlockDenoiser):
         (velocity,) = self.run(
             hidden_states=inputs.movedim(-1, 1).to(self.dtype).contiguous(),
             timestep=sigma * 1000,
-            encoder_hidden_states=torch.stack([*map(padded, conditions)]).to(self.dtype),
+            encoder_hidden_states=torch.stack([padded(each) for each in conditions]).to(self.dtype),
             **more,
         )
         return velocity.movedim(1, -1).float().contiguous()

@@ -49,7 +49,7 @@ OWN_NAMES = {
 class Wan(WanOutline, Family):
     lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
 
-    video_encoder = staticmethod(parts.STOCK.video_encoder)
+    video_encoder = staticmethod(parts.PIPELINE.video_encoder)
     text_encoder = staticmethod(parts.text_encoder)
     count_tokens = staticmethod(parts.count_tokens)
 
@@ -69,18 +69,18 @@ class Wan(WanOutline, Family):
         return partial(parts.scaled, vae=_vae_config(pipeline))
 
     def video_decoder(self, pipeline: Path, loading: Loading) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
-        return parts.STOCK.video_decoder(pipeline, loading, parts.unscaled)
+        return parts.PIPELINE.video_decoder(pipeline, loading, parts.unscaled)
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with parts.STOCK.open(pipeline, loading, "transformer", "scheduler") as opened:
+        with parts.PIPELINE.open(pipeline, loading, "transformer", "scheduler") as opened:
             # Without its VAE, the pipeline assumes Wan 2.1's.
             opened.vae_scale_factor_spatial = _vae_config(pipeline).get("scale_factor_spatial") or SPACE_STRIDE
             yield parts.WanSampler(opened, attend)
 
     def adapter_key(self, layer: str) -> str:
-        for theirs, own in OWN_NAMES.items():
-            layer = re.sub(theirs, own, layer)
+        for pattern, replacement in OWN_NAMES.items():
+            layer = re.sub(pattern, replacement, layer)
         return f"diffusion_model.{layer}"
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:

@@ -7,10 +7,15 @@ from typing import Any
 from workflows.core.errors import OtherFamily
 from workflows.models.protocol import Architecture, Flops, Geometry, Kind, MiniSize, Outline, Refusal, Shapes
 
-SPACE_STRIDE, TIME_STRIDE, PATCH, LATENT_CHANNELS = 8, 4, 2, 16
+# Wan 2.1's VAE's compression, and the side of a token in latent cells.
+SPACE_STRIDE = 8
+TIME_STRIDE = 4
+PATCH = 2
+LATENT_CHANNELS = 16
 ROPE_POSITIONS = 1024
 # A caption's own rows, as FastVideo stores them. The model sees them padded with zeros to TEXT_ROWS.
-TEXT, TEXT_ROWS = "text_embedding", 512
+TEXT = "text_embedding"
+TEXT_ROWS = 512
 COMPONENTS: Mapping[str, Kind] = {
     "transformer": "transformer",
     "vae": "vae",
@@ -18,7 +23,8 @@ COMPONENTS: Mapping[str, Kind] = {
     "tokenizer": "tokenizer",
     "scheduler": "other",
 }
-MINI_HEAD, MINI_TEXT_WIDTH = 32, 32
+MINI_HEAD = 32
+MINI_TEXT_WIDTH = 32
 _NO_EXPERTS = "is one of Wan 2.2's two-expert models, which are not supported. Use Wan 2.1, or Wan 2.2 TI2V-5B."
 _NEEDED = {
     "num_attention_heads",
@@ -32,8 +38,17 @@ _NEEDED = {
 
 
 def sized(heads: int, layers: int, feed_forward: int, channels: int = LATENT_CHANNELS, **other: Any) -> dict[str, Any]:
-    blocks = {"num_attention_heads": heads, "attention_head_dim": 128, "num_layers": layers, "ffn_dim": feed_forward}
-    return blocks | {"in_channels": channels, "out_channels": channels, "text_dim": 4096} | other
+    """The transformer's config at one size."""
+    config = {
+        "num_attention_heads": heads,
+        "attention_head_dim": 128,
+        "num_layers": layers,
+        "ffn_dim": feed_forward,
+        "in_channels": channels,
+        "out_channels": channels,
+        "text_dim": 4096,
+    }
+    return config | other
 
 
 TI2V_5B: Mapping[str, Architecture] = {
@@ -87,15 +102,24 @@ class WanOutline(Outline):
 
     def flops(self, architecture: Architecture, shapes: Shapes) -> Flops:
         """Without the layers that embed the time. A caption's padding counts as one row, as it is computed."""
-        config, video, width = architecture["transformer"], shapes.tokens, shapes.width
-        text, blocks = min(shapes.condition[TEXT][0] + 1, TEXT_ROWS), config["num_layers"]
+        config = architecture["transformer"]
+        width = shapes.width
+        blocks = config["num_layers"]
+        video_tokens = shapes.tokens
+        text_tokens = min(shapes.condition[TEXT][0] + 1, TEXT_ROWS)
+
+        # A linear layer has `width` on one side. These add up the other side of each layer that a token passes.
+        # In a block, a video token passes six attention projections and the feed-forward, and a text token two.
         patches = PATCH**2 * (config["in_channels"] + config["out_channels"])
-        linear = video * (blocks * (6 * width + 2 * config["ffn_dim"]) + patches)
-        linear += text * (blocks * 2 * width + config["text_dim"] + width)
-        return Flops(2.0 * width * linear, 4.0 * width * blocks * video * (video + text))
+        linear = video_tokens * (blocks * (6 * width + 2 * config["ffn_dim"]) + patches)
+        linear += text_tokens * (blocks * 2 * width + config["text_dim"] + width)
+
+        pairs = blocks * video_tokens * (video_tokens + text_tokens)
+        return Flops(2.0 * width * linear, 4.0 * width * pairs)
 
     def mini_architecture(self, size: MiniSize) -> Architecture:
-        if size.width % MINI_HEAD or size.width < (least := PATCH**2 * LATENT_CHANNELS):
+        least = PATCH**2 * LATENT_CHANNELS
+        if size.width % MINI_HEAD or size.width < least:
             raise Refusal(f"model.mini.width={size.width} must be a multiple of {MINI_HEAD}, and at least {least}.")
         small = {"attention_head_dim": MINI_HEAD, "text_dim": MINI_TEXT_WIDTH, "freq_dim": 64}
         return {"transformer": sized(size.width // MINI_HEAD, size.blocks, size.feed_forward) | small}

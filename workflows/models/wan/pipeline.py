@@ -1,4 +1,4 @@
-"""How the stock pipeline is given its prompts, and how it scales latents."""
+"""How diffusers' pipeline is given its prompts, and how it scales latents."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,11 +23,11 @@ MODELS = dict.fromkeys(COMPONENTS) | {
     "vae": AutoencoderKLWan,
     "text_encoder": UMT5EncoderModel,
 }
-STOCK = DiffusersPipeline(WanPipeline, MODELS, skip_idle_branches)
+PIPELINE = DiffusersPipeline(WanPipeline, MODELS, skip_idle_branches)
 
 
 def _statistics(vae: Mapping[str, Any], like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's mean, and the inverse of its deviation, by which the stock pipeline both scales and unscales."""
+    """Each channel's mean, and the inverse of its deviation, by which diffusers both scales and unscales."""
     mean, std = (like.new_tensor(vae[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return mean, 1 / std
 
@@ -44,7 +44,7 @@ def unscaled(latents: Tensor, vae: Mapping[str, Any]) -> Tensor:
 
 @contextmanager
 def text_encoder(folder: Path, loading: Loading) -> Iterator[Callable[[str], Condition]]:
-    with STOCK.open(folder, loading, "text_encoder", "tokenizer") as pipeline:
+    with PIPELINE.open(folder, loading, "text_encoder", "tokenizer") as pipeline:
 
         @torch.no_grad()
         def encode(caption: str) -> Condition:
@@ -72,5 +72,7 @@ class WanSampler(DiffusersSampler):
 
     def arguments(self, condition: Condition, negative: Condition, count: int) -> dict[str, Any]:
         self.context.longest_caption = max(len(condition[TEXT]), len(negative[TEXT]))
-        texts = {"prompt_embeds": condition, "negative_prompt_embeds": negative}
-        return {name: padded(text).to(self.device).repeat(count, 1, 1) for name, text in texts.items()}
+        return {
+            "prompt_embeds": padded(condition).to(self.device).repeat(count, 1, 1),
+            "negative_prompt_embeds": padded(negative).to(self.device).repeat(count, 1, 1),
+        }

@@ -1,11 +1,11 @@
 """One update of each role, by the code that trains, on tensors that have shapes and no data.
 
 The fake tensors are the CPU's, whose fused attention keeps what a GPU's keeps. Sharding and offloading move real
-bytes, so they are not run: the ledger is told which share of each tensor stays on the device.
+bytes, so they are not run: the `MemoryTracker` is told which share of each tensor stays on the device.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from workflows import models
-from workflows.core.config.compose import with_settings
+from workflows import methods, models
 from workflows.core.config.schema import Config
 from workflows.methods.draws import Draws
-from workflows.methods.protocol import Batch
+from workflows.methods.protocol import Batch, Head, Method, Phase, RoleSpec
 from workflows.models import weights
 from workflows.models.protocol import Condition, Denoiser, Shapes
 from workflows.runtime import attention, offloading
@@ -36,8 +35,8 @@ META = torch.device("meta")
 
 
 @dataclass
-class Tally:
-    """Bytes, for one rank but for `checkpoint`."""
+class TracedBytes:
+    """As in `MemoryEstimate`, but with a peak for each kind of operator."""
 
     peaks: dict[Hashable, float] = field(default_factory=dict)
     resident: float = 0
@@ -46,8 +45,7 @@ class Tally:
     gradients: float = 0
 
 
-def stack_of(transformer: nn.Module) -> nn.ModuleList:
-    """The longest list of blocks."""
+def longest_block_list(transformer: nn.Module) -> nn.ModuleList:
     return max((each for each in transformer.modules() if isinstance(each, nn.ModuleList)), key=len)
 
 
@@ -55,7 +53,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-class _FirstExit(Draws):
+class _ShortestRollout(Draws):
     """The rollout's length changes its time and not its peak, and the shortest is the quickest to trace."""
 
     def shared_index(self, purpose: str, count: int) -> int:
@@ -63,79 +61,103 @@ class _FirstExit(Draws):
 
 
 class DryRun(Roles):
-    def __init__(self, config: Config, skeleton: Any, shapes: Shapes) -> None:
+    def __init__(self, config: Config, stage: str, skeleton: Any, shapes: Shapes) -> None:
         """`skeleton` is the transformer with its weights on the meta device."""
-        brief = {"method.regression_substeps": 1, "method.student_steps": min(config.method.student_steps, 2)}
-        config = with_settings(config, brief | {"model.compile": False})
-        loading = replace(offloading.Loading.of(config, META, Path()), place=lambda *_: None)
+        config = methods.of_stage(config, stage).shortened()
+        config = replace(config, model=replace(config.model, compile=False))
         super().__init__(
-            config, models.family(config.model.family), [shapes], self._load, lambda *_: None, self._attend, loading
+            config,
+            models.family(config.model.family),
+            [shapes],
+            empty=self._copy_of_skeleton,
+            fill=lambda transformer, device: None,
+            attend=self._attend,
+            loading=replace(offloading.Loading.of(config, META, Path()), place=lambda name, module: None),
+            split=Split(config.distributed.sequence_parallel),
         )
-        self.split = Split(config.distributed.sequence_parallel)
-        self.skeleton, self.on_gpu = skeleton, config.device != "cpu"
+        self.stage = stage
+        self.skeleton = skeleton
+        self.on_gpu = config.device != "cpu"
+        self.tracker = MemoryTracker()
+        self.traced = TracedBytes()
+        # The share of a sharded tensor that one rank holds, and the bytes that FSDP gathers beside that.
         self._share = 1 / (config.distributed.shard_size or config.distributed.nproc)
-        self.tracker, self.tally = MemoryTracker(), Tally()
-        self.fakes: dict[Tensor, Tensor] = {}
-        self.gathered = 0
+        self._gathered = 0
+        self._fakes: dict[Tensor, Tensor] = {}
 
-    def run(self, name: str) -> Tally:
-        stage, warm_up = getattr(self.config, name), self.config.method.regression_steps
-        steps = (
-            [1] if name == "stage1" else [*[1] * bool(warm_up), warm_up + self.config.method.generator_update_interval]
-        )
+    def run(self) -> TracedBytes:
+        stage = getattr(self.config, self.stage)
         with torch.enable_grad(), FakeTensorMode(), self.tracker:
-            method, train_states = self.build(name)
+            method, train_states = self.build(self.stage)
             for train_state in train_states.values():
-                self._place(train_state)
-            count = stage.global_batch // (self.config.distributed.replicas * stage.micro_batch)
-            batches = [self._batch(stage.micro_batch, index) for index in range(count)]
-            self.tally.resident = self.tracker.live
-            for phase in (phase for step in steps for phase in method.phases(step)):
-                self.tracker.phase, train_state = phase.name, train_states[phase.role]
-                # The second microbatch meets the first one's gradients, and each later one meets the same.
-                accumulate(phase, batches[:2])
-                train_state.optimizer.clip()
-                self.tracker.charge([w.grad for w in train_state.weights.values() if w.grad is not None], self._share)
-                train_state.step(train_state.optimizer.config.lr)
-        self.tally.peaks = {kind: live + self.gathered for kind, live in self.tracker.peaks.items()}
-        return self.tally
+                self._charge_train_state(train_state)
+            microbatches = stage.global_batch // (self.config.distributed.replicas * stage.micro_batch)
+            batches = [self._batch(stage.micro_batch, index) for index in range(microbatches)]
+            self.traced.resident = self.tracker.live
+            for phase in self._one_of_each_phase(method):
+                self._update(phase, train_states[phase.role], batches)
+        self.traced.peaks = {kind: live + self._gathered for kind, live in self.tracker.peaks.items()}
+        return self.traced
 
-    def role(self, name: str, learns: bool, watched: bool = False) -> Denoiser:
+    def role(self, spec: RoleSpec) -> Denoiser:
         with _disable_current_modes(), META:
-            denoiser = super().role(name, learns)
-        self._materialise(self.roles[name].transformer, not learns and offloading.offloads_teacher(self.config))
-        return denoiser
-
-    def head(self, name: str, build: Callable[[], nn.Module]) -> nn.Module:
-        return build()
-
-    def _place(self, train_state: TrainState) -> None:
-        state = train_state.state()
-        self.tally.checkpoint += bytes_of(state.values())
-        self.tally.gradients = max(self.tally.gradients, bytes_of(train_state.weights.values()))
-        self.tracker.charge(state.values(), self._share)
-        if self.on_gpu:
-            self.tracker.charge(train_state.ema.values(), 0)
-            self.tally.host += bytes_of(train_state.ema.values()) * self._share
-        for weight in train_state.weights.values():
-            weight.register_post_accumulate_grad_hook(lambda weight: self.tracker.charge([weight.grad], self._share))
-
-    def _materialise(self, transformer: nn.Module, offloaded: bool) -> None:
-        """From meta tensors, which `Module.to` can move, to fake ones, which autocast sees. Shared ones stay shared."""
-        for layer in transformer.modules():
-            places: list[dict[str, Any]] = [layer._parameters, layer._buffers, vars(layer)]
-            for owned in places:
-                for name, meta in list(owned.items()):
-                    if isinstance(meta, Tensor):
-                        if meta not in self.fakes:
-                            fake = torch.empty(meta.shape, dtype=meta.dtype)
-                            is_weight = isinstance(meta, nn.Parameter)
-                            self.fakes[meta] = nn.Parameter(fake, meta.requires_grad) if is_weight else fake
-                        owned[name] = self.fakes[meta]
-        if offloaded:
+            denoiser = super().role(spec)
+        transformer = self.roles[spec.name].transformer
+        self._make_fake(transformer)
+        if self.is_offloaded(spec):
             self._offload(transformer)
         elif self.config.distributed.nproc > 1:
             self._shard(transformer)
+        return denoiser
+
+    def head(self, spec: Head) -> nn.Module:
+        return spec.build(self.shapes)
+
+    def _one_of_each_phase(self, method: Method) -> list[Phase]:
+        """Whole steps are taken, as a phase may use what an earlier one of its step has left."""
+        phases: list[Phase] = []
+        for spec in methods.of_stage(self.config, self.stage).phases():
+            if spec.steps and spec.name not in {phase.name for phase in phases}:
+                phases += method.phases(spec.steps[0])
+        return phases
+
+    def _update(self, phase: Phase, train_state: TrainState, batches: list[Batch]) -> None:
+        self.tracker.phase = phase.name
+        # The second microbatch meets the first one's gradients, and each later one meets the same.
+        accumulate(phase, batches[:2])
+        train_state.optimizer.clip()
+        trained = train_state.weights.values()
+        self.tracker.charge((weight.grad for weight in trained if weight.grad is not None), self._share)
+        train_state.step(train_state.optimizer.config.lr)
+
+    def _charge_train_state(self, train_state: TrainState) -> None:
+        state = train_state.state()
+        self.traced.checkpoint += bytes_of(state.values())
+        self.traced.gradients = max(self.traced.gradients, bytes_of(train_state.weights.values()))
+        self.tracker.charge(state.values(), self._share)
+        if self.on_gpu:
+            self.tracker.charge(train_state.ema.values(), 0)
+            self.traced.host += bytes_of(train_state.ema.values()) * self._share
+        for weight in train_state.weights.values():
+            weight.register_post_accumulate_grad_hook(lambda weight: self.tracker.charge([weight.grad], self._share))
+
+    def _make_fake(self, transformer: nn.Module) -> None:
+        """From meta tensors, which `Module.to` can move, to fake ones, which autocast sees."""
+        for layer in transformer.modules():
+            tables: list[dict[str, Any]] = [layer._parameters, layer._buffers, vars(layer)]
+            for table in tables:
+                for name, value in list(table.items()):
+                    if isinstance(value, Tensor):
+                        table[name] = self._fake_of(value)
+
+    def _fake_of(self, meta: Tensor) -> Tensor:
+        """A tensor that several roles share has one fake."""
+        if meta not in self._fakes:
+            fake = torch.empty(meta.shape, dtype=meta.dtype)
+            if isinstance(meta, nn.Parameter):
+                fake = nn.Parameter(fake, meta.requires_grad)
+            self._fakes[meta] = fake
+        return self._fakes[meta]
 
     def _shard(self, transformer: nn.Module) -> None:
         """FSDP holds whole: what lies outside the blocks, and its gradient; and four blocks' worth of buffers.
@@ -143,41 +165,57 @@ class DryRun(Roles):
         Those are the block at work, the next one, the block's gradient, and the last gradient on its way out. All are
         counted at the weights' own size, which is an upper bound where they are gathered in bfloat16.
         """
-        split = {
-            weight for weight in transformer.parameters() if weight.requires_grad or not self.config.model.lora_rank
-        }
-        self.tracker.charge(split, self._share)
-        blocks = [bytes_of(split & set(block.parameters())) for block in self.family.blocks(transformer)]
-        self.gathered = max(self.gathered, 2 * (bytes_of(split) - sum(blocks)) + 4 * max(blocks))
+        sharded = set(transformer.parameters())
+        if self.config.model.lora_rank:  # The shared base stays whole.
+            sharded = {weight for weight in sharded if weight.requires_grad}
+        self.tracker.charge(sharded, self._share)
+        blocks = [bytes_of(sharded & set(block.parameters())) for block in self.family.blocks(transformer)]
+        outside_blocks = bytes_of(sharded) - sum(blocks)
+        self._gathered = max(self._gathered, 2 * outside_blocks + 4 * max(blocks))
 
     def _offload(self, transformer: nn.Module) -> None:
         offload = self.config.offload
         if offload.to == "cpu" and not self.on_gpu:
             return
         self.tracker.charge(transformer.parameters(), 0)
-        self.tally.host += bytes_of(transformer.parameters()) if offload.to == "cpu" else 0
+        if offload.to == "cpu":
+            self.traced.host += bytes_of(transformer.parameters())
         if offload.level == "leaf":
             group = max(bytes_of(layer.parameters(recurse=False)) for layer in transformer.modules())
         else:
-            group = offload.blocks_per_group * bytes_of(stack_of(transformer)[0].parameters())
+            group = offload.blocks_per_group * bytes_of(longest_block_list(transformer)[0].parameters())
+        # One group's bytes are on the device for as long as a call lasts.
         loaded: list[Tensor] = []
         transformer.register_forward_pre_hook(lambda *_: loaded.append(torch.empty(group, dtype=torch.uint8)))
         transformer.register_forward_hook(lambda *_: loaded.clear())
 
-    def _load(self, dtype: torch.dtype) -> nn.Module:
+    def _copy_of_skeleton(self, dtype: torch.dtype) -> nn.Module:
         return weights.as_loaded(copy.deepcopy(self.skeleton), dtype)
 
     def _attend(self, role: str) -> Attend:
-        """Every other backend keeps what PyTorch's fused attention keeps."""
-        name = getattr(self.config.attention, "backend" if role == "student" else role)
-        name = name or self.config.attention.teacher
+        """All backends but the 4-bit one keep what PyTorch's fused attention keeps."""
+        backends = self.config.attention
+        key = "backend" if role == "student" else role
+        name = getattr(backends, key) or backends.teacher
         if attention.check_name(name) == "ATTN_QAT_TRAIN":
             return partial(qat.attend, kernel="triton" if self.on_gpu else "torch")
         return external.through_diffusers("native")
 
     def _batch(self, size: int, index: int) -> Batch:
-        shapes, draws = self.shapes[0], _FirstExit(0, "", 0, tuple(range(index * size, (index + 1) * size)))
-        longest: list[Condition] = [{k: torch.empty(s) for k, s in shapes.condition.items()} for _ in range(size)]
-        clips = torch.empty(size, *shapes.latent)
-        batch = Batch([""] * size, self.config.video, clips.shape, clips.device, longest, longest, draws, clips)
-        return replace(batch, given_frames=shapes.given_frames)
+        """The microbatch of that index, with conditions at their largest."""
+        shapes = self.shapes[0]
+        conditions: list[Condition] = []
+        for _ in range(size):
+            conditions.append({name: torch.empty(shape) for name, shape in shapes.condition.items()})
+        latents = torch.empty(size, *shapes.latent)
+        return Batch(
+            ids=[""] * size,
+            geometry=self.config.video,
+            shape=latents.shape,
+            device=latents.device,
+            conditions=conditions,
+            negatives=conditions,
+            draws=_ShortestRollout(0, "", 0, tuple(range(index * size, (index + 1) * size))),
+            latents=latents,
+            given_frames=shapes.given_frames,
+        )

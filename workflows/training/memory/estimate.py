@@ -1,4 +1,4 @@
-"""From rehearsals of a shallow model to the footprint of the whole one."""
+"""The memory estimate: dry runs of a shallow model, extrapolated to the depth of the whole one."""
 
 import json
 from dataclasses import dataclass, replace
@@ -10,10 +10,11 @@ from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.models.protocol import Architecture
 from workflows.runtime import offloading
-from workflows.training.memory.dry_run import DryRun, Tally, stack_of
+from workflows.training.memory.dry_run import DryRun, TracedBytes, longest_block_list
 
 # Both even, because the GAN term reads the critic half-way.
 DEPTHS = (2, 4)
+# The settings that a stage's estimate depends on, which are the key of its cache.
 _SHARED = ("video", "model", "distributed", "attention")
 _KEYS = {"stage1": (*_SHARED, "stage1"), "stage2": (*_SHARED, "stage2", "method", "offload")}
 _NO_EFFECT = (".steps", ".lr", ".init_from", ".fps")
@@ -33,7 +34,7 @@ class MemoryEstimate:
     """Of one role, unsharded. They come on top of `peak` where the ranks sum them only once a step."""
 
 
-_known: dict[str, MemoryEstimate] = {}
+_cache: dict[str, MemoryEstimate] = {}
 
 
 def estimate(config: Config, architecture: Architecture, stage: str) -> MemoryEstimate:
@@ -42,26 +43,27 @@ def estimate(config: Config, architecture: Architecture, stage: str) -> MemoryEs
     config = replace(config, video=models.largest(config, architecture))
     chosen = {key: value for key, value in settings_of(config, *_KEYS[stage]).items() if not key.endswith(_NO_EFFECT)}
     key = json.dumps([chosen, config.device == "cpu", architecture], sort_keys=True)
-    if key not in _known:
-        _known[key] = _trace(config, architecture, stage)
-    return _known[key]
+    if key not in _cache:
+        _cache[key] = _trace(config, architecture, stage)
+    return _cache[key]
 
 
 def _trace(config: Config, architecture: Architecture, stage: str) -> MemoryEstimate:
     family = models.family(config.model.family)
     with torch.device("meta"):
         skeleton = family.new_transformer(architecture)
-    stack = stack_of(skeleton)
-    depth = len(stack)
+    blocks = longest_block_list(skeleton)
+    depth = len(blocks)
 
-    def dry_run(blocks: int) -> Tally:
-        del stack[blocks:]
-        return DryRun(config, skeleton, family.shapes(architecture, config.video)).run(stage)
+    def dry_run(kept: int) -> TracedBytes:
+        del blocks[kept:]
+        return DryRun(config, stage, skeleton, family.shapes(architecture, config.video)).run()
 
     if depth <= sum(DEPTHS):
         deep = shallow = dry_run(depth)
     else:
-        deep, shallow = dry_run(DEPTHS[1]), dry_run(DEPTHS[0])
+        deep = dry_run(DEPTHS[1])  # First, as each run cuts blocks off the skeleton.
+        shallow = dry_run(DEPTHS[0])
 
     def at_depth(low: float, high: float) -> int:
         return round(high + (high - low) * (depth - DEPTHS[1]) / (DEPTHS[1] - DEPTHS[0]))
@@ -76,32 +78,42 @@ def _trace(config: Config, architecture: Architecture, stage: str) -> MemoryEsti
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:,.1f} GiB"
+    return f"{count / 2**20:,.0f} MiB"
 
 
-def describe(config: Config, stage: str, footprint: MemoryEstimate) -> str:
-    ranks, unit = config.distributed.nproc, "CPU rank" if config.device == "cpu" else "GPU"
+def describe(config: Config, stage: str, memory: MemoryEstimate) -> str:
+    ranks = config.distributed.nproc
+    unit = "CPU rank" if config.device == "cpu" else "GPU"
     where = f"on each of {ranks} {unit}s" if ranks > 1 else f"on one {unit}"
-    host = f", and {size(footprint.host)} of host memory" if footprint.host else ""
+    host = f", and {size(memory.host)} of host memory" if memory.host else ""
     return (
-        f"Estimated memory for {stage}: {size(footprint.peak)} {where} "
-        f"({size(footprint.resident)} of it weights and optimiser state){host}."
+        f"Estimated memory for {stage}: {size(memory.peak)} {where} "
+        f"({size(memory.resident)} of it weights and optimiser state){host}."
     )
 
 
 def advice(config: Config) -> str:
     """The settings that would take less memory, from those that leave the result as it is to those that change it."""
-    model, unsharded = config.model, config.device != "cpu" and not config.model.lora_rank
-    options = {
-        "stage1.micro_batch=1 stage2.micro_batch=1": max(config.stage1.micro_batch, config.stage2.micro_batch) > 1,
-        "model.activation_checkpointing=true": not model.activation_checkpointing,
-        "offload.components=[all]": unsharded and not offloading.offloads_teacher(config),
-        "more GPUs, with distributed.nproc": unsharded,
-        "a sample split over several, with distributed.sequence_parallel": config.distributed.replicas > 1,
-        "model.dtype=bfloat16": model.dtype == "float32",
-        "model.lora_rank=64": not model.lora_rank,
-        "method.gan_weight=0": config.method.gan_weight > 0,
-        "fewer frames or pixels, with video.num_frames, video.height and video.width": True,
-    }
-    useful = (option for option, helps in options.items() if helps)
-    return "Try these, in order:" + "".join(f"\n  {number}. {option}" for number, option in enumerate(useful, 1))
+    model = config.model
+    trains_every_weight_on_gpu = config.device != "cpu" and not model.lora_rank
+    options = []
+    if config.stage1.micro_batch > 1 or config.stage2.micro_batch > 1:
+        options.append("stage1.micro_batch=1 stage2.micro_batch=1")
+    if not model.activation_checkpointing:
+        options.append("model.activation_checkpointing=true")
+    if trains_every_weight_on_gpu and not offloading.offloads_teacher(config):
+        options.append("offload.components=[all]")
+    if trains_every_weight_on_gpu:
+        options.append("more GPUs, with distributed.nproc")
+    if config.distributed.replicas > 1:
+        options.append("a sample split over several, with distributed.sequence_parallel")
+    if model.dtype == "float32":
+        options.append("model.dtype=bfloat16")
+    if not model.lora_rank:
+        options.append("model.lora_rank=64")
+    if config.method.gan_weight > 0:
+        options.append("method.gan_weight=0")
+    options.append("fewer frames or pixels, with video.num_frames, video.height and video.width")
+    return "Try these, in order:" + "".join(f"\n  {number}. {option}" for number, option in enumerate(options, 1))

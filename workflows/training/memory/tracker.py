@@ -19,8 +19,9 @@ class MemoryTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        made = [each for each in (result if isinstance(result, tuple | list) else [result]) if isinstance(each, Tensor)]
-        new = [tensor for tensor in made if id(tensor.untyped_storage()) not in self._charged]
+        outputs = result if isinstance(result, tuple | list) else [result]
+        tensors = [output for output in outputs if isinstance(output, Tensor)]
+        new = [tensor for tensor in tensors if id(tensor.untyped_storage()) not in self._charged]
         self.charge(new)
         if new and self.phase:
             kind = self.phase, func, new[0].shape

@@ -34,7 +34,7 @@ from workflows.models.protocol import (
 )
 from workflows.runtime.sequence import UNSPLIT
 
-STOCK = replace(parts.STOCK, pipeline=Kandinsky5I2VPipeline)
+PIPELINE = replace(parts.PIPELINE, pipeline=Kandinsky5I2VPipeline)
 
 
 class ImageDenoiser(KandinskyDenoiser):
@@ -51,16 +51,15 @@ class ImageDenoiser(KandinskyDenoiser):
 class ImageSampler(parts.KandinskySampler):
     def __init__(self, pipeline: Any, attend: Attend | None, vae_dtype: torch.dtype) -> None:
         super().__init__(pipeline, attend)
-        # The stock pipeline hands the VAE an image in the transformer's dtype.
+        # diffusers' pipeline hands the VAE an image in the transformer's dtype.
         pipeline.vae.encoder.register_forward_pre_hook(lambda _, given: given[0].to(vae_dtype))
         # Its last step averages over the batch, which would make a sample depend on its neighbours.
         normalise = Kandinsky5I2VPipeline(**dict.fromkeys(parts.MODELS)).normalize_first_frame
-        pipeline.normalize_first_frame = lambda latents: torch.cat([*map(normalise, latents.split(1))])
+        pipeline.normalize_first_frame = lambda latents: torch.cat([normalise(sample) for sample in latents.split(1)])
 
     def arguments(self, condition: Condition, negative: Condition, count: int) -> dict[str, Any]:
-        return super().arguments(condition, negative, count) | {
-            "image": [Image.fromarray(condition[IMAGE].numpy())] * count
-        }
+        images = [Image.fromarray(condition[IMAGE].numpy())] * count
+        return super().arguments(condition, negative, count) | {"image": images}
 
 
 class Kandinsky5I2V(Kandinsky5I2VOutline, Kandinsky5):
@@ -72,19 +71,20 @@ class Kandinsky5I2V(Kandinsky5I2VOutline, Kandinsky5):
 
     @contextmanager
     def image_encoder(self, pipeline: Path, loading: Loading) -> Iterator[Callable[[Tensor, Geometry], Condition]]:
-        """The posterior's mean, as for clips. The stock pipeline draws a sample of it."""
+        """The posterior's mean, as for clips. diffusers' pipeline draws a sample of it."""
         normalise = self.normaliser(pipeline)
         with self.video_encoder(pipeline, loading) as encode:
             yield lambda image, _: {FIRST_FRAME: normalise(encode(image[:, None]))}
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with STOCK.open(pipeline, loading, "transformer", "scheduler", "vae") as opened:
+        with PIPELINE.open(pipeline, loading, "transformer", "scheduler", "vae") as opened:
             yield ImageSampler(opened, attend, loading.vae_dtype)
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:
-        cast = f"pipe.vae.encoder.register_forward_pre_hook(lambda _, given: given[0].to({loading.vae_dtype}))\n"
-        setup = super().handover(architecture, loading).setup + cast * (loading.vae_dtype != loading.dtype)
+        setup = super().handover(architecture, loading).setup
+        if loading.vae_dtype != loading.dtype:
+            setup += f"pipe.vae.encoder.register_forward_pre_hook(lambda _, given: given[0].to({loading.vae_dtype}))\n"
         return Handover("Kandinsky5I2VPipeline", setup)
 
 

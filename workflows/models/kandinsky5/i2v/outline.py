@@ -10,7 +10,7 @@ from workflows.models.protocol import Architecture, Geometry, Outline, Refusal, 
 log = logging.getLogger(__name__)
 
 FIRST_FRAME = "image_latent"
-# The stock pipeline ends by matching the first four latent frames to those after them.
+# diffusers' pipeline ends by matching the first four latent frames to those after them.
 LEAST_FRAMES = 17
 
 
@@ -26,7 +26,7 @@ class Kandinsky5I2VOutline(Kandinsky5Outline):
         if geometry.num_frames < LEAST_FRAMES:
             raise Refusal(
                 f"video.num_frames={geometry.num_frames}: Kandinsky 5 I2V takes at least {LEAST_FRAMES} frames. "
-                "Below that its stock pipeline returns NaN."
+                "Below that its diffusers pipeline returns NaN."
             )
         super().check_geometry(geometry)
 

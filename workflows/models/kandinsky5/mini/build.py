@@ -15,14 +15,15 @@ from workflows.models.kandinsky5.outline import COMPONENTS
 
 
 def build_mini(folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str], from_image: bool) -> None:
-    """It stands in for published weights, so it does not depend on the run's seed."""
-    stock = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    """It takes the place of published weights, so it does not depend on the run's seed."""
+    pipeline_class = Kandinsky5I2VPipeline if from_image else Kandinsky5T2VPipeline
+    bare = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS))
+    prefix = bare.prompt_template.partition("{}")[0]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        template = stock.prompt_template.partition("{}")[0], stock.prompt_template_encode_start_idx
-        qwen, processor = build_qwen(*template, words)
+        qwen, processor = build_qwen(prefix, bare.prompt_template_encode_start_idx, words)
         clip, clip_tokenizer = build_clip(words)
-        pipeline = (Kandinsky5I2VPipeline if from_image else Kandinsky5T2VPipeline)(
+        pipeline = pipeline_class(
             transformer=build_transformer(size, from_image),
             vae=fit_codec(footage),
             text_encoder=qwen,

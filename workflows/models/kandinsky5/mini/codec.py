@@ -1,4 +1,4 @@
-"""The stock VAE class, small, and fitted in closed form.
+"""diffusers' VAE class, small, and fitted in closed form.
 
 With every residual branch zeroed, the network is a chain of linear convolutions. Each downsampling convolution
 projects a block of its input on its principal components; each upsampling one is the least-squares way back.
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
-from workflows.models.fitting import least_squares, pass_through, principal_components, some_places
+from workflows.models.fitting import least_squares, pass_through, principal_components, sample_windows
 from workflows.models.kandinsky5.outline import LATENT_CHANNELS
 
 CHANNELS = (8, 8, 16, 24)
@@ -47,9 +47,9 @@ def skip_idle_branches(vae: AutoencoderKLHunyuanVideo) -> None:
     def forward(shortcut: Any, bias: Tensor, features: Tensor) -> Tensor:
         return (shortcut(features) if shortcut else features) + bias.to(features).view(-1, 1, 1, 1)
 
-    for block in (module for module in vae.modules() if hasattr(module, "conv_shortcut")):
-        if not (last := block.conv2.conv).weight.any():
-            block.forward = partial(forward, block.conv_shortcut, last.bias.clone())
+    for block in vae.modules():
+        if hasattr(block, "conv_shortcut") and not block.conv2.conv.weight.any():
+            block.forward = partial(forward, block.conv_shortcut, block.conv2.conv.bias.clone())
 
 
 def _fit_encoder(vae: AutoencoderKLHunyuanVideo, videos: Tensor) -> Tensor:
@@ -57,7 +57,8 @@ def _fit_encoder(vae: AutoencoderKLHunyuanVideo, videos: Tensor) -> Tensor:
     features = videos
     for block in vae.encoder.down_blocks[:-1]:
         down = block.downsamplers[0].conv
-        used, depth = features.shape[1], down.conv.stride[0]
+        used = features.shape[1]
+        depth = down.conv.stride[0]
         features = _widen(features, down.conv.in_channels)
         # Of the 3x3x3 window, the last `depth` frames and the last two rows and columns tile the input.
         blocks = _patches(down, features)[:, :used, -depth:, 1:, 1:].flatten(1).double()
@@ -128,4 +129,4 @@ def _patches(causal_conv: Any, features: Tensor) -> Tensor:
     windows = F.pad(features, (1, 1, 1, 1, 2, 0), mode="replicate")
     for dim, stride in enumerate(causal_conv.conv.stride, start=2):
         windows = windows.unfold(dim, 3, stride)
-    return some_places(windows)
+    return sample_windows(windows)

@@ -65,7 +65,7 @@ def build_qwen(prefix: str, prefix_tokens: int, words: Sequence[str]) -> tuple[A
     if words:
         qwen.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(list(words))] = _vectors(words)
         for layer in qwen.model.language_model.layers:
-            _silence(layer.self_attn.o_proj, layer.mlp.down_proj)
+            _zero_weights(layer.self_attn.o_proj, layer.mlp.down_proj)
     return qwen, processor
 
 
@@ -73,9 +73,10 @@ def _vectors(words: Sequence[str]) -> torch.Tensor:
     return torch.nn.init.orthogonal_(torch.empty(len(words), TEXT_WIDTH), TEXT_WIDTH**0.5)
 
 
-def _silence(*layers: Any) -> None:
-    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
-        parameter.zero_()
+def _zero_weights(*layers: Any) -> None:
+    for layer in layers:
+        for parameter in layer.parameters():
+            parameter.zero_()
 
 
 def _whole(words: Sequence[str]) -> list[AddedToken]:
@@ -122,8 +123,10 @@ def build_clip(words: Sequence[str]) -> tuple[CLIPTextModel, CLIPTokenizer]:
 
 def _pool_the_mean(clip: Any, tokens: list[int], vectors: torch.Tensor) -> None:
     """With equal keys, the closing token attends to every word alike."""
-    first, *others = clip.encoder.layers
-    _silence(clip.embeddings, first.self_attn, first.mlp, *(part for x in others for part in (x.self_attn, x.mlp)))
+    _zero_weights(clip.embeddings)
+    for layer in clip.encoder.layers:
+        _zero_weights(layer.self_attn, layer.mlp)
     clip.get_input_embeddings().weight[tokens] = vectors
-    for projection in (first.self_attn.v_proj, first.self_attn.out_proj):
+    attention = clip.encoder.layers[0].self_attn
+    for projection in (attention.v_proj, attention.out_proj):
         torch.nn.init.eye_(projection.weight)

@@ -1,4 +1,4 @@
-"""The stock transformer class, small, with a start that lets it learn in a thousand steps."""
+"""diffusers' transformer class, small, with a start that lets it learn in a thousand steps."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ PATCH_VALUES = 4 * LATENT_CHANNELS
 # For time, height and width, the pair of channels that RoPE turns the most.
 FASTEST_PAIRS = [0, AXES[0] // 2, (AXES[0] + AXES[1]) // 2]
 SMALL_VIDEO_ROPE_SCALE = 3.16
-SUMMARY_CHANNELS, SUMMARY_GAIN = 4, 12.0
+SUMMARY_CHANNELS = 4
+SUMMARY_GAIN = 12.0
 
 
 @torch.no_grad()
@@ -25,13 +26,13 @@ def build_transformer(size: MiniSize, from_image: bool = False) -> Kandinsky5Tra
         # The gates start shut, which suits a deep model and wastes a shallow one's first hundreds of steps.
         block.visual_modulation.out_layer.bias.view(3, 3, -1)[:, 2] = 1
         if size.attention == "along_time":
-            _look_along_time(block.self_attention)
+            _attend_along_time(block.self_attention)
         else:
-            _look_at_neighbours(block.self_attention, transformer.visual_rope_embeddings)
+            _attend_to_neighbours(block.self_attention, transformer.visual_rope_embeddings)
     if size.attention == "nearby":
-        _look_at_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
+        _attend_to_the_whole_clip(transformer.visual_transformer_blocks[0].self_attention)
     elif from_image:
-        _look_at_the_image(transformer)
+        _attend_to_the_image(transformer)
     return transformer
 
 
@@ -46,7 +47,7 @@ def _pass_patches_through(transformer: Any) -> None:
     exit_.weight[value, value] = 0.7
 
 
-def _look_along_time(attention: Any) -> None:
+def _attend_along_time(attention: Any) -> None:
     """Aim every head at the token's own place, in all frames. RoPE turns slowly in a small video, so aim sharply."""
     for layer, norm in ((attention.to_query, attention.query_norm), (attention.to_key, attention.key_norm)):
         norm.weight.fill_(6)
@@ -54,16 +55,17 @@ def _look_along_time(attention: Any) -> None:
         layer.bias.zero_().view(attention.num_heads, -1, 2)[:, FASTEST_PAIRS[1:], 0] = 100
 
 
-def _look_at_the_image(transformer: Any) -> None:
+def _attend_to_the_image(transformer: Any) -> None:
     """Give the mask a channel, and aim half of the first block's heads at the frame that it marks."""
-    attention, marked = transformer.visual_transformer_blocks[0].self_attention, transformer.config.model_dim - 1
+    attention = transformer.visual_transformer_blocks[0].self_attention
+    marked = transformer.config.model_dim - 1
     transformer.visual_embeddings.in_layer.weight[marked, 2 * LATENT_CHANNELS] = 2
     slowest = torch.arange(1, attention.num_heads // 2 + 1) * HEAD_DIM - 1
     attention.to_query.bias[slowest] = 100
     attention.to_key.weight[slowest, marked] = 35
 
 
-def _look_at_neighbours(attention: Any, rope: Any) -> None:
+def _attend_to_neighbours(attention: Any, rope: Any) -> None:
     """Aim each head at a nearby offset. RoPE gives no absolute position: a token finds its own from the borders."""
     attention.to_query.weight *= 0.3
     attention.to_key.weight *= 0.3
@@ -73,15 +75,14 @@ def _look_at_neighbours(attention: Any, rope: Any) -> None:
     radians_per_token[1:] /= SMALL_VIDEO_ROPE_SCALE
     reach = torch.tensor([0.5, 1.0, 1.0])
     amplitude = reach / reach.norm() * HEAD_DIM**0.5
-    queries, keys = (
-        layer.bias.zero_().view(attention.num_heads, -1, 2) for layer in (attention.to_query, attention.to_key)
-    )
+    queries = attention.to_query.bias.zero_().view(attention.num_heads, -1, 2)
+    keys = attention.to_key.bias.zero_().view(attention.num_heads, -1, 2)
     angles = torch.randn(attention.num_heads, 3) * reach * radians_per_token
     keys[:, FASTEST_PAIRS, 0] = amplitude
     queries[:, FASTEST_PAIRS] = torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude[:, None]
 
 
-def _look_at_the_whole_clip(attention: Any) -> None:
+def _attend_to_the_whole_clip(attention: Any) -> None:
     """Make the first head hand every token the clip's mean colour, amplified.
 
     Under heavy noise only an average over all tokens tells two clips of one caption apart. Without it each region

@@ -35,7 +35,7 @@ from workflows.models.wan.mini.build import build_mini
 from workflows.runtime.sequence import UNSPLIT
 
 MODELS = parts.MODELS | {"image_encoder": CLIPVisionModel, "image_processor": None}
-STOCK = replace(parts.STOCK, pipeline=WanImageToVideoPipeline, components=MODELS)
+PIPELINE = replace(parts.PIPELINE, pipeline=WanImageToVideoPipeline, components=MODELS)
 
 
 def _stacked(conditions: Sequence[Condition], key: str) -> Tensor:
@@ -43,10 +43,18 @@ def _stacked(conditions: Sequence[Condition], key: str) -> Tensor:
 
 
 class FirstFrameDenoiser(WanDenoiser):
+    """TI2V-5B: the image is the first latent frame, at timestep 0."""
+
     def __init__(self, transformer: Any, attend: Attend, dtype: torch.dtype, split: Split) -> None:
         super().__init__(transformer, attend, dtype, split)
-        for block in self.blocks if split.degree > 1 else ():  # The timesteps are split as their tokens are.
-            block.register_forward_pre_hook(lambda _, given: (*given[:2], split.mine(given[2]), given[3]))
+        if split.degree > 1:
+            for block in self.blocks:
+                block.register_forward_pre_hook(self._split_timesteps)
+
+    def _split_timesteps(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Each token has a timestep of its own, so they are split as the tokens are."""
+        tokens, text, timesteps, rope = inputs
+        return tokens, text, self.split.mine(timesteps), rope
 
     def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
         by_token = sigma.view(-1, 1, 1, 1).repeat(1, *self.grid(noisy))
@@ -56,10 +64,14 @@ class FirstFrameDenoiser(WanDenoiser):
 
 
 class ChannelDenoiser(WanDenoiser):
+    """The 14B models: the image comes in channels of its own, and as CLIP's tokens."""
+
     def __call__(self, noisy: Tensor, sigma: Tensor, conditions: Sequence[Condition]) -> Tensor:
-        tokens = {"encoder_hidden_states_image": _stacked(conditions, TOKENS).to(self.dtype)}
         inputs = torch.cat([noisy, _stacked(conditions, LATENT)], -1)
-        return self.predict(inputs, sigma, conditions, **(tokens if self.transformer.config.image_dim else {}))
+        if not self.transformer.config.image_dim:
+            return self.predict(inputs, sigma, conditions)
+        tokens = _stacked(conditions, TOKENS).to(self.dtype)
+        return self.predict(inputs, sigma, conditions, encoder_hidden_states_image=tokens)
 
 
 class ImageSampler(parts.WanSampler):
@@ -77,19 +89,28 @@ class WanI2V(WanI2VOutline, Wan):
 
     def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
         config: Any = transformer.config
-        return (FirstFrameDenoiser if keeps_first_frame(config) else ChannelDenoiser)(transformer, attend, dtype, split)
+        if keeps_first_frame(config):
+            return FirstFrameDenoiser(transformer, attend, dtype, split)
+        return ChannelDenoiser(transformer, attend, dtype, split)
 
     @contextmanager
     def image_encoder(self, pipeline: Path, loading: Loading) -> Iterator[Callable[[Tensor, Geometry], Condition]]:
-        with STOCK.open(pipeline, loading, *_image_parts(pipeline)) as opened:
+        with PIPELINE.open(pipeline, loading, *_image_parts(pipeline)) as opened:
 
             @torch.no_grad()
             def encode(image: Tensor, geometry: Geometry) -> Condition:
-                size = opened.vae.config.z_dim, geometry.height, geometry.width, geometry.num_frames
-                unused_noise, tokens = torch.empty(0), torch.zeros(1, 1)
                 latent = opened.prepare_latents(
-                    image[None].to(loading.device), 1, *size, torch.float32, loading.device, latents=unused_noise
+                    image[None].to(loading.device),
+                    batch_size=1,
+                    num_channels_latents=opened.vae.config.z_dim,
+                    height=geometry.height,
+                    width=geometry.width,
+                    num_frames=geometry.num_frames,
+                    dtype=torch.float32,
+                    device=loading.device,
+                    latents=torch.empty(0),  # So that it draws no noise.
                 )[1]
+                tokens = torch.zeros(1, 1)
                 if opened.image_encoder is not None:
                     pixels = image.add(1).mul(127.5).round().to(torch.uint8).permute(1, 2, 0)
                     tokens = opened.encode_image(Image.fromarray(pixels.numpy()))[0]
@@ -99,7 +120,7 @@ class WanI2V(WanI2VOutline, Wan):
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with STOCK.open(pipeline, loading, "transformer", "scheduler", *_image_parts(pipeline)) as opened:
+        with PIPELINE.open(pipeline, loading, "transformer", "scheduler", *_image_parts(pipeline)) as opened:
             yield ImageSampler(opened, attend)
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:

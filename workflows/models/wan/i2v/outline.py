@@ -8,8 +8,9 @@ from workflows.core.errors import OtherFamily
 from workflows.models.protocol import Architecture, Flops, Geometry, Kind, Outline, Refusal, Shapes
 from workflows.models.wan.outline import COMPONENTS, TI2V_5B, WanOutline, sized
 
+LATENT = "image_latent"
 # A model that has no image encoder has a single zero for its tokens.
-LATENT, TOKENS = "image_latent", "image_tokens"
+TOKENS = "image_tokens"
 CLIP: Mapping[str, Kind] = {"image_encoder": "image_encoder", "image_processor": "other"}
 _14B = {
     "transformer": sized(40, 40, 13824, in_channels=36, image_dim=1280, added_kv_proj_dim=5120),
@@ -48,24 +49,34 @@ class WanI2VOutline(WanOutline):
             raise Refusal(f"{source} is not whole: it lacks image_encoder. Give a complete diffusers pipeline.")
 
     def shapes(self, architecture: Architecture, geometry: Geometry) -> Shapes:
-        shapes, config = super().shapes(architecture, geometry), architecture["transformer"]
-        (frames, *sides, channels), keeps, tokens = shapes.latent, keeps_first_frame(config), (1, 1)
-        latent = (1, *sides, channels) if keeps else (frames, *sides, config["in_channels"] - channels)
+        shapes = super().shapes(architecture, geometry)
+        config = architecture["transformer"]
+        frames, rows, columns, channels = shapes.latent
+        if keeps_first_frame(config):
+            given_frames = 1
+            latent = (1, rows, columns, channels)
+        else:
+            given_frames = 0
+            latent = (frames, rows, columns, config["in_channels"] - channels)
+        tokens = (1, 1)
         if config.get("image_dim"):
             clip = architecture["image_encoder"]
-            tokens = (clip.get("image_size", 224) // clip.get("patch_size", 32)) ** 2 + 1, config["image_dim"]
-        return replace(shapes, condition={**shapes.condition, LATENT: latent, TOKENS: tokens}, given_frames=int(keeps))
+            patches_a_side = clip.get("image_size", 224) // clip.get("patch_size", 32)
+            tokens = (patches_a_side**2 + 1, config["image_dim"])
+        condition = {**shapes.condition, LATENT: latent, TOKENS: tokens}
+        return replace(shapes, condition=condition, given_frames=given_frames)
 
     def flops(self, architecture: Architecture, shapes: Shapes) -> Flops:
-        config, (linear, attention), width = (
-            architecture["transformer"],
-            super().flops(architecture, shapes),
-            shapes.width,
-        )
-        if keeps_first_frame(config):  # Each token has a timestep of its own.
-            return Flops(linear + 2.0 * width * shapes.tokens * (7 * width + config.get("freq_dim", 256)), attention)
-        rows = config["num_layers"] * shapes.condition[TOKENS][0] * bool(config.get("image_dim"))
-        return Flops(linear + 4.0 * width**2 * rows, attention + 4.0 * width * shapes.tokens * rows)
+        linear, attention = super().flops(architecture, shapes)
+        config = architecture["transformer"]
+        width = shapes.width
+        if keeps_first_frame(config):  # Each token's timestep is embedded on its own.
+            linear += 2.0 * width * shapes.tokens * (7 * width + config.get("freq_dim", 256))
+        elif config.get("image_dim"):  # Each block also attends to the image's tokens.
+            rows = config["num_layers"] * shapes.condition[TOKENS][0]
+            linear += 4.0 * width**2 * rows
+            attention += 4.0 * width * shapes.tokens * rows
+        return Flops(linear, attention)
 
 
 OUTLINE: Outline = WanI2VOutline()

@@ -14,15 +14,16 @@ from workflows.models.wan.mini.codec import fit_codec
 from workflows.models.wan.mini.transformer import build_transformer
 from workflows.models.wan.outline import MINI_TEXT_WIDTH as TEXT_WIDTH
 
-PAD, END = "<pad>", "</s>"
+PAD = "<pad>"
+END = "</s>"
 
 
-def build_mini(kind: Any, size: MiniSize, footage: Tensor, words: Sequence[str], **options: Any) -> Any:
-    """It stands in for published weights, so it does not depend on the run's seed."""
+def build_mini(pipeline_class: Any, size: MiniSize, footage: Tensor, words: Sequence[str], **options: Any) -> Any:
+    """It takes the place of published weights, so it does not depend on the run's seed."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         tokenizer = _tokenizer(words)
-        return kind(
+        return pipeline_class(
             tokenizer=tokenizer,
             text_encoder=_encoder(tokenizer, words),
             transformer=build_transformer(size),
@@ -36,7 +37,8 @@ def _tokenizer(words: Sequence[str]) -> Any:
     """One token for each of `words`, and for each byte of any other."""
     tokens = [PAD, END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(f"$A {END}", special_tokens=[(END, tokens.index(END))])
     tokenizer.add_tokens([AddedToken(word, single_word=True, lstrip=True) for word in words])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD, eos_token=END)

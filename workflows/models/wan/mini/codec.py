@@ -1,4 +1,4 @@
-"""The stock VAE class, small, and fitted in closed form.
+"""diffusers' VAE class, small, and fitted in closed form.
 
 With every residual branch zeroed, the network is a chain of linear convolutions. Each downsampling projects a block of
 its input on its principal components; each upsampling is the least-squares way back. The first frame skips every step
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from workflows.models.fitting import least_squares, pass_through, principal_components, some_places
+from workflows.models.fitting import least_squares, pass_through, principal_components, sample_windows
 from workflows.models.wan.outline import LATENT_CHANNELS
 
 # For each downsampling, the components that are kept of a block of pixels, and of the change between two frames.
@@ -39,12 +39,15 @@ def fit_codec(videos: Tensor) -> AutoencoderKLWan:
     levels = [videos]
     for down, up, (kept, moving) in zip(downs, reversed(ups), KEPT, strict=True):
         features = _shrink(down.resample[1], levels[-1], kept)
-        levels.append(_pair_frames(down.time_conv, up.time_conv, features, moving) if moving else features)
-    features = latents = levels.pop()
+        if moving:
+            features = _pair_frames(down.time_conv, up.time_conv, features, moving)
+        levels.append(features)
+    latents = levels.pop()
+    features = latents
     for up, (kept, moving) in zip(ups, reversed(KEPT), strict=True):
-        features = _enlarge(
-            up.resample, _part_frames(up.time_conv, features, kept) if moving else features, levels.pop()
-        )
+        if moving:
+            features = _part_frames(up.time_conv, features, kept)
+        features = _enlarge(up.resample, features, levels.pop())
 
     _bypass_norm(vae.encoder, vae.encoder.mid_block.resnets[-1], LATENT_CHANNELS)
     _bypass_norm(vae.decoder, vae.decoder.up_blocks[-1].resnets[-1], 3)
@@ -62,14 +65,14 @@ def skip_idle_branches(vae: AutoencoderKLWan) -> None:
     def forward(shortcut: Any, bias: Tensor, features: Tensor, **cache: Any) -> Tensor:
         return (shortcut(features) + bias.to(features).view(-1, 1, 1, 1)).contiguous()
 
-    for block in (module for module in vae.modules() if hasattr(module, "conv_shortcut")):
-        if not block.conv2.weight.any():
+    for block in vae.modules():
+        if hasattr(block, "conv_shortcut") and not block.conv2.weight.any():
             block.forward = partial(forward, block.conv_shortcut, block.conv2.bias.clone())
 
 
 def _shrink(conv: Any, features: Tensor, kept: int) -> Tensor:
     """Of the 3x3 window, the first two rows and columns tile the input."""
-    blocks = some_places(features.unfold(3, 2, 2).unfold(4, 2, 2))
+    blocks = sample_windows(features.unfold(3, 2, 2).unfold(4, 2, 2))
     weight = principal_components(blocks.flatten(1), kept).float().view(kept, -1, 2, 2)
     conv.weight[:kept, : features.shape[1], :2, :2] = weight
     conv.bias[:kept] = -(weight * blocks.mean(0)).sum((1, 2, 3))
@@ -78,8 +81,9 @@ def _shrink(conv: Any, features: Tensor, kept: int) -> Tensor:
 
 def _pair_frames(down: Any, up: Any, features: Tensor, moving: int) -> Tensor:
     """`down` keeps the mean of two frames and some of half their difference. `up` gives the earlier frame first."""
-    kept, same = features.shape[1], torch.eye(features.shape[1])
-    changes = principal_components(some_places(features[:, :, 2::2] - features[:, :, 1::2]), moving).float()
+    kept = features.shape[1]
+    same = torch.eye(kept)
+    changes = principal_components(sample_windows(features[:, :, 2::2] - features[:, :, 1::2]), moving).float()
     for frame, sign in enumerate((-1, 1)):
         both = torch.cat([same, sign * changes])
         down.weight[: kept + moving, :kept, 1 + frame, 0, 0] = both / 2
@@ -95,15 +99,18 @@ def _part_frames(up: Any, features: Tensor, kept: int) -> Tensor:
 
 
 def _enlarge(resample: Any, features: Tensor, target: Tensor) -> Tensor:
-    conv, used, wanted = resample[1], features.shape[1], target.shape[1]
+    conv = resample[1]
+    used, wanted = features.shape[1], target.shape[1]
     doubled = F.pad(features.repeat_interleave(2, 3).repeat_interleave(2, 4), (1, 1, 1, 1))
-    weight, bias = least_squares(some_places(doubled.unfold(3, 3, 1).unfold(4, 3, 1)), some_places(target))
-    conv.weight[:wanted, :used], conv.bias[:wanted] = weight.reshape(wanted, used, 3, 3), bias
+    weight, bias = least_squares(sample_windows(doubled.unfold(3, 3, 1).unfold(4, 3, 1)), sample_windows(target))
+    conv.weight[:wanted, :used] = weight.reshape(wanted, used, 3, 3)
+    conv.bias[:wanted] = bias
     return F.conv3d(doubled, conv.weight[:wanted, :used, None], conv.bias[:wanted])
 
 
 def _bypass_norm(half: Any, last_resnet: Any, used: int) -> None:
     """Make the closing norm and SiLU of an encoder or decoder the identity on the first `used` channels."""
-    last_resnet.conv2.bias[:used], last_resnet.conv2.bias[-1] = LIFT, PIN
+    last_resnet.conv2.bias[:used] = LIFT
+    last_resnet.conv2.bias[-1] = PIN
     half.norm_out.gamma[:used] = (PIN**2 + used * LIFT**2) ** 0.5 / half.norm_out.scale
     half.conv_out.bias[:used] = -LIFT

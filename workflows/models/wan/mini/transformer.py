@@ -1,4 +1,4 @@
-"""The stock transformer class, small, with a start that lets it learn in a thousand steps."""
+"""diffusers' transformer class, small, with a start that lets it learn in a thousand steps."""
 
 from typing import Any
 
@@ -26,8 +26,11 @@ def build_transformer(size: MiniSize) -> WanTransformer3DModel:
     for block in transformer.blocks:
         # The gates start nearly shut, which suits a deep model and wastes a shallow one's first hundreds of steps.
         block.scale_shift_table.zero_()[0, [2, 5]] = 1
-        (_look_along_time if size.attention == "along_time" else _look_at_neighbours)(block.attn1)
-        _look_past_the_padding(block.attn2)
+        if size.attention == "along_time":
+            _attend_along_time(block.attn1)
+        else:
+            _attend_to_neighbours(block.attn1)
+        _attend_past_the_padding(block.attn2)
     return transformer
 
 
@@ -41,7 +44,7 @@ def _pass_patches_through(transformer: Any) -> None:
     exit_.weight[value % 4 * LATENT_CHANNELS + value // 4, value] = 0.7
 
 
-def _look_along_time(attention: Any) -> None:
+def _attend_along_time(attention: Any) -> None:
     """Aim every head at the token's own place, in all frames."""
     for layer, norm in ((attention.to_q, attention.norm_q), (attention.to_k, attention.norm_k)):
         norm.weight.fill_(2)
@@ -49,10 +52,11 @@ def _look_along_time(attention: Any) -> None:
         layer.bias.zero_().view(attention.heads, -1, 2)[:, FASTEST_PAIRS[1:], 0] = 100
 
 
-def _look_at_neighbours(attention: Any) -> None:
+def _attend_to_neighbours(attention: Any) -> None:
     """Aim each head at a nearby offset. RoPE gives no absolute position: a token finds its own from the borders."""
     reach = torch.tensor([0.5, 1.0, 1.0])
-    amplitude, angles = reach / reach.norm() * MINI_HEAD**0.5, torch.randn(attention.heads, 3) * reach
+    amplitude = reach / reach.norm() * MINI_HEAD**0.5
+    angles = torch.randn(attention.heads, 3) * reach
     for layer, norm, turn in (
         (attention.to_q, attention.norm_q, angles),
         (attention.to_k, attention.norm_k, 0 * angles),
@@ -61,12 +65,12 @@ def _look_at_neighbours(attention: Any) -> None:
         norm.weight.fill_(1.5)
         pairs = layer.bias.zero_().view(attention.heads, -1, 2)
         # The second pair of each axis turns slowly, and tells near from a whole turn away.
-        for offset, rate in enumerate((1.0, 0.16)):
+        for offset, rate, gain in ((0, 1.0, 0.6), (1, 0.16, 0.8)):
             pair = torch.stack([(turn * rate).cos(), (turn * rate).sin()], dim=-1) * amplitude[:, None]
-            pairs[:, [first + offset for first in FASTEST_PAIRS]] = pair * (0.6, 0.8)[offset]
+            pairs[:, [first + offset for first in FASTEST_PAIRS]] = pair * gain
 
 
-def _look_past_the_padding(attention: Any) -> None:
+def _attend_past_the_padding(attention: Any) -> None:
     """Some 500 rows of padding would drown a caption. Their key is the bias alone, so turn the queries from it."""
     attention.to_k.weight.normal_(0, 3 / attention.to_k.in_features**0.5)
     attention.to_k.bias.fill_(-1)

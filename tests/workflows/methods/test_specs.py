@@ -1,0 +1,28 @@
+"""What a method says about itself must be what it does. test_cost.py holds its model calls to those of a run."""
+
+import pytest
+
+from tests.workflows import rig
+from workflows import methods
+
+CASES = [
+    ("stage1", ("scale=full", "stage1.steps=3")),
+    ("stage1", ("scale=mini", "stage1.steps=3")),
+    ("stage2", ("scale=full", "stage2.steps=11", "method.generator_update_interval=1")),
+    ("stage2", ("scale=full", "stage2.steps=11", "method.generator_update_interval=3", "method.regression_steps=4")),
+    ("stage2", ("scale=full", "stage2.steps=10", "method.generator_update_interval=5")),
+]
+
+
+@pytest.mark.parametrize(("stage", "keys"), CASES)
+def test_the_phases_run_at_the_steps_that_the_spec_states_and_update_the_roles_that_learn(stage, keys):
+    config = rig.configure(*keys)
+    spec = methods.of_stage(config, stage)
+    method = spec.build(dict.fromkeys(role.name for role in spec.roles()), heads={}, rivals=None)
+    updated = set()
+    for step in range(1, getattr(config, stage).steps + 1):
+        phases = list(method.phases(step))
+        assert [phase.name for phase in phases] == [phase.name for phase in spec.phases() if step in phase.steps]
+        updated.update(phase.role for phase in phases)
+    assert updated == {role.name for role in spec.roles() if role.learns}
+    assert sum(role.is_result for role in spec.roles()) == 1
