@@ -11,6 +11,7 @@ from tests.workflows import rig, tiny
 from workflows import benchmark
 from workflows.core.config.schema import MiniSize
 from workflows.driver.preflight import hardware
+from workflows.methods.protocol import RoleSpec
 from workflows.models import source
 from workflows.training.memory.estimate import estimate
 
@@ -75,7 +76,7 @@ def test_an_offloaded_teacher_leaves_the_gpu_and_answers_the_same(level, to, tmp
     away = ("offload.components=[all]", f"offload.level={level}", f"offload.to={to}")
     rigs = [rig.Rig(rig.configure(*ONE_STEP, *SMALL, *keys), ARCHITECTURE, scratch=tmp_path) for keys in ((), away)]
     for roles in rigs:
-        roles.cast.role("teacher", learns=False)
+        roles.cast.role(RoleSpec("teacher", attention="teacher"))
     plain, offloaded = (roles.teacher for roles in rigs)
     inputs = torch.randn(1, *roles.shapes.latent, device="cuda"), torch.tensor([0.5], device="cuda"), [roles.negative]
     with torch.no_grad():

@@ -15,6 +15,7 @@ from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
 from workflows.core.saved_settings import SavedSettings
 from workflows.driver.threads import Load
+from workflows.methods import rules as method_rules
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,9 @@ def settle(command: Command) -> ResolvedConfig:
             if composed.config.scale == "auto"
             else ResolvedConfig(composed.config, composed, "as asked")
         )
-    rules.check(resolved.config, trained_by(command.stages(resolved.config), resolved.config))
+    trained = trained_by(command.stages(resolved.config), resolved.config)
+    rules.check(resolved.config, trained)
+    method_rules.check(resolved.config, trained)
     return resolved
 
 

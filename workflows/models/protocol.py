@@ -27,8 +27,7 @@ Condition = Mapping[str, Tensor]
 Architecture = dict[str, dict[str, Any]]
 # What a sampler is given in place of `image_keys`: the picture itself, as uint8 [H, W, 3] at the video's size.
 IMAGE = "image"
-# The component that denoises: the one that is trained, exported and adapted. It names a folder of the pipeline, and a
-# key of an `Architecture`. Code outside the families uses this constant.
+# The name of a pipeline's first denoising component, which every family has. `denoising_components` gives them all.
 TRANSFORMER = "transformer"
 Kind = Literal["transformer", "vae", "text_encoder", "image_encoder", "tokenizer", "other"]
 
@@ -142,6 +141,11 @@ class Outline(Protocol):
 
 def with_weights(outline: Outline) -> list[str]:
     return [name for name, kind in outline.components.items() if kind not in ("tokenizer", "other")]
+
+
+def denoising_components(outline: Outline) -> list[str]:
+    """The components that are trained, exported and adapted. Each names a folder and a key of an `Architecture`."""
+    return [name for name, kind in outline.components.items() if kind == "transformer"]
 
 
 class Family(Outline, Protocol):

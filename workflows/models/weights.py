@@ -25,10 +25,10 @@ FILE_BYTES = 10 * 10**9
 
 
 class SafetensorsWeights(Mapping[str, Tensor]):
-    """The files in `transformer/`. Each tensor maps its file anew, so its pages are let go with it."""
+    """The files of one denoising component. Each tensor maps its file anew, so its pages are let go with it."""
 
-    def __init__(self, pipeline: Path) -> None:
-        self.folder = pipeline / TRANSFORMER
+    def __init__(self, pipeline: Path, component: str = TRANSFORMER) -> None:
+        self.folder = pipeline / component
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         with _reading(self.folder):
@@ -86,16 +86,16 @@ def _reading(folder: Path) -> Iterator[None]:
         raise RunError(f"Cannot load {folder}: {error}") from error
 
 
-def empty(family: Family, pipeline: Path, dtype: torch.dtype) -> Any:
+def empty(family: Family, pipeline: Path, dtype: torch.dtype, component: str = TRANSFORMER) -> Any:
     """With its weights on the meta device. Its tables, such as RoPE's, are in no file, and so are real."""
     from accelerate import init_empty_weights
 
-    folder = pipeline / TRANSFORMER
+    folder = pipeline / component
     with _reading(folder):
         config = json.loads((folder / "config.json").read_bytes())
     with init_empty_weights(include_buffers=False):
         transformer = family.new_transformer({TRANSFORMER: config})
-    SafetensorsWeights(pipeline).require_fit(transformer)
+    SafetensorsWeights(pipeline, component).require_fit(transformer)
     return as_loaded(transformer, dtype)
 
 
@@ -108,9 +108,9 @@ def as_loaded(transformer: Any, dtype: torch.dtype) -> nn.Module:
     return transformer.eval().requires_grad_(False)
 
 
-def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor]) -> None:
+def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor], component: str = TRANSFORMER) -> None:
     """In float32, as `save_pretrained` would. `weight` is asked for each name in order. The files are read back."""
-    folder = pipeline / TRANSFORMER
+    folder = pipeline / component
     skeleton.register_to_config(_name_or_path="")
     skeleton.save_config(folder)
 
@@ -131,11 +131,11 @@ def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor]) -> Non
         index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
-    stored = SafetensorsWeights(pipeline)
+    stored = SafetensorsWeights(pipeline, component)
     stored.require_fit(skeleton)
     changed = [name for name in stored if zlib.crc32(stored[name].numpy().data) != sums[name]]
     if changed:
-        raise RunError(f"The exported transformer does not reload as it was saved: {', '.join(changed[:5])}.")
+        raise RunError(f"The exported {component} does not reload as it was saved: {', '.join(changed[:5])}.")
 
 
 def _write_file(path: Path, shapes: Mapping[str, Tensor], weight: Callable[[str], Tensor]) -> dict[str, int]:

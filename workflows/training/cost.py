@@ -8,10 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from workflows import methods, models
+from workflows import models
 from workflows.core import gpus
 from workflows.core.config.schema import Config
 from workflows.core.gpus import Speed
+from workflows.methods import specs
 from workflows.models.protocol import Architecture, Condition, Denoiser, Flops
 from workflows.runtime.world import World
 
@@ -40,7 +41,7 @@ def estimate(config: Config, architecture: Architecture, stage: str) -> Cost:
     """At the largest geometry and the longest caption, without validation."""
     outline = models.outline(config.model.family)
     call = outline.flops(architecture, outline.shapes(architecture, models.largest(config, architecture)))
-    phases = methods.of_stage(config, stage).phases()
+    phases = specs.of_stage(config, stage).phases()
     batch = getattr(config, stage).global_batch
     forward_passes = batch * sum(len(phase.steps) * phase.forward_passes for phase in phases)
     backward_passes = batch * sum(len(phase.steps) * phase.backward_passes for phase in phases)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from workflows import methods
 from workflows.core.config.schema import Config
+from workflows.methods import specs
 from workflows.methods.draws import generator
 from workflows.methods.protocol import Head, Method, Rivals, RoleSpec
 from workflows.models.adapters import Lora, linear_layers
@@ -87,7 +87,7 @@ class Roles:
 
     def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, TrainState]]:
         """The method of `stage1` or `stage2`, and the roles that it updates."""
-        spec = methods.of_stage(self.config, stage)
+        spec = specs.of_stage(self.config, stage)
         roles = spec.roles()
         denoisers = {role.name: self.role(role) for role in roles}
         heads = {role.name: self.head(role.head) for role in roles if role.head}

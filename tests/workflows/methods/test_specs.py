@@ -1,9 +1,13 @@
 """What a method says about itself must be what it does. test_cost.py holds its model calls to those of a run."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.workflows import rig
-from workflows import methods
+from workflows.core.errors import Refusal
+from workflows.methods import rules, specs
 
 CASES = [
     ("stage1", ("scale=full", "stage1.steps=3")),
@@ -17,7 +21,7 @@ CASES = [
 @pytest.mark.parametrize(("stage", "keys"), CASES)
 def test_the_phases_run_at_the_steps_that_the_spec_states_and_update_the_roles_that_learn(stage, keys):
     config = rig.configure(*keys)
-    spec = methods.of_stage(config, stage)
+    spec = specs.of_stage(config, stage)
     method = spec.build(dict.fromkeys(role.name for role in spec.roles()), heads={}, rivals=None)
     updated = set()
     for step in range(1, getattr(config, stage).steps + 1):
@@ -26,3 +30,22 @@ def test_the_phases_run_at_the_steps_that_the_spec_states_and_update_the_roles_t
         updated.update(phase.role for phase in phases)
     assert updated == {role.name for role in spec.roles() if role.learns}
     assert sum(role.is_result for role in spec.roles()) == 1
+
+
+@pytest.mark.parametrize(("warm_up", "interval"), [(0, 5), (4, 3)])
+def test_the_rules_ask_for_exactly_the_steps_that_reach_a_student_update(warm_up, interval):
+    keys = ("scale=full", f"method.regression_steps={warm_up}", f"method.generator_update_interval={interval}")
+    enough = rig.configure(*keys, f"stage2.steps={warm_up + interval}")
+    rules.check(enough, ["stage2"])
+    steps = {phase.name: list(phase.steps) for phase in specs.of_stage(enough, "stage2").phases()}
+    assert steps["student"] == [warm_up + interval]
+
+    too_few = rig.configure(*keys, f"stage2.steps={warm_up + interval - 1}")
+    with pytest.raises(Refusal, match=f"at least {warm_up + interval},"):
+        rules.check(too_few, ["stage2"])
+    rules.check(too_few, ["stage1"])
+
+
+def test_the_rules_import_no_torch():
+    code = "import sys, workflows.methods.rules; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.workflows import rig, tiny
 from tests.workflows.rig import FAMILY
+from workflows import models
 from workflows.core.errors import RunError
 from workflows.models import weights
+from workflows.models.protocol import denoising_components
 
 FILE = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -45,6 +48,22 @@ def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_p
     assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
     for again in (rig.load_transformer(tmp_path, torch.float32), loaded(tmp_path)):
         assert tiny.largest_difference(again.state_dict(), tiny.weights(tiny_base, "")) == 0
+
+
+def test_a_family_names_its_denoising_components():
+    for name in models.FAMILIES:
+        assert denoising_components(models.outline(name)) == ["transformer"]
+    two_experts = SimpleNamespace(components={**FAMILY.components, "transformer_2": "transformer"})
+    assert denoising_components(two_experts) == ["transformer", "transformer_2"]
+
+
+def test_another_denoising_component_is_written_and_read_in_its_own_folder(tiny_base, tmp_path):
+    original = weights.SafetensorsWeights(tiny_base)
+    weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), original.get, "transformer_2")
+    assert [path.name for path in tmp_path.iterdir()] == ["transformer_2"]
+    second = weights.empty(FAMILY, tmp_path, torch.float32, "transformer_2")
+    weights.SafetensorsWeights(tmp_path, "transformer_2").fill(second, torch.device("cpu"))
+    assert tiny.largest_difference(second.state_dict(), dict(original)) == 0
 
 
 @pytest.mark.parametrize("fault", ["missing", "mismatched", "unexpected"])

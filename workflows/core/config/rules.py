@@ -81,8 +81,6 @@ def check(config: Config, trained: Collection[str] = ("stage1", "stage2")) -> No
         _check_batch(name, getattr(config, name), config.distributed)
     if trained and not config.stage1.steps and config.model.init_from is None:
         raise Refusal("stage1.steps=0 distils model.init_from as it is, and that is null. Name a trained pipeline.")
-    if "stage2" in trained:
-        _check_student_updates(config)
     _check_together(config)
 
 
@@ -159,21 +157,4 @@ def _check_batch(name: str, stage: StageConfig, ranks: DistributedConfig) -> Non
         raise Refusal(
             f"{name}.global_batch={stage.global_batch} does not divide over {replicas} with "
             f"{name}.micro_batch={stage.micro_batch}.\nMake it a multiple of {together}."
-        )
-
-
-def _check_student_updates(config: Config) -> None:
-    method = config.method
-    if method.gan_weight and config.data.prompts:
-        raise Refusal(
-            f"method.gan_weight={method.gan_weight} needs real clips, and data.prompts trains stage 2 on prompts "
-            "alone. Set method.gan_weight=0, or data.prompts=null."
-        )
-    needed = method.regression_steps + method.generator_update_interval
-    if config.stage2.steps < needed:
-        warm_up = f" after method.regression_steps={method.regression_steps}" if method.regression_steps else ""
-        raise Refusal(
-            f"stage2.steps={config.stage2.steps} with method.generator_update_interval="
-            f"{method.generator_update_interval} would never update the student{warm_up}.\n"
-            f"Raise stage2.steps to at least {needed}, or lower the interval."
         )

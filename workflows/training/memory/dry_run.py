@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from workflows import methods, models
+from workflows import models
 from workflows.core.config.schema import Config
+from workflows.methods import specs
 from workflows.methods.draws import Draws
 from workflows.methods.protocol import Batch, Head, Method, Phase, RoleSpec
 from workflows.models import weights
@@ -63,7 +64,7 @@ class _ShortestRollout(Draws):
 class DryRun(Roles):
     def __init__(self, config: Config, stage: str, skeleton: Any, shapes: Shapes) -> None:
         """`skeleton` is the transformer with its weights on the meta device."""
-        config = methods.of_stage(config, stage).shortened()
+        config = specs.of_stage(config, stage).shortened()
         config = replace(config, model=replace(config.model, compile=False))
         super().__init__(
             config,
@@ -116,7 +117,7 @@ class DryRun(Roles):
     def _one_of_each_phase(self, method: Method) -> list[Phase]:
         """Whole steps are taken, as a phase may use what an earlier one of its step has left."""
         phases: list[Phase] = []
-        for spec in methods.of_stage(self.config, self.stage).phases():
+        for spec in specs.of_stage(self.config, self.stage).phases():
             if spec.steps and spec.name not in {phase.name for phase in phases}:
                 phases += method.phases(spec.steps[0])
         return phases
