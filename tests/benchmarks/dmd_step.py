@@ -1,15 +1,17 @@
-"""A five-step DMD cycle of our loop against a plain loop in FastVideo's order of calls, and the student's speed-up.
+"""A five-step DMD cycle in three loops: a plain one in FastVideo's order of calls, ours, and ours with compiled blocks.
 
 python -m tests.benchmarks.dmd_step [--cycles N] [KEY=VALUE ...]
 
-Both train the mini architecture at teacher guidance 4.5, and take turns step by step. A CPU runs one thread and
-counts CPU time, so that other work on the machine matters little.
+All train the mini architecture at teacher guidance 4.5, and take turns step by step, so a change in the machine's speed
+affects them alike. A CPU runs one thread and counts CPU time. Compiling takes minutes and needs a C++ compiler:
+model.compile=false leaves that loop out. Last, it times the student's sampling against the teacher's.
 """
 
 import argparse
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import torch
@@ -28,22 +30,47 @@ from workflows.models.schedulers import few_step_scheduler
 from workflows.runtime.process import tune
 
 CYCLE = 5
+TARGET_SPEED_UP = 2.2
+ROLES = ("student", "critic", "teacher")
 SETTINGS = (
-    *("scale=mini", "device=cpu", "method.teacher_guidance=4.5", f"method.generator_update_interval={CYCLE}"),
-    *("method.gan_weight=0", "method.regression_steps=0", "stage2.student.name=adamw", "stage2.critic.name=adamw"),
-    *("stage2.global_batch=1", "checkpoint.every=0", "method.score_from_next_step=false"),
+    "scale=mini",
+    "device=cpu",
+    "model.compile=true",
+    "method.teacher_guidance=4.5",
+    f"method.generator_update_interval={CYCLE}",
+    "method.gan_weight=0",
+    "method.regression_steps=0",
+    "method.score_from_next_step=false",
+    "stage2.student.name=adamw",
+    "stage2.critic.name=adamw",
+    "stage2.global_batch=1",
 )
 
 
-class PlainLoop:
-    """The stock attention processor, a whole rollout for each role, two teacher calls and torch's default AdamW."""
+class OurLoop:
+    """The updates of `Loop`, without its logging and checkpoints, which the plain loop lacks too."""
 
-    def __init__(self, roles, architecture):
-        self.config, self.device, self.dtype = roles.config, roles.world.device, roles.cast.loading.dtype
-        self.student, self.critic, self.teacher = (
-            rig.random_transformer(architecture, dtype).to(self.device)
-            for dtype in (torch.float32, torch.float32, self.dtype)
-        )
+    def __init__(self, config, architecture, folder):
+        self.rig = rig.Rig(config, architecture)
+        self.loop = self.rig.stage2(folder)
+        self.transformers = [getattr(self.rig, role).transformer for role in ROLES]
+
+    def step(self, step):
+        self.loop.step(step, self.loop.method.phases(step))
+
+
+class PlainLoop:
+    """diffusers' attention processor, a whole rollout for each role, two teacher calls and torch's default AdamW."""
+
+    def __init__(self, ours, architecture):
+        """It takes its config and its captions from `ours`, a `Rig`."""
+        self.config = ours.config
+        self.device = ours.world.device
+        self.dtype = getattr(torch, self.config.model.dtype)
+        self.student = rig.random_transformer(architecture, torch.float32).to(self.device)
+        self.critic = rig.random_transformer(architecture, torch.float32).to(self.device)
+        self.teacher = rig.random_transformer(architecture, self.dtype).to(self.device)
+        self.transformers = [self.student, self.critic, self.teacher]
         self.optimizers = {}
         for model, chosen in ((self.student, self.config.stage2.student), (self.critic, self.config.stage2.critic)):
             weights = model.requires_grad_().parameters()
@@ -53,11 +80,12 @@ class PlainLoop:
             if self.config.model.activation_checkpointing:
                 model.enable_gradient_checkpointing()
         self.average = [weight.detach().clone() for weight in self.student.parameters()]
-        self.text, self.negative = roles.rows[0].condition[TEXT].to(self.device), roles.negative[TEXT]
-        self.shape, self.grid = (1, *roles.shapes.latent), roles.shapes.token_grid
-        self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(
-            None, self.config.video.height, self.config.video.width
-        )
+        self.text = ours.rows[0].condition[TEXT].to(self.device)
+        self.negative = ours.negative[TEXT]
+        self.shape = (1, *ours.shapes.latent)
+        self.grid = ours.shapes.token_grid
+        video = self.config.video
+        self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(None, video.height, video.width)
 
     def step(self, step):
         if step % CYCLE == 0:
@@ -74,7 +102,8 @@ class PlainLoop:
                 average.lerp_(weight.detach(), 1 - self.config.method.ema_decay)
         with torch.no_grad():
             fake = self.rollout()
-        sigma, noise = self.score_sigma(), self.noise()
+        sigma = self.score_sigma()
+        noise = self.noise()
         velocity = self.velocity(self.critic, torch.lerp(fake, noise, sigma), sigma, self.text)
         self.update(self.critic, F.mse_loss(velocity, noise - fake))
 
@@ -132,49 +161,57 @@ def clock(device):
     return time.perf_counter()
 
 
-def race(config, architecture, cycles):
-    """The first cycle is a warm-up. Our loop hands over after each step, through its validation callback."""
+def count_passes(loops):
+    """A counter, by loop, of the samples that go through any of its transformers from now on."""
+    passes = Counter()
+
+    def count_call(name, module, args, kwargs):
+        passes[name] += len(kwargs["hidden_states"])
+
+    for name, loop in loops.items():
+        for transformer in loop.transformers:
+            transformer.register_forward_pre_hook(partial(count_call, name), with_kwargs=True)
+    return passes
+
+
+def race(config, architecture, cycles, folder):
+    """The first cycle is a warm-up, in which the blocks are compiled. Returns the plain loop."""
     timed = range(CYCLE + 1, CYCLE * (cycles + 1) + 1)
     config = with_settings(config, {"stage2.steps": timed[-1], "seed": fair_seed(timed, config.method.student_steps)})
-    roles, seconds, passes = rig.Rig(config, architecture), Counter(), Counter()
-    plain, last = PlainLoop(roles, architecture), 0.0
+    eager = OurLoop(with_settings(config, {"model.compile": False}), architecture, folder)
+    loops = {"plain": PlainLoop(eager.rig, architecture), "eager": eager}
+    if config.model.compile:
+        loops["compiled"] = OurLoop(config, architecture, folder)
 
-    def counter(name):
-        return lambda _, __, given: passes.update({name: len(given["hidden_states"])})
+    for step in range(1, timed[0]):
+        for loop in loops.values():
+            loop.step(step)
+    passes = count_passes(loops)
+    seconds = Counter()
+    with torch.compiler.set_stance("fail_on_recompile"):  # No compiling may count as a step's time.
+        for step in timed:
+            for name, loop in loops.items():
+                started = clock(config.device)
+                loop.step(step)
+                seconds[name] += clock(config.device) - started
 
-    def hand_over(step):
-        nonlocal last
-        paused = clock(config.device)
-        plain.step(step)
-        resumed = clock(config.device)
-        if step in timed:
-            seconds.update(ours=paused - last, plain=resumed - paused)
-        else:
-            passes.clear()
-        last = resumed
-        return {}
-
-    with tempfile.TemporaryDirectory() as folder:
-        loop = roles.stage2(folder)
-        loop.validate = hand_over
-        for name in ("student", "critic", "teacher"):
-            getattr(roles, name).transformer.register_forward_pre_hook(counter("ours"), with_kwargs=True)
-            getattr(plain, name).register_forward_pre_hook(counter("plain"), with_kwargs=True)
-        rig.train(loop)
-    for name in ("plain", "ours"):
-        print(f"{name:8} {seconds[name] / cycles:7.3f} s a cycle, {passes[name] / cycles:.1f} forward passes")
-    print(f"A DMD cycle is {seconds['plain'] / seconds['ours']:.2f}x as fast as the plain loop (target: 2.2x).")
-    return plain
+    print("| loop | seconds a cycle | forward passes a cycle | speed-up |\n|---|---|---|---|")
+    for name in loops:
+        speed_up = seconds["plain"] / seconds[name]
+        print(f"| {name} | {seconds[name] / cycles:.3f} | {passes[name] / cycles:.1f} | {speed_up:.2f}x |")
+    print(f"The target is {TARGET_SPEED_UP}x.")
+    return loops["plain"]
 
 
 def sampling(plain):
     config = plain.config
     pipeline = Kandinsky5T2VPipeline(**dict.fromkeys(COMPONENTS) | {"transformer": plain.teacher})
     pipeline.set_progress_bar_config(disable=True)
-    sampler = KandinskySampler(pipeline)
+    sampler = KandinskySampler(pipeline, attend=None)
 
     def seconds(scheduler, steps, guidance, repeats):
-        sampler.scheduler, started = scheduler, clock(config.device)
+        sampler.scheduler = scheduler
+        started = clock(config.device)
         for _ in range(repeats):
             sampler({TEXT: plain.text}, {TEXT: plain.negative}, config.video, steps, guidance)
         return (clock(config.device) - started) / repeats
@@ -191,12 +228,15 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cycles", type=int, default=12)
     arguments = parser.parse_intermixed_args()
+    if arguments.cycles < 1:
+        parser.error("--cycles must be at least 1.")
     config = rig.configure(*SETTINGS, *arguments.overrides)
     torch.manual_seed(0)
     tune(torch.device(config.device), config.model.dtype, threads=1)
-    how = f"{config.model.dtype} on {config.device}{', ours compiled' * config.model.compile}"
-    print(f"{config.video}, {how}, {arguments.cycles} cycles of {CYCLE} steps")
-    sampling(race(config, source.architecture(config), arguments.cycles))
+    print(f"{config.video}, {config.model.dtype} on {config.device}, {arguments.cycles} cycles of {CYCLE} steps")
+    with tempfile.TemporaryDirectory() as folder:
+        plain = race(config, source.architecture(config), arguments.cycles, folder)
+    sampling(plain)
 
 
 if __name__ == "__main__":
