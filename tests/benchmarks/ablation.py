@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.workflows import tiny
 from workflows.core.folder import RunFolder
 
-UNWATCHED = ("wandb.mode=disabled", "validation.every=0", "evaluation.gate=false")
+QUIET = ("wandb.mode=disabled", "validation.every=0", "evaluation.gate=false")
 VARIANTS = (
     "",
     "method.schedule_shift=1",
@@ -25,26 +25,34 @@ VARIANTS = (
 )
 
 
+def evaluate_variant(finished, keys):
+    """The student's row of the evaluation, on a copy of the root."""
+    commands = ["export", "evaluate"]
+    if any(not key.startswith("export.") for key in keys):
+        commands.insert(0, "distill")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(shutil.copytree(finished, Path(scratch, "run")))
+        for command in commands:
+            outcome = tiny.call(command, [*QUIET, f"root={root}", *keys])
+            if outcome.status:
+                sys.exit(outcome.err)
+        return RunFolder(root).result("evaluate")["rows"]["student"]
+
+
+def score(row):
+    """With its standard error. Another scale than toy has no checker, and gives its fidelity."""
+    right = row["accuracy"]
+    if right is None:
+        return f"{row['fidelity']:.3f} ± {row['fidelity_stderr']:.3f}"
+    return f"{right:.3f} ± {(right * (1 - right) / row['samples']) ** 0.5:.3f}"
+
+
 def main(finished, *variants):
-    """Another scale has no checker, and gives its fidelity."""
     print("| change | right | entropy |\n|---|---|---|")
     for variant in variants or VARIANTS:
-        with tempfile.TemporaryDirectory() as scratch:
-            root = Path(shutil.copytree(finished, Path(scratch, "run")))
-            retrains = any(not key.startswith("export.") for key in variant.split())
-            for entry in ("distill", "export", "evaluate")[not retrains :]:
-                outcome = tiny.call(entry, [*UNWATCHED, f"root={root}", *variant.split()])
-                if outcome.status:
-                    sys.exit(outcome.err)
-            found = RunFolder(root).result("evaluate")
-        row = found["rows"]["student"]
-        if (right := row["accuracy"]) is None:
-            score = f"{row['fidelity']:.3f} ± {row['fidelity_stderr']:.3f}"
-        else:
-            score = f"{right:.3f} ± {(right * (1 - right) / row['samples']) ** 0.5:.3f}"
-        print(
-            f"| {f'`{variant}`' if variant else 'the defaults'} | {score} | {row.get('entropy') or 0:.2f} |", flush=True
-        )
+        row = evaluate_variant(finished, variant.split())
+        label = f"`{variant}`" if variant else "the defaults"
+        print(f"| {label} | {score(row)} | {row.get('entropy') or 0:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

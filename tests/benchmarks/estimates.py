@@ -9,8 +9,12 @@ from workflows.models import source
 from workflows.training import cost
 from workflows.training.memory.estimate import estimate
 
-GIB, STAGES, CARDS = 2**30, ("stage1", "stage2"), {24: 23.5, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 141: 139.7}
-LORA, SPLIT = "model.lora_rank=64", "distributed.sequence_parallel="
+GIB = 2**30
+STAGES = ("stage1", "stage2")
+# By the GB that a card is sold with, the GiB that PyTorch can use of it.
+CARDS = {24: 23.5, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 141: 139.7}
+LORA = "model.lora_rank=64"
+SPLIT = "distributed.sequence_parallel="
 KANDINSKY = "model.init_from=kandinskylab/Kandinsky-5.0-T2V-{}-sft-5s-Diffusers"
 MODELS = {
     "Lite": [KANDINSKY.format("Lite")],
@@ -46,26 +50,36 @@ SETUPS = {
 }
 
 
+def smallest_card(peak):
+    needed = (peak * HEADROOM + CONTEXT_BYTES) / GIB
+    for sold, usable in CARDS.items():
+        if needed <= usable:
+            return f"{sold} GB"
+    return "none"
+
+
+def cells(name, ranks, keys):
+    config = rig.configure("scale=full", *MODELS[name], f"distributed.nproc={ranks}", *keys)
+    architecture = source.architecture(config)
+    memory = [estimate(config, architecture, stage) for stage in STAGES]
+    hours = [cost.estimate(config, architecture, stage).hours(gpus.named("H100"), ranks) for stage in STAGES]
+    return [
+        name,
+        str(ranks),
+        f"`{' '.join(keys)}`" if keys else "",
+        ", ".join(f"{stage.peak / GIB:.1f}" for stage in memory),
+        smallest_card(max(stage.peak for stage in memory)),
+        f"{memory[1].host / GIB:.1f}",
+        ", ".join(f"{stage:,.0f}" for stage in hours),
+    ]
+
+
 def main(*names):
     print("| model | GPUs | other keys | GiB a GPU, by stage | smallest card | host GiB a rank | hours, by stage |")
     print("|---|---|---|---|---|---|---|")
     for name in names or SETUPS:
         for ranks, *keys in SETUPS[name]:
-            config = rig.configure("scale=full", *MODELS[name], f"distributed.nproc={ranks}", *keys)
-            architecture = source.architecture(config)
-            footprints = [estimate(config, architecture, stage) for stage in STAGES]
-            hours = (cost.estimate(config, architecture, stage).hours(gpus.named("H100"), ranks) for stage in STAGES)
-            needed = (max(each.peak for each in footprints) * HEADROOM + CONTEXT_BYTES) / GIB
-            card = next((f"{sold} GB" for sold, usable in CARDS.items() if needed <= usable), "none")
-            cells = [
-                name,
-                ranks,
-                f"`{' '.join(keys)}`" * bool(keys),
-                ", ".join(f"{x.peak / GIB:.1f}" for x in footprints),
-                card,
-            ]
-            cells += [f"{footprints[1].host / GIB:.1f}", ", ".join(f"{each:,.0f}" for each in hours)]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            print("|", " | ".join(cells(name, ranks, keys)), "|", flush=True)
 
 
 if __name__ == "__main__":

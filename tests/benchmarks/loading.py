@@ -15,11 +15,14 @@ import torch
 import torch.distributed as dist
 
 from tests.workflows import rig
+from workflows.methods.protocol import RoleSpec
 from workflows.models import source, weights
 from workflows.runtime import sharding
 from workflows.runtime.world import World
 
+# The most that a rank may hold while it loads, as a share of the model.
 TARGET = 0.75
+TEACHER = RoleSpec("teacher", attention="teacher")
 CONFIG = rig.configure("scale=full", "device=cpu", "model.dtype=float32", "video={height:32,width:32,num_frames:5}")
 
 
@@ -42,11 +45,9 @@ def velocity(denoise, roles):
 def load(rank, folder, architecture):
     dist.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
     roles = rig.Rig(CONFIG, architecture, world=World(torch.device("cpu"), rank, 2))
-    roles.cast.empty, roles.cast.fill = (
-        partial(weights.empty, rig.FAMILY, folder),
-        weights.SafetensorsWeights(folder).fill,
-    )
-    peak, denoise = growth(lambda: roles.cast.role("teacher", learns=False))
+    roles.cast.empty = partial(weights.empty, rig.FAMILY, folder)
+    roles.cast.fill = weights.SafetensorsWeights(folder).fill
+    peak, denoise = growth(lambda: roles.cast.role(TEACHER))
     held = sum(sharding.local(weight).nbytes for weight in roles.teacher.transformer.parameters())
     torch.save((peak, held, velocity(denoise, roles)), folder / f"{rank}.pt")
     dist.destroy_process_group()
@@ -54,31 +55,32 @@ def load(rank, folder, architecture):
 
 def write(_, folder):
     skeleton = weights.empty(rig.FAMILY, folder, torch.float32)
-    torch.save(
-        growth(lambda: weights.write(folder / "copy", skeleton, weights.SafetensorsWeights(folder).get))[0],
-        folder / "w.pt",
-    )
+    peak, _ = growth(lambda: weights.write(folder / "copy", skeleton, weights.SafetensorsWeights(folder).get))
+    torch.save(peak, folder / "written.pt")
 
 
 def main(blocks=3):
     architecture = {"transformer": source.architecture(CONFIG)["transformer"] | {"num_visual_blocks": int(blocks)}}
     with tempfile.TemporaryDirectory() as temporary:
-        folder, roles = Path(temporary), rig.Rig(CONFIG, architecture)
-        expected = velocity(roles.cast.role("teacher", learns=False), roles)
+        folder = Path(temporary)
+        roles = rig.Rig(CONFIG, architecture)
+        expected = velocity(roles.cast.role(TEACHER), roles)
         roles.teacher.transformer.save_pretrained(folder / "transformer")
         size = source.sizes(folder)["transformer"]
         torch.multiprocessing.spawn(load, (folder, architecture), nprocs=2)
         torch.multiprocessing.spawn(write, (folder,))
-        ranks, written = [torch.load(folder / f"{rank}.pt") for rank in range(2)], torch.load(folder / "w.pt")
+        ranks = [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+        written = torch.load(folder / "written.pt")
     print(f"The model takes {size / 1e9:.2f} GB. Writing it peaks at {written / size:.2f} of that.")
+    status = 0
     for rank, (peak, held, output) in enumerate(ranks):
         difference = (output - expected).abs().max()
         print(
             f"Rank {rank} peaks at {peak / size:.2f}, keeps {held / size:.2f}, and its output is off by {difference:g}."
         )
-    return int(
-        not all(peak < TARGET * size and torch.allclose(output, expected, atol=1e-5) for peak, _, output in ranks)
-    )
+        if peak >= TARGET * size or not torch.allclose(output, expected, atol=1e-5):
+            status = 1
+    return status
 
 
 if __name__ == "__main__":

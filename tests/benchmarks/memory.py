@@ -15,9 +15,18 @@ from workflows.runtime.world import World
 from workflows.training.memory.estimate import estimate, size
 
 HERE = (
-    *("scale=nightly", "device=cpu", "model.init_from=null", "stage1.steps=1", "stage2.steps=1"),
-    *("model.mini.width=256", "model.mini.feed_forward=1024", "model.mini.blocks=8", "attention.backend=TORCH_SDPA"),
-    *("video.height=192", "video.width=192", "video.num_frames=13"),
+    "scale=nightly",
+    "device=cpu",
+    "model.init_from=null",
+    "stage1.steps=1",
+    "stage2.steps=1",
+    "model.mini.width=256",
+    "model.mini.feed_forward=1024",
+    "model.mini.blocks=8",
+    "attention.backend=TORCH_SDPA",
+    "video.height=192",
+    "video.width=192",
+    "video.num_frames=13",
     "model.dtype=float32",  # Many CPUs take minutes over a step in bfloat16.
 )
 MEASURED = [
@@ -31,28 +40,20 @@ MEASURED = [
 ]
 
 
-class Measured(Exception):
-    """Ends the loop before its checkpoint."""
-
-
 def measure(config, architecture, stage):
     """Several ranks are real FSDP as rank 0 sees it, over collectives that move nothing."""
     ranks = config.distributed.nproc
     if ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
-    def stop(step):
-        raise Measured
-
     def work():
         with tempfile.TemporaryDirectory() as folder:
             roles = rig.Rig(config, architecture, 512, world=World(torch.device("cpu"), 0, ranks))
             loop = getattr(roles, stage)(folder)
-            loop.world, loop.validate, loop._require_finite = World(torch.device("cpu")), stop, lambda *_: None
-            try:
-                rig.train(loop)
-            except Measured:
-                return
+            loop.world = World(torch.device("cpu"))
+            loop._require_finite = lambda *_: None  # Gathers that move nothing leave garbage in the weights.
+            # One step, without the checkpoint that would follow it.
+            loop.step(1, loop.method.phases(1))
 
     peak = rig.peak_bytes(work)
     if ranks > 1:
@@ -64,7 +65,8 @@ def main():
     for stage, *overrides in MEASURED:
         config = rig.configure(*HERE, *overrides)
         architecture = source.architecture(config)
-        measured, estimated = measure(config, architecture, stage), estimate(config, architecture, stage).peak
+        measured = measure(config, architecture, stage)
+        estimated = estimate(config, architecture, stage).peak
         label = " ".join([stage, *overrides])
         print(f"{label:46} measured {size(measured)}, estimated {size(estimated)} ({estimated / measured - 1:+.1%})")
 

@@ -16,15 +16,21 @@ from workflows.training.train_state import trainable
 
 CAPTION_TOKENS = 512
 SETTINGS = (
-    *("scale=nightly", "device=cpu", "model.lora_rank=16", "stage2.steps=1"),
-    *("video.height=128", "video.width=128", "video.num_frames=5"),
+    "scale=nightly",
+    "device=cpu",
+    "model.lora_rank=16",
+    "stage2.steps=1",
+    "video.height=128",
+    "video.width=128",
+    "video.num_frames=5",
 )
 
 
 def main():
     config = rig.configure(*SETTINGS, *sys.argv[1:])
     architecture = source.architecture(config)
-    roles, seconds = rig.Rig(config, architecture, CAPTION_TOKENS), []
+    roles = rig.Rig(config, architecture, CAPTION_TOKENS)
+    seconds = []
     with tempfile.TemporaryDirectory() as folder:
 
         def work():

@@ -25,9 +25,19 @@ from workflows.stages.base import build_mini
 from workflows.training.tracking import read_metrics
 
 SETTINGS = (
-    *("+recipe=wan", "scale=full", "device=cpu", "wandb.mode=disabled", "model.lora_rank=16", "validation.every=0"),
-    *("stage1.steps=0", "stage2.steps=1", "stage2.global_batch=1", "method.generator_update_interval=1"),
-    *("video.height=128", "video.width=128", "video.num_frames=5"),
+    "+recipe=wan",
+    "scale=full",
+    "device=cpu",
+    "wandb.mode=disabled",
+    "model.lora_rank=16",
+    "validation.every=0",
+    "stage1.steps=0",
+    "stage2.steps=1",
+    "stage2.global_batch=1",
+    "method.generator_update_interval=1",
+    "video.height=128",
+    "video.width=128",
+    "video.num_frames=5",
 )
 
 
@@ -43,7 +53,9 @@ def write_pipeline(folder):
 
     def random(name):
         like = shapes[name]
-        return torch.randn(like.shape) * 0.02 + (like.ndim == 1 and name.endswith("weight"))
+        values = torch.randn(like.shape) * 0.02
+        is_norm_gain = like.ndim == 1 and name.endswith("weight")
+        return values + 1 if is_norm_gain else values
 
     records.remove(folder / "transformer")
     weights.write(folder, skeleton, random)
@@ -60,20 +72,23 @@ def main():
         for stage in ("preprocess", "pretrain", "distill"):
             started = time.perf_counter()
             subprocess.run([sys.executable, "-m", f"workflows.{stage}", *keys], check=True, env=tiny.environment())
-        seconds, figures = time.perf_counter() - started, read_metrics(root)[-1]
-        saved = {
-            name: x for file in root.glob("stage2/checkpoint-1/*.safetensors") for name, x in load_file(file).items()
-        }
+        seconds = time.perf_counter() - started
+        figures = read_metrics(root)[-1]
+        saved = {}
+        for file in root.glob("stage2/checkpoint-1/*.safetensors"):
+            saved |= load_file(file)
 
     resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
     print(f"{seconds:.0f} s for `distill`, and at most {resident:.1f} GiB resident: {figures}")
-    # Each B starts at zero, so one that is not zero has been updated.
-    moved = {
-        role: [bool(x.any()) for name, x in saved.items() if name.startswith(f"{role}.model.") and "lora_B" in name]
-        for role in ("student", "critic")
-    }
-    print(*(f"{sum(each)} of the {role}'s {len(each)} adapters moved." for role, each in moved.items()))
-    return int(not all(each and all(each) for each in moved.values()))
+    status = 0
+    for role in ("student", "critic"):
+        # Each B starts at zero, so one that is not zero has been updated.
+        names = [name for name in saved if name.startswith(f"{role}.model.") and "lora_B" in name]
+        moved = [name for name in names if saved[name].any()]
+        print(f"{len(moved)} of the {role}'s {len(names)} adapters moved.")
+        if not names or moved != names:
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
