@@ -12,6 +12,7 @@ from workflows.core.errors import Refusal
 from workflows.memory import main
 from workflows.models import source
 from workflows.training import cost
+from workflows.training.memory import estimate as memory_estimate
 from workflows.training.tracking import read_metrics
 
 SMALL = ("scale=mini", "device=cpu", "video.height=64", "video.width=96", "model.mini.blocks=2", "checkpoint.every=0")
@@ -84,7 +85,11 @@ def test_an_unknown_gpu_is_refused_with_the_known_ones(typed):
         gpus.named(typed)
 
 
-def test_hours_follow_the_gpu_and_their_number(capsys):
+def test_hours_follow_the_gpu_and_their_number(capsys, monkeypatch):
+    # Tracing the memory takes seconds, and has its own tests.
+    monkeypatch.setattr(memory_estimate, "_trace", lambda *_: memory_estimate.MemoryEstimate(0, 0, 0, 0))
+    monkeypatch.setattr(memory_estimate, "_cache", {})
+
     def hours(*keys):
         assert main(["+recipe=kandinsky5", *SMALL, "stage2.global_batch=2", "--json", *keys]) == 0
         return json.loads(capsys.readouterr().out)["stage2"]["hours"]

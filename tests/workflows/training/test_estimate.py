@@ -14,7 +14,7 @@ from workflows.training.memory.tracker import MemoryTracker
 pytestmark = pytest.mark.slow
 
 GIB = 2**30
-HERE = ("scale=mini", "device=cpu", "video.height=128", "video.width=128", "video.num_frames=13")
+HERE = ("scale=mini", "device=cpu", "video.height=96", "video.width=96", "video.num_frames=13")
 ONE_UPDATE = ("stage1.steps=1", "stage2.steps=1", "method.generator_update_interval=1", "method.regression_steps=0")
 PLAIN = ("stage1.position_aid=0", "method.gan_weight=0", "stage1.optimizer.name=adamw")
 LIKE_NIGHTLY = ("model.dtype=bfloat16", "model.activation_checkpointing=true", "method.teacher_guidance=4.5")
@@ -46,10 +46,12 @@ def test_published_architecture_is_the_real_one(name, count):
 
 
 def test_splitting_the_sequence_splits_what_is_not_weights():
-    whole, split = (
-        memory_of("stage1", "scale=nightly", "distributed.nproc=4", f"distributed.sequence_parallel={n}")
-        for n in (1, 4)
-    )
+    # The real width, and so few blocks that one trace does.
+    config = rig.configure("scale=nightly")
+    architecture = {"transformer": source.architecture(config)["transformer"] | {"num_visual_blocks": 2}}
+    whole = estimate(rig.configure("scale=nightly", "distributed.nproc=4"), architecture, "stage1")
+    split_config = rig.configure("scale=nightly", "distributed.nproc=4", "distributed.sequence_parallel=4")
+    split = estimate(split_config, architecture, "stage1")
     assert 0.25 < (split.peak - split.resident) / (whole.peak - whole.resident) < 0.6
 
 
@@ -63,7 +65,7 @@ def test_real_stage2_fits(rank, least, most):
     ("stage", "overrides"),
     [
         ("stage1", ()),
-        ("stage2", (*LIKE_NIGHTLY, "model.mini.blocks=8")),
+        ("stage2", (*LIKE_NIGHTLY, "model.mini.blocks=7")),
         ("stage2", ("model.lora_rank=8", "method.gan_weight=0.03", "stage2.global_batch=2", "model.mini.blocks=2")),
     ],
     ids=["stage1", "deep bfloat16", "lora gan accumulation"],
@@ -79,16 +81,16 @@ def test_within_15_percent_of_the_allocator(stage, overrides, tmp_path):
 
 
 def test_extrapolation_equals_tracing_every_block(monkeypatch):
-    deep = (*HERE, *PLAIN, "model.mini.blocks=9", "model.activation_checkpointing=true")
+    deep = (*HERE, *PLAIN, "model.mini.blocks=7", "model.activation_checkpointing=true")
     extrapolated = memory_of("stage1", *deep)
     module = import_module("workflows.training.memory.estimate")
-    monkeypatch.setattr(module, "DEPTHS", (2, 9))
+    monkeypatch.setattr(module, "DEPTHS", (2, 7))
     monkeypatch.setattr(module, "_cache", {})
     assert memory_of("stage1", *deep) == extrapolated
 
 
 def test_sharding_offloading_and_the_average_leave_the_gpu():
-    small = ("scale=mini", "model.mini.blocks=2", "method.regression_steps=0", "method.gan_weight=0")
+    small = ("scale=mini", "model.mini.blocks=1", "method.regression_steps=0", "method.gan_weight=0")
     config = rig.configure(*small)
     weights = sum(weight.nbytes for weight in rig.random_transformer(source.architecture(config)).parameters())
     plain = memory_of("stage2", *small)

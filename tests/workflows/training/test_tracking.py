@@ -17,18 +17,25 @@ from workflows.core.errors import Refusal
 from workflows.training.tracking import Tracker, read_metrics
 
 KEY = "0" * 40
-# Wherever the mode could be online, wandb.init is replaced or the test listens on a port of its own.
-SERVER = "http://wandb.invalid"
+
+
+@pytest.fixture
+def server():
+    """The address of a port that the test holds, and at which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, server, monkeypatch):
     """A user who has never heard of wandb."""
     for name in [name for name in os.environ if name.startswith(("WANDB_", "XDG_", "NETRC"))]:
         monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_BASE_URL", SERVER)
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://{server}")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.chdir(tmp_path / "home")
     return tmp_path / "home"
 
@@ -107,8 +114,8 @@ def silent_server(monkeypatch):
     """The user is logged in to a server that never answers."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        for name, value in {"WANDB_API_KEY": KEY, "WANDB_INIT_TIMEOUT": "0.5", "NO_PROXY": "127.0.0.1"}.items():
-            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.5")
         yield
 
 
@@ -170,8 +177,8 @@ def test_which_mode_runs_and_why(root, init, monkeypatch, mode, variables, expec
     assert [call.kwargs["mode"] for call in init.call_args_list] == ([] if expected == "disabled" else [expected])
 
 
-def test_wandb_login_and_wandb_offline_are_both_respected(root, init, home):
-    (home / ".netrc").write_text(f"machine wandb.invalid\n  login user\n  password {KEY}\n")
+def test_wandb_login_and_wandb_offline_are_both_respected(root, init, home, server):
+    (home / ".netrc").write_text(f"machine {server}\n  login user\n  password {KEY}\n")
     (home / ".netrc").chmod(0o600)
     with tracker(root, "auto") as tracked:
         assert tracked.mode == "online"
