@@ -13,8 +13,8 @@ from workflows.datasets import archives
 from workflows.datasets.paths import list_folder, names_image, names_video
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
-    Listed,
-    NotAManifest,
+    ListedClip,
+    NotATable,
     columns_among,
     json_documents,
     read_parquet,
@@ -68,10 +68,10 @@ APPLE_LITTER = re.compile(r"(^|[/\\])(\._|\.DS_Store)[^/\\]*$")
 class Manifest:
     file: Path
     layout: str
-    rows: list[Listed]
+    rows: list[ListedClip]
 
 
-class Search:
+class ManifestSearch:
     """One look through a dataset's folder. Why a table was passed over is in `unusable` if it had a manifest's usual
     name, and otherwise in `near_misses`.
     """
@@ -110,7 +110,7 @@ class Search:
         for file in self.files(folder, (".parquet",)):
             try:
                 found += [] if _is_held_out(file) else [[Manifest(file, "Parquet", read_parquet(file))]]
-            except NotAManifest as error:
+            except NotATable as error:
                 self.near_misses.append(error)
         return found
 
@@ -120,7 +120,7 @@ class Search:
         for subfolder in subfolders if depth else ():
             yield from self.files(subfolder, endings, depth - 1)
 
-    def sidecars(self, folder: Path, strict: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Listed]:
+    def sidecars(self, folder: Path, strict: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[ListedClip]:
         """Every clip under `folder`, and whatever else has a caption file that shares its name."""
         real = folder.resolve()
         if real in above:
@@ -132,7 +132,7 @@ class Search:
         for subfolder in subfolders:
             yield from self.sidecars(subfolder, strict, above | {real})
 
-    def shard(self, file: Path) -> Iterator[Listed]:
+    def shard(self, file: Path) -> Iterator[ListedClip]:
         """WebDataset: 0001.mp4 beside 0001.txt, or beside 0001.json with a caption in it."""
 
         def read(member: Path) -> str:
@@ -177,7 +177,7 @@ class Search:
                 continue
             try:
                 manifest = self._table(file)
-            except (NotAManifest, NotText) as error:
+            except (NotATable, NotText) as error:
                 if isinstance(error, NotText) and _is_usual(file):
                     raise
                 (self.unusable if _is_usual(file) else self.near_misses).append(error)
@@ -227,7 +227,7 @@ def _pair(video_list: Path, video_text: str, caption_list: Path, caption_text: s
             )
         filled_captions = by_line
     rows = [
-        Listed(f"{video_list}, line {number}", path.strip(), tidy(caption))
+        ListedClip(f"{video_list}, line {number}", path.strip(), tidy(caption))
         for (number, path), (_, caption) in zip(filled_videos, filled_captions, strict=True)
     ]
     return Manifest(caption_list, f"{video_list.name} and {caption_list.name}", rows)
@@ -243,7 +243,7 @@ def _captioned(
     read: Callable[[Path], str],
     strict: bool,
     suffixes: tuple[str, ...] = CAPTION_SUFFIXES,
-) -> Iterator[Listed]:
+) -> Iterator[ListedClip]:
     """Of one folder. `framed` are its folders of frames."""
     texts: dict[str, list[Path]] = {}
     for file in files:
@@ -271,4 +271,4 @@ def _captioned(
             raise Refusal(f"{' and '.join(map(str, beside))}, line 1: two captions for {clip.name}. Keep one.")
         if len(captions) > 1:
             captions, problem = set(), "it has two caption files that differ"
-        yield Listed(where, str(clip), next(iter(captions), ""), problem)
+        yield ListedClip(where, str(clip), next(iter(captions), ""), problem)

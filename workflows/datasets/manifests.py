@@ -15,9 +15,9 @@ from typing import NamedTuple
 from workflows.core.errors import Refusal
 from workflows.core.logs import plain
 from workflows.datasets.archives import PACKED, clip_hash, shard_of
-from workflows.datasets.layouts import Manifest, Search
-from workflows.datasets.paths import IMAGE_SUFFIXES, Finder, names_image, names_video
-from workflows.datasets.tables import Listed
+from workflows.datasets.layouts import Manifest, ManifestSearch
+from workflows.datasets.paths import IMAGE_SUFFIXES, FileFinder, names_image, names_video
+from workflows.datasets.tables import ListedClip
 from workflows.datasets.text import NotText, fold, readable, require_short, tidy
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,14 @@ class Dataset:
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
 
 
-class Located(NamedTuple):
-    row: Listed
+class LocatedClip(NamedTuple):
+    row: ListedClip
     path: Path | None
 
 
 class Found(NamedTuple):
     layout: str
-    clips: list[Located]
+    clips: list[LocatedClip]
     manifests: list[Path]
 
 
@@ -82,13 +82,15 @@ def _by_tables(groups: Iterable[list[Manifest]], root: Path) -> Found:
     return Found(layout, [clip for group in listed for clip in _agreed(group, root)], [x[0].file for x in listed])
 
 
-def _by_captions(layout: str, rows: Iterable[Listed]) -> Found:
+def _by_captions(layout: str, rows: Iterable[ListedClip]) -> Found:
     listed = list(rows)
-    located = [Located(x, Path(x.path) if os.path.exists(x.path) or shard_of(Path(x.path)) else None) for x in listed]
+    located = [
+        LocatedClip(x, Path(x.path) if os.path.exists(x.path) or shard_of(Path(x.path)) else None) for x in listed
+    ]
     return Found(layout, located if any(row.caption or row.problem for row in listed) else [], [])
 
 
-def _by_shards(search: Search, shards: Iterable[Path]) -> Found:
+def _by_shards(search: ManifestSearch, shards: Iterable[Path]) -> Found:
     return _by_captions(SHARDS, (row for shard in shards for row in search.shard(shard)))
 
 
@@ -99,7 +101,7 @@ def _has_videos(found: Found) -> bool:
 
 
 # The first that finds videos is the dataset's. Failing that, the first that finds anything.
-READERS: tuple[Callable[[Search, Path], Found], ...] = (
+READERS: tuple[Callable[[ManifestSearch, Path], Found], ...] = (
     lambda search, root: _by_tables(search.manifests(root), root),
     lambda search, root: _by_captions(SIDECARS, search.sidecars(root)),
     lambda search, root: _by_tables(search.tables_in_parquet(root), root),
@@ -117,7 +119,7 @@ def read_dataset(root: Path, encoding: str | None = None, stills: bool = False) 
     root = Path(os.path.abspath(Path(root).expanduser()))
     if not os.path.exists(root):
         raise Refusal(f"The dataset {root} does not exist. {LAYOUTS}")
-    search, unlisted = Search(encoding), []
+    search, unlisted = ManifestSearch(encoding), []
     if not root.is_file():
         found = _first_layout(search, root)
         unlisted = _check_sidecars(search, root, found.manifests, found.clips) if found.manifests else []
@@ -133,7 +135,7 @@ def read_dataset(root: Path, encoding: str | None = None, stills: bool = False) 
     return replace(dataset, notes=_passed_over(search, root, found))
 
 
-def _first_layout(search: Search, root: Path) -> Found:
+def _first_layout(search: ManifestSearch, root: Path) -> Found:
     tried = []
     for read in READERS:
         if _has_videos(found := read(search, root)):
@@ -151,7 +153,7 @@ def _first_layout(search: Search, root: Path) -> Found:
     raise Refusal(f"{root} holds no clips and no manifest.{pictures} {LAYOUTS}")
 
 
-def _passed_over(search: Search, root: Path, found: Found) -> list[str]:
+def _passed_over(search: ManifestSearch, root: Path, found: Found) -> list[str]:
     notes = [f"{_relative(str(each), root)} is left out, as it stands beside train/." for each in search.left_out]
     if ranges := Counter(name for row, _ in found.clips for name in row.ignored):
         columns = " and ".join(f"{name} ({count} rows)" for name, count in ranges.items())
@@ -173,7 +175,9 @@ def nothing_usable(root: Path, skipped: Sequence[Skipped], way_out: str) -> Refu
     return Refusal("\n".join([f"The dataset {root} has no usable clip:", *reasons, way_out]))
 
 
-def _check_sidecars(search: Search, root: Path, manifests: list[Path], located: list[Located]) -> list[Located]:
+def _check_sidecars(
+    search: ManifestSearch, root: Path, manifests: list[Path], located: list[LocatedClip]
+) -> list[LocatedClip]:
     """A manifest outranks the caption files in its own folder, but one in `old/` must not hide the dataset above it.
 
     Returns the clips that it so leaves out.
@@ -190,7 +194,7 @@ def _check_sidecars(search: Search, root: Path, manifests: list[Path], located: 
             )
         if row.caption or row.problem:
             reason = row.problem or f"it has a caption file, but {manifests[0].name} does not list it"
-            unlisted.append(Located(Listed(row.where, row.path, "", reason), path))
+            unlisted.append(LocatedClip(ListedClip(row.where, row.path, "", reason), path))
     for row, clip in located:
         with suppress(NotText):
             if clip and os.path.isfile(beside := clip.with_suffix(".txt")) and tidy(search.read(beside)) != row.caption:
@@ -199,7 +203,7 @@ def _check_sidecars(search: Search, root: Path, manifests: list[Path], located: 
     return unlisted
 
 
-def _agreed(manifests: list[Manifest], root: Path) -> list[Located]:
+def _agreed(manifests: list[Manifest], root: Path) -> list[LocatedClip]:
     """What the manifests of one folder list, provided that they all list the same."""
     first, *others = (_locate(manifest, root) for manifest in manifests)
     for manifest, other in zip(manifests[1:], others, strict=True):
@@ -214,25 +218,27 @@ def _agreed(manifests: list[Manifest], root: Path) -> list[Located]:
     return first
 
 
-def _locate(manifest: Manifest, root: Path) -> list[Located]:
+def _locate(manifest: Manifest, root: Path) -> list[LocatedClip]:
     folder = manifest.file.parent
     clip_folders = [folder / name for name in sorted(os.listdir(folder)) if name.casefold() == "videos"]
     is_fastvideo = manifest.file.name.casefold().startswith("videos2caption")
     usual = [*clip_folders, folder, root] if is_fastvideo else [folder, *clip_folders, root]
     # OpenVid has its table in data/train/, and its clips in video/.
     near = [each / name for each in (folder, *folder.parents[:2], root) for name in ("video", "videos")]
-    finder = Finder([*dict.fromkeys([*usual, *filter(os.path.isdir, near)])])
+    finder = FileFinder([*dict.fromkeys([*usual, *filter(os.path.isdir, near)])])
     located = []
     for row in manifest.rows:
         path = finder.find(row.path) if row.path else None
         is_bare = row.path and not path and finder.is_folder(row.path)
-        located.append(Located(row._replace(problem="it is a folder that holds no frames") if is_bare else row, path))
+        located.append(
+            LocatedClip(row._replace(problem="it is a folder that holds no frames") if is_bare else row, path)
+        )
     if finder.relocated:
         log.info("%s: %d paths lead elsewhere, and were found under %s.", manifest.file, finder.relocated, root)
     return located
 
 
-def _dataset(root: Path, layout: str, located: list[Located], stills: bool) -> Dataset:
+def _dataset(root: Path, layout: str, located: list[LocatedClip], stills: bool) -> Dataset:
     usable: dict[tuple[Path, str], str] = {}
     skipped = []
     for row, path in located:

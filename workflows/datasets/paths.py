@@ -49,7 +49,7 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     return [folder / n for n, is_dir in found if not is_dir], [folder / n for n, is_dir in found if is_dir]
 
 
-class Finder:
+class FileFinder:
     """Looks for listed clips under each of `bases` in turn, and remembers the folders that it has listed."""
 
     def __init__(self, bases: Sequence[Path]) -> None:

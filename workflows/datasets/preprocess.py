@@ -18,13 +18,13 @@ from oracle.threads import read_ahead
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
 from workflows.core.logs import progress
-from workflows.datasets.account import Account, of_footage, write_contact_sheet
 from workflows.datasets.archives import clip_hash
 from workflows.datasets.clips import UnreadableClip, UnusableClip, open_footage
 from workflows.datasets.folder import CONTACT_SHEET, INDEX, VALIDATION_PROMPTS, WORK, Index, check_output, read_index
 from workflows.datasets.manifests import Dataset, Entry, Skipped, nothing_usable
-from workflows.datasets.shards import Cache, Columns, Planned, content_key, keyed, plan_shards, save_pending
-from workflows.datasets.windows import Cutting, Use, Window, cut, first_usable
+from workflows.datasets.shards import Cache, Columns, PlannedRow, content_key, keyed, plan_shards, save_pending
+from workflows.datasets.summary import Summary, of_footage, write_contact_sheet
+from workflows.datasets.windows import Cutting, KeptClip, Window, cut, first_usable
 from workflows.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Encoders:
 
 def preprocess(
     dataset: Dataset, out: Path, cutting: Cutting, encoders: Encoders, world: World, prune: bool = False
-) -> Account:
+) -> Summary:
     """Bring `out` up to date with `dataset`. Every rank calls this, and every rank gets the account."""
     try:
         with ExitStack() as held:
@@ -94,11 +94,15 @@ class _Run:
         self.dataset, self.out, self.cutting = dataset, out, cutting
         self.encoders, self.world, self.index = encoders, world, index
         remembered = index.unusable if index.decoder == DECODER else {}
-        self.fates: dict[str, Use | UnusableClip] = {key: UnusableClip(reason) for key, reason in remembered.items()}
+        self.fates: dict[str, KeptClip | UnusableClip] = {
+            key: UnusableClip(reason) for key, reason in remembered.items()
+        }
         with suppress(TypeError, KeyError):  # They only save work.
-            self.fates |= {key: Use(**x | {"geometry": Geometry(**x["geometry"])}) for key, x in index.uses.items()}
+            self.fates |= {
+                key: KeptClip(**x | {"geometry": Geometry(**x["geometry"])}) for key, x in index.uses.items()
+            }
 
-    def run(self, prune: bool) -> Account:
+    def run(self, prune: bool) -> Summary:
         world = self.world
         shares = world.on_all(lambda: [self._keyed(entry) for entry in self._share(self.dataset.entries)])
         by_id = {clip.entry.id: clip for share in shares for clip in share}
@@ -108,7 +112,7 @@ class _Run:
         new_clips = list({clip.key: clip for clip in clips if not self._is_settled(clip)}.values())
         for fates in world.on_all(lambda: self._encode_clips(self._share(new_clips))):
             self.fates |= fates
-        kept = {clip: use for clip in clips if isinstance(use := self.fates[clip.key], Use)}
+        kept = {clip: use for clip in clips if isinstance(use := self.fates[clip.key], KeptClip)}
         rows = [row for clip, use in kept.items() for row in self._rows(clip, use)]
         captions = {row.text_key: row.caption for row in rows}
         new_captions = [(key, caption) for key, caption in captions.items() if key not in self.cached]
@@ -123,7 +127,7 @@ class _Run:
         if any(skip.reason.startswith("too short") for skip in skipped):
             footage["notes"].append("A shorter geometry in data.buckets would keep clips that are too short.")
         footage["notes"][:0] = self.dataset.notes
-        account = Account(
+        account = Summary(
             found=len(clips) + len(self.dataset.skipped),
             kept=len(kept),
             skipped=skipped,
@@ -151,15 +155,15 @@ class _Run:
     def _text_key(self, caption: str) -> str:
         return content_key("text", self.encoders.text_key, caption)
 
-    def _rows(self, clip: _Clip, use: Use) -> Iterator[Planned]:
+    def _rows(self, clip: _Clip, use: KeptClip) -> Iterator[PlannedRow]:
         for start in use.starts:
             name, caption = f"{clip.entry.id}@{start}" if start else clip.entry.id, clip.entry.caption
-            yield Planned(
+            yield PlannedRow(
                 name, caption, self._latent_key(clip.hash, use.geometry, start), self._text_key(caption), use.geometry
             )
 
     def _is_settled(self, clip: _Clip) -> bool:
-        if isinstance(fate := self.fates.get(clip.key), Use):
+        if isinstance(fate := self.fates.get(clip.key), KeptClip):
             return all(row.latent_key in self.cached for row in self._rows(clip, fate))
         return fate is not None
 
@@ -180,19 +184,19 @@ class _Run:
             self.index.finished = False
             self.index.write(self.out)
 
-    def _decoded(self, clips: list[_Clip]) -> Generator[tuple[_Clip, Window | Use | UnusableClip], None, None]:
+    def _decoded(self, clips: list[_Clip]) -> Generator[tuple[_Clip, Window | KeptClip | UnusableClip], None, None]:
         for clip in clips:
             try:
                 if clip.key in self.cached:  # Its start is encoded, and only its length and shape are not known.
                     with open_footage(clip.entry.path, self.cutting.video.fps) as footage:
-                        yield clip, Use.of(footage, self.cutting.video, [0])
+                        yield clip, KeptClip.of(footage, self.cutting.video, [0])
                 else:
                     yield from ((clip, each) for each in cut(clip.entry.path, self.cutting))
             except UnusableClip as error:
                 yield clip, type(error)(str(error))  # Without the traceback, which would keep the frames alive.
 
-    def _encode_clips(self, clips: list[_Clip]) -> dict[str, Use | UnusableClip]:
-        fates: dict[str, Use | UnusableClip] = {}
+    def _encode_clips(self, clips: list[_Clip]) -> dict[str, KeptClip | UnusableClip]:
+        fates: dict[str, KeptClip | UnusableClip] = {}
         if not clips:
             return fates
         with ExitStack() as stack, progress("Encoding clips", len(clips), enabled=self.world.is_main) as bar:
@@ -229,7 +233,7 @@ class _Run:
             save_pending(self.out, key, tensors[column].detach().float().cpu().contiguous().numpy())
 
     def _finish(
-        self, clips: list[_Clip], kept: dict[_Clip, Use], rows: list[Planned], account: Account, prune: bool
+        self, clips: list[_Clip], kept: dict[_Clip, KeptClip], rows: list[PlannedRow], account: Summary, prune: bool
     ) -> None:
         out, plan, cache = self.out, plan_shards(rows), self.cache
         cache.find_pending()
@@ -260,7 +264,7 @@ class _Run:
         _tend(cache.spare(), prune)
 
 
-def _tell(out: Path, account: Account) -> None:
+def _tell(out: Path, account: Summary) -> None:
     for skip in account.skipped[:SKIPS_LOGGED]:
         log.warning("Skipped %s", skip)
     if len(account.skipped) > SKIPS_LOGGED:

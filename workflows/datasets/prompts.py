@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workflows.core.errors import Refusal
-from workflows.datasets.paths import Finder, names_image, unquote
+from workflows.datasets.paths import FileFinder, names_image, unquote
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
     JSON_SUFFIXES,
@@ -52,7 +52,7 @@ def read_requests(file: Path, encoding: str | None = None) -> list[Request]:
     columns = columns_among([*{name: None for *_, cells in rows for name, _ in cells}], IMAGE_COLUMNS)
     if not columns:
         return [Request(prompt) for _, prompt, _ in rows if prompt]
-    finder, requests = Finder([folder, folder / "images"]), []
+    finder, requests = FileFinder([folder, folder / "images"]), []
     for where, prompt, cells in rows:
         typed = value_of(where, cells, columns, "image")
         if not (typed or prompt):

@@ -30,7 +30,7 @@ MIN_ROWS, MAX_ROWS, CUT_ODDS = 16, 64, 16
 LEFTOVER = re.compile(r"shard\.partial|\.tmp-[0-9a-f]+\.(npy|partial)")
 
 
-class Planned(NamedTuple):
+class PlannedRow(NamedTuple):
     id: str
     caption: str
     latent_key: str
@@ -44,7 +44,7 @@ class Columns(NamedTuple):
     of_clip: Sequence[str]
     of_caption: Sequence[str]
 
-    def keys(self, row: Planned) -> dict[str, str]:
+    def keys(self, row: PlannedRow) -> dict[str, str]:
         return keyed(self.of_clip, row.latent_key) | keyed(self.of_caption, row.text_key)
 
 
@@ -56,9 +56,9 @@ def content_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def plan_shards(rows: Sequence[Planned]) -> dict[str, list[Planned]]:
+def plan_shards(rows: Sequence[PlannedRow]) -> dict[str, list[PlannedRow]]:
     """File name -> rows, sorted by id. Ids decide where shards end, so a new clip changes only the shards near it."""
-    groups: list[list[Planned]] = [[]]
+    groups: list[list[PlannedRow]] = [[]]
     for row in sorted(rows, key=lambda row: row.id):
         group = groups[-1]
         group.append(row)
@@ -100,10 +100,10 @@ class Cache:
     def __contains__(self, key: str) -> bool:
         return key in self._places or key in self._pending
 
-    def holds(self, plan: dict[str, list[Planned]]) -> bool:
+    def holds(self, plan: dict[str, list[PlannedRow]]) -> bool:
         return not self._damaged and {file.name for file in self._shards} == set(plan)
 
-    def pack(self, plan: dict[str, list[Planned]]) -> None:
+    def pack(self, plan: dict[str, list[PlannedRow]]) -> None:
         """Make the shards those of `plan`. A tensor's old copy goes right after its last use.
 
         One that `plan` has no use for is set aside first.
@@ -155,7 +155,7 @@ class Cache:
                     save_pending(self.out, key, self._load(key, column))
                     self._pending.add(key)
 
-    def _keys(self, rows: list[Planned]) -> list[str]:
+    def _keys(self, rows: list[PlannedRow]) -> list[str]:
         return [key for row in rows for key in self.columns.keys(row).values()]
 
     def _locate(self) -> dict[str, tuple[Path, int]]:
@@ -176,7 +176,7 @@ class Cache:
         except (OSError, EOFError, ValueError, pa.ArrowException) as error:
             raise RunError(f"{file} is damaged ({error}). Delete it and preprocess again.") from error
 
-    def _write(self, file: Path, rows: list[Planned]) -> None:
+    def _write(self, file: Path, rows: list[PlannedRow]) -> None:
         footer: dict[str, object] = {"version": FORMAT_VERSION, "keys": [self._keys([row]) for row in rows]}
         values, schema = hashlib.sha256(), schema_with(self.columns.keys(rows[0]))
         # Not named .parquet until it is whole: other loaders take every such file, hidden or not.

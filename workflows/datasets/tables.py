@@ -43,11 +43,11 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 Records = list[tuple[str, Sequence[tuple[str, Any]]]]
 
 
-class NotAManifest(Refusal):
+class NotATable(Refusal):
     """The file does not list clips at all."""
 
 
-class Listed(NamedTuple):
+class ListedClip(NamedTuple):
     """A clip and its caption, as typed. Either may be empty, and `problem` may say why."""
 
     where: str
@@ -58,12 +58,12 @@ class Listed(NamedTuple):
     """The columns that name a part of the clip."""
 
 
-def read_table(file: Path, text: str) -> list[Listed]:
+def read_table(file: Path, text: str) -> list[ListedClip]:
     is_json = file.suffix.casefold() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
     return _listed(file, list(_json_records(file, text) if is_json else _csv_records(file, text)))
 
 
-def read_parquet(file: Path) -> list[Listed]:
+def read_parquet(file: Path) -> list[ListedClip]:
     """Only its columns of text are read: the others may hold embeddings, or whole videos."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -72,34 +72,34 @@ def read_parquet(file: Path) -> list[Listed]:
         opened = pq.ParquetFile(file)
         texts = [each.name for each in opened.schema_arrow if re.fullmatch(TEXT_TYPE, str(each.type))]
         if any(name.endswith("_bytes") for name in opened.schema_arrow.names):
-            raise NotAManifest(f"{file} holds encoded rows, not clips. Give its folder as data.preprocessed_dir.")
+            raise NotATable(f"{file} holds encoded rows, not clips. Give its folder as data.preprocessed_dir.")
         groups = map(opened.metadata.row_group, range(opened.num_row_groups))
         chunks = (group.column(number) for group in groups for number in range(group.num_columns))
         size = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema.partition(".")[0] in texts)
         if size > MOST_BYTES or opened.metadata.num_rows > MOST_ROWS:
             raise Refusal(f"{file} is past the limit of {MOST_BYTES:,} bytes of text or {MOST_ROWS:,} rows. Split it.")
         if (held := columns_among(opened.schema_arrow.names, PATH_COLUMNS)) and not columns_among(texts, PATH_COLUMNS):
-            raise NotAManifest(f"{file}: the column {held[0]} holds no paths. Write its clips out as files.")
+            raise NotATable(f"{file}: the column {held[0]} holds no paths. Write its clips out as files.")
         rows = opened.read(texts).to_pylist()
     except (OSError, ValueError, pa.ArrowException) as error:
-        raise NotAManifest(f"{file} is not readable Parquet: {first_line(error)}") from None
+        raise NotATable(f"{file} is not readable Parquet: {first_line(error)}") from None
     return _listed(file, [(f"{file}, row {number}", list(row.items())) for number, row in enumerate(rows, 1)])
 
 
-def _listed(file: Path, records: Records) -> list[Listed]:
+def _listed(file: Path, records: Records) -> list[ListedClip]:
     if not records:
-        raise NotAManifest(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
+        raise NotATable(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
     cells = [cell for _, record in records for cell in record]
     names = list(dict.fromkeys(name for name, _ in cells))
     where, fields = records[0][0], f"none of the fields ({', '.join(names)[:300]})"
     if not (paths := columns_among(names, PATH_COLUMNS)):
-        raise NotAManifest(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
+        raise NotATable(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
     if not (captions := columns_among(names, CAPTION_COLUMNS)):
         # A caption column may have any name, provided that it is the only one that holds sentences.
         sentences = Counter(name for name, value in cells if name not in paths and _is_sentence(value))
         captions = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
         if len(captions) != 1:
-            raise NotAManifest(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
+            raise NotATable(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
         log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, captions[0])
     paths = list({name for name, value in cells if name in paths and names_video(str(value))}) or paths
     ranges, rows = set(columns_among(names, RANGE_COLUMNS)), []
@@ -109,7 +109,7 @@ def _listed(file: Path, records: Records) -> list[Listed]:
             raise Refusal(f"{at}: the path has {len(path):,} characters, and the limit is {MOST_PATH:,}.")
         if path or caption:
             ignored = tuple(name for name, value in record if name in ranges and value)
-            rows.append(Listed(at, path, caption, ignored=ignored))
+            rows.append(ListedClip(at, path, caption, ignored=ignored))
     return rows
 
 
@@ -170,7 +170,7 @@ def json_documents(file: Path, text: str, broken: type[Refusal] = Refusal) -> It
 def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
     # A damaged manifest stops the run. A damaged file of some other kind is none of our business.
     keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
-    broken = Refusal if columns_among(keys, PATH_COLUMNS) and columns_among(keys, CAPTION_COLUMNS) else NotAManifest
+    broken = Refusal if columns_among(keys, PATH_COLUMNS) and columns_among(keys, CAPTION_COLUMNS) else NotATable
     for line, value in json_documents(file, text, broken):
         for number, item in enumerate(items := _json_items(value), 1):
             where = f"{file}, line {line}" if items == [value] else f"{file}, entry {number}"
@@ -245,7 +245,5 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         elif any(known):
             partial.append((index + 1, delimiter, cells))
     if not partial:
-        raise NotAManifest(
-            f"{file}, line {first + 1}: no header names the clip and its caption, as file_name,text does."
-        )
+        raise NotATable(f"{file}, line {first + 1}: no header names the clip and its caption, as file_name,text does.")
     return max(partial, key=lambda header: len(header[2]))

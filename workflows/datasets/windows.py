@@ -60,7 +60,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Use:
+class KeptClip:
     """What became of a clip."""
 
     geometry: Geometry
@@ -73,7 +73,7 @@ class Use:
     """Why its end could not be read."""
 
     @classmethod
-    def of(cls, footage: Footage, geometry: Geometry, starts: list[int], damage: str = "") -> "Use":
+    def of(cls, footage: Footage, geometry: Geometry, starts: list[int], damage: str = "") -> "KeptClip":
         ratio = geometry.width * footage.height / (geometry.height * footage.width)
         seconds = max(footage.seconds or 0, (starts[-1] + geometry.num_frames) / geometry.fps)
         return cls(geometry, starts, seconds * (not footage.is_still), 1 - min(ratio, 1 / ratio), damage)
@@ -83,7 +83,7 @@ class Use:
         return len(self.starts) * self.geometry.num_frames / self.geometry.fps if self.seconds else 0.0
 
 
-def cut(path: Path, cutting: Cutting) -> Iterator[Window | Use]:
+def cut(path: Path, cutting: Cutting) -> Iterator[Window | KeptClip]:
     """Its windows as they are decoded, and last their account. A clip too short for a bucket tries the next."""
     shortfall: TooShort | None = None
     while True:
@@ -106,7 +106,7 @@ def cut(path: Path, cutting: Cutting) -> Iterator[Window | Use]:
             damage = "" if isinstance(error, TooShort) else str(error)
         if shortfall and not starts:
             raise shortfall
-        yield Use.of(footage, fitting[0], starts, damage)
+        yield KeptClip.of(footage, fitting[0], starts, damage)
         return
 
 

@@ -173,7 +173,7 @@ def test_removing_renaming_and_copying_clips_encodes_nothing_and_leaves_no_stale
 def test_a_new_clip_changes_few_shards():
     def contents(ids):
         return {
-            name.split("-")[1] for name in shards.plan_shards([shards.Planned(i, "", "", "", GEOMETRY) for i in ids])
+            name.split("-")[1] for name in shards.plan_shards([shards.PlannedRow(i, "", "", "", GEOMETRY) for i in ids])
         }
 
     ids = [f"{number:04d}.mp4" for number in range(1000)]

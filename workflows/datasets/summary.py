@@ -15,7 +15,7 @@ from workflows.core.geometry import Geometry
 from workflows.core.logs import plain
 from workflows.datasets.clips import UnusableClip, load_clip
 from workflows.datasets.manifests import Entry, Skipped
-from workflows.datasets.windows import Cutting, Use
+from workflows.datasets.windows import Cutting, KeptClip
 
 MUCH_CROPPED = 0.25
 SHEET_CLIPS, SHEET_FRAMES = 24, 5
@@ -23,7 +23,7 @@ THUMBNAIL, MARGIN, LABEL = 176, 8, 22
 
 
 @dataclass(frozen=True)
-class Account:
+class Summary:
     """found = kept + len(skipped). What was encoded or cached counts distinct samples and captions."""
 
     found: int
@@ -60,7 +60,7 @@ class Account:
         )
 
 
-def of_footage(uses: Mapping[str, Use], cutting: Cutting) -> dict[str, Any]:
+def of_footage(uses: Mapping[str, KeptClip], cutting: Cutting) -> dict[str, Any]:
     """From what became of each kept clip, by id: the account's figures, and the keys that would use more."""
     seconds, used = sum(use.seconds for use in uses.values()), sum(use.used_seconds for use in uses.values())
     buckets: Counter[str] = Counter()
@@ -86,9 +86,9 @@ def of_footage(uses: Mapping[str, Use], cutting: Cutting) -> dict[str, Any]:
     }
 
 
-def write_contact_sheet(path: Path, clips: Sequence[tuple[Entry, Use]]) -> None:
+def write_contact_sheet(path: Path, clips: Sequence[tuple[Entry, KeptClip]]) -> None:
     """For each bucket, a strip of frames from each clip's first sample, or from an even choice of its clips."""
-    buckets: dict[Geometry, list[tuple[Entry, Use]]] = defaultdict(list)
+    buckets: dict[Geometry, list[tuple[Entry, KeptClip]]] = defaultdict(list)
     for entry, use in clips:
         buckets[use.geometry].append((entry, use))
     parts = [
@@ -102,7 +102,7 @@ def write_contact_sheet(path: Path, clips: Sequence[tuple[Entry, Use]]) -> None:
         sheet.save(temporary, compress_level=3)
 
 
-def _section(clips: Sequence[tuple[Entry, Use]], geometry: Geometry, most: int) -> Image.Image:
+def _section(clips: Sequence[tuple[Entry, KeptClip]], geometry: Geometry, most: int) -> Image.Image:
     shown = [clips[index] for index in _spread(len(clips), most)]
     frames = _spread(geometry.num_frames, SHEET_FRAMES)
     scale = THUMBNAIL / max(geometry.width, geometry.height)
