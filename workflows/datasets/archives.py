@@ -10,11 +10,11 @@ from pathlib import Path, PurePosixPath
 from oracle.media.stills import frame_files
 from workflows.core.errors import Refusal
 from workflows.core.records import file_hash
-from workflows.datasets.paths import is_litter
+from workflows.datasets.paths import is_junk
 
-PACKED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".zip", ".7z", ".rar")
+COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".zip", ".7z", ".rar")
 # A member is held in memory while it is decoded.
-MOST_MEMBER_BYTES = 2**31
+MAX_MEMBER_BYTES = 2**31
 
 
 def members(shard: Path) -> dict[str, tuple[int, int]]:
@@ -32,7 +32,7 @@ def _members(shard: Path, *_: int) -> dict[str, tuple[int, int]]:
         raise Refusal(
             f"{shard} is not a whole, uncompressed tar file ({error}). Unpack it, or fetch it again."
         ) from None
-    return {str(name): (each.offset_data, each.size) for name, each in files if not any(map(is_litter, name.parts))}
+    return {str(name): (each.offset_data, each.size) for name, each in files if not any(map(is_junk, name.parts))}
 
 
 def shard_of(path: Path) -> Path | None:
@@ -42,10 +42,8 @@ def shard_of(path: Path) -> Path | None:
 
 def read_member(path: Path, shard: Path) -> bytes:
     offset, size = members(shard)[path.relative_to(shard).as_posix()]
-    if size > MOST_MEMBER_BYTES:
-        raise Refusal(
-            f"{path} has {size:,} bytes, and the limit in a shard is {MOST_MEMBER_BYTES:,}. Unpack the shard."
-        )
+    if size > MAX_MEMBER_BYTES:
+        raise Refusal(f"{path} has {size:,} bytes, and the limit in a shard is {MAX_MEMBER_BYTES:,}. Unpack the shard.")
     with shard.open("rb") as file:
         file.seek(offset)
         return file.read(size)

@@ -10,7 +10,7 @@ from typing import Any
 from oracle.files import write_text
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
-from workflows.datasets.paths import is_litter
+from workflows.datasets.paths import is_junk
 
 FORMAT_VERSION = 1
 INDEX = "distillgate-data.json"
@@ -63,9 +63,9 @@ def split_parquet(folder: Path) -> tuple[list[Path], list[Path]]:
     files, seen = [], set()
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        subfolders[:] = [] if real in seen else sorted(name for name in subfolders if not is_litter(name))
+        subfolders[:] = [] if real in seen else sorted(name for name in subfolders if not is_junk(name))
         if real not in seen:
-            files += [Path(parent, n) for n in names if n.casefold().endswith(".parquet") and not is_litter(n)]
+            files += [Path(parent, n) for n in names if n.casefold().endswith(".parquet") and not is_junk(n)]
         seen.add(real)
     is_ours = (folder / INDEX).is_file()
     ours = {file for file in files if is_ours and file.parent == folder and SHARD_NAME.fullmatch(file.name)}

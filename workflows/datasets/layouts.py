@@ -1,67 +1,66 @@
-"""Finding what lists a dataset's clips: a table, two line-by-line lists, or a caption beside each clip."""
+"""Finding what lists a dataset's clips: a table, two line-by-line lists, or a caption file beside each clip."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from workflows.core.errors import Refusal
 from workflows.datasets import archives
 from workflows.datasets.paths import list_folder, names_image, names_video
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
-    ListedClip,
+    CSV_SUFFIXES,
+    JSON_SUFFIXES,
+    PATH_COLUMNS,
     NotATable,
+    Record,
+    TableKind,
+    column_names,
     columns_among,
     json_documents,
-    read_parquet,
     read_table,
-    value_of,
+    sentence_columns,
+    warn_of_wrong_column,
 )
-from workflows.datasets.text import NotText, decode, fold, read_text, tidy
+from workflows.datasets.text import NotText, counted, decode, fold, read_text, tidy
 
-TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-TABLE_STEMS = ("videos2caption", "metadata")
+log = logging.getLogger(__name__)
+
+MANIFEST = TableKind(
+    PATH_COLUMNS, CAPTION_COLUMNS, names_video, allows_bare_text=False, example='{"path": "a.mp4", "cap": "A cat."}'
+)
+# A part of a clip, as Open-Sora-Plan, Panda-70M and others give it, in frames or in seconds.
+RANGE_COLUMNS = (("cut", "crop", "start", "end", "starttime", "endtime", "startframe", "endframe", "timestamp"),)
+TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES)
+USUAL_STEMS = ("videos2caption", "metadata")
 VIDEO_LISTS = ("videos.txt", "video.txt")
 CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 CAPTION_SUFFIXES = (".txt", ".caption")
-# Media that a caption file may stand beside, and that is no clip to us.
-UNREAD_SUFFIXES: tuple[str, ...] = (
-    ".heic",
-    ".heif",
-    ".jxl",
-    ".exr",
-    ".dng",
-    ".cr2",
-    ".nef",
-    ".arw",
-    ".psd",
-    ".svg",
-    ".jfif",
-    ".apng",
-    ".tga",
+# Media that may have a caption file, and that we cannot read.
+UNSUPPORTED_MEDIA = frozenset(
+    {".heic", ".heif", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".arw", ".psd", ".svg", ".jfif", ".apng", ".tga"}
+    | {".braw", ".r3d", ".dv", ".rm", ".rmvb", ".mjpeg", ".ivf", ".wav", ".mp3", ".flac", ".npy", ".npz", ".pt"}
 )
-UNREAD_SUFFIXES += (
-    ".braw",
-    ".r3d",
-    ".dv",
-    ".rm",
-    ".rmvb",
-    ".mjpeg",
-    ".ivf",
-    ".wav",
-    ".mp3",
-    ".flac",
-    ".npy",
-    ".npz",
-    ".pt",
-)
-HELD_OUT = ("val", "valid", "validation", "test", "testing", "eval", "evaluation")
-MANIFEST_DEPTH = 3
-APPLE_LITTER = re.compile(r"(^|[/\\])(\._|\.DS_Store)[^/\\]*$")
+HELD_OUT_WORDS = ("val", "valid", "validation", "test", "testing", "eval", "evaluation")
+SEARCH_DEPTH = 3
+# A list that was made by globbing a folder from macOS names these files too.
+MACOS_JUNK = re.compile(r"(^|[/\\])(\._|\.DS_Store)[^/\\]*$")
+
+
+class ListedClip(NamedTuple):
+    """A clip and its caption, as typed. Either may be empty, and `problem` may say why."""
+
+    where: str
+    path: str
+    caption: str
+    problem: str = ""
+    range_columns: tuple[str, ...] = ()
+    """The columns that name a part of the clip. They are not applied."""
 
 
 @dataclass(frozen=True)
@@ -72,19 +71,21 @@ class Manifest:
 
 
 class ManifestSearch:
-    """One look through a dataset's folder. Why a table was passed over is in `unusable` if it had a manifest's usual
-    name, and otherwise in `near_misses`.
-    """
+    """One search through a dataset's folder. It remembers what it passed over, so that the user can be told."""
 
     def __init__(self, encoding: str | None) -> None:
-        self.encoding, self.read = encoding, partial(read_text, encoding=encoding)
-        self.left_out: list[Path] = []
-        self.unusable: list[Refusal] = []
-        self.near_misses: list[Refusal] = []
+        self.encoding = encoding
+        # Folders and tables whose names mark them as validation or test data.
+        self.held_out_folders: list[Path] = []
+        self.held_out_tables: list[Path] = []
+        # Why a file is no manifest: of those that are named as manifests usually are, and of all others.
+        self.usual_name_errors: list[Refusal] = []
+        self.other_name_errors: list[Refusal] = []
+        # Tables that list only stills, or folders of frames.
         self.without_videos: list[Manifest] = []
         self._listings: dict[Path, tuple[list[Path], list[Path]]] = {}
 
-    def manifests(self, folder: Path, depth: int = MANIFEST_DEPTH) -> Iterator[list[Manifest]]:
+    def manifests(self, folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[list[Manifest]]:
         """The manifests of each topmost folder that has any."""
         files, subfolders = self._list(folder)
         if found := self._manifests_among(files):
@@ -93,62 +94,63 @@ class ManifestSearch:
             for subfolder in subfolders:
                 yield from self.manifests(subfolder, depth - 1)
 
-    def named(self, file: Path) -> list[Manifest]:
-        """The manifest that the user pointed at."""
-        if fold(file.suffix) == ".parquet":
-            return [Manifest(file, file.name, read_parquet(file))]
+    def given_manifest(self, file: Path) -> list[Manifest]:
+        """The manifest that the user pointed at. One of two line-by-line lists brings its partner."""
         siblings, _ = list_folder(file.parent)
-        if fold(file.name) in VIDEO_LISTS:
-            return self._pairs(siblings)
-        return self._pairs([other for other in siblings if fold(other.name) in VIDEO_LISTS] + [file]) or [
-            self._table(file)
-        ]
+        if fold(file.name) not in VIDEO_LISTS:
+            siblings = [other for other in siblings if fold(other.name) in VIDEO_LISTS] + [file]
+        return self._paired_lists(siblings) or [Manifest(file, file.name, self._table_rows(file))]
 
-    def tables_in_parquet(self, folder: Path) -> list[list[Manifest]]:
+    def parquet_manifests(self, folder: Path) -> list[Manifest]:
         """Each is a part of the dataset: Parquet is written in shards."""
         found = []
         for file in self.files(folder, (".parquet",)):
+            if _is_held_out(file):
+                self.held_out_tables.append(file)
+                continue
             try:
-                found += [] if _is_held_out(file) else [[Manifest(file, "Parquet", read_parquet(file))]]
+                found.append(Manifest(file, "Parquet", self._table_rows(file)))
             except NotATable as error:
-                self.near_misses.append(error)
+                self.other_name_errors.append(error)
         return found
 
-    def files(self, folder: Path, endings: tuple[str, ...], depth: int = MANIFEST_DEPTH) -> Iterator[Path]:
+    def files(self, folder: Path, endings: tuple[str, ...], depth: int = SEARCH_DEPTH) -> Iterator[Path]:
         files, subfolders = self._list(folder)
         yield from (file for file in files if fold(file.name).endswith(endings))
-        for subfolder in subfolders if depth else ():
-            yield from self.files(subfolder, endings, depth - 1)
+        if depth:
+            for subfolder in subfolders:
+                yield from self.files(subfolder, endings, depth - 1)
 
     def sidecars(self, folder: Path, strict: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[ListedClip]:
-        """Every clip under `folder`, and whatever else has a caption file that shares its name."""
+        """Every clip under `folder`, and whatever else has a caption file that shares its name.
+
+        With `strict`, a video with two caption files that differ is refused.
+        """
         real = folder.resolve()
-        if real in above:
+        if real in above:  # A link that leads back up.
             return
         files, subfolders = self._list(folder)
         stems = {fold(file.stem) for file in files if fold(file.suffix) in CAPTION_SUFFIXES}
-        framed = [each for each in subfolders if fold(each.name) in stems and self._holds_only_frames(each)]
-        yield from _captioned(files, framed, self.read, strict)
+        frame_folders = [each for each in subfolders if fold(each.name) in stems and self._holds_only_frames(each)]
+        yield from _match_captions(files, frame_folders, CAPTION_SUFFIXES, self.read, strict)
         for subfolder in subfolders:
             yield from self.sidecars(subfolder, strict, above | {real})
 
-    def shard(self, file: Path) -> Iterator[ListedClip]:
+    def shard(self, shard: Path) -> Iterator[ListedClip]:
         """WebDataset: 0001.mp4 beside 0001.txt, or beside 0001.json with a caption in it."""
 
-        def read(member: Path) -> str:
-            text = decode(member, archives.read_member(member, file), self.encoding)
-            records = (each for _, each in json_documents(member, text, NotText)) if member.suffix == ".json" else None
-            if records is None:
-                return text
-            fields = next((each for each in records if isinstance(each, tuple)), ())
-            return value_of(
-                str(member), fields, columns_among([name for name, _ in fields], CAPTION_COLUMNS), "caption"
-            )
+        def read_caption(member: Path) -> str:
+            text = decode(member, archives.read_member(member, shard), self.encoding)
+            return _json_caption(member, text) if member.suffix == ".json" else text
 
-        for _, names in groupby(sorted(archives.members(file), key=posixpath.split), posixpath.dirname):
-            files = [file / name for name in names]
-            has_texts = any(fold(each.suffix) in CAPTION_SUFFIXES for each in files)
-            yield from _captioned(files, [], read, True, CAPTION_SUFFIXES if has_texts else (".json",))
+        for _, names in groupby(sorted(archives.members(shard), key=posixpath.split), posixpath.dirname):
+            files = [shard / name for name in names]
+            has_texts = any(fold(file.suffix) in CAPTION_SUFFIXES for file in files)
+            suffixes = CAPTION_SUFFIXES if has_texts else (".json",)
+            yield from _match_captions(files, [], suffixes, read_caption, strict=True)
+
+    def read(self, file: Path) -> str:
+        return read_text(file, self.encoding)
 
     def _holds_only_frames(self, folder: Path) -> bool:
         files, subfolders = self._list(folder)
@@ -161,114 +163,188 @@ class ManifestSearch:
             except OSError as error:
                 raise Refusal(f"{folder} cannot be listed: {error.strerror}.") from error
             if any(fold(subfolder.name) == "train" for subfolder in subfolders):
-                for held_out in [subfolder for subfolder in subfolders if fold(subfolder.name) in HELD_OUT]:
-                    self.left_out.append(held_out)
-                    subfolders.remove(held_out)
+                held_out = [subfolder for subfolder in subfolders if fold(subfolder.name) in HELD_OUT_WORDS]
+                subfolders = [subfolder for subfolder in subfolders if subfolder not in held_out]
+                self.held_out_folders += held_out
             self._listings[folder] = files, subfolders
         return self._listings[folder]
 
     def _manifests_among(self, files: list[Path]) -> list[Manifest]:
+        # A file that shares a clip's name describes that clip alone.
         clips = [file for file in files if names_video(file.name)]
-        clip_names = {fold(name) for clip in clips for name in (clip.stem, clip.name)}
-        files = [file for file in files if fold(file.stem) not in clip_names or _is_usual(file)]
-        found = self._pairs(files)
+        clip_names = {fold(clip.stem) for clip in clips} | {fold(clip.name) for clip in clips}
+        files = [file for file in files if fold(file.stem) not in clip_names or _has_usual_name(file)]
+        found = self._paired_lists(files)
         for file in files:
-            if not _is_usual(file) and (fold(file.suffix) not in TABLE_SUFFIXES or _is_held_out(file)):
-                continue
-            try:
-                manifest = self._table(file)
-            except (NotATable, NotText) as error:
-                if isinstance(error, NotText) and _is_usual(file):
-                    raise
-                (self.unusable if _is_usual(file) else self.near_misses).append(error)
-                continue
-            if _is_usual(file) or any(names_video(row.path) for row in manifest.rows):
+            if _has_usual_name(file):
+                try:
+                    found.append(Manifest(file, file.name, self._table_rows(file)))
+                except NotATable as error:
+                    self.usual_name_errors.append(error)
+            elif fold(file.suffix) in TABLE_SUFFIXES and (manifest := self._other_table(file)):
                 found.append(manifest)
-            else:
-                self.without_videos.append(manifest)
         return found
 
-    def _table(self, file: Path) -> Manifest:
-        """Lists made by globbing a folder from macOS name its `._clip.mp4` files too."""
-        rows = [row for row in read_table(file, self.read(file)) if not APPLE_LITTER.search(row.path)]
-        return Manifest(file, file.name, rows)
+    def _other_table(self, file: Path) -> Manifest | None:
+        """A table with a name of the user's own is a manifest if it lists videos."""
+        if _is_held_out(file):
+            self.held_out_tables.append(file)
+            return None
+        try:
+            manifest = Manifest(file, file.name, self._table_rows(file))
+        except (NotATable, NotText) as error:
+            self.other_name_errors.append(error)
+            return None
+        if any(names_video(row.path) for row in manifest.rows):
+            return manifest
+        self.without_videos.append(manifest)
+        return None
 
-    def _pairs(self, files: list[Path]) -> list[Manifest]:
-        videos, captions = (
-            [file for file in files if fold(file.name) in names] for names in (VIDEO_LISTS, CAPTION_LISTS)
-        )
-        return [_pair(one, self.read(one), other, self.read(other)) for one in videos for other in captions]
+    def _table_rows(self, file: Path) -> list[ListedClip]:
+        records = read_table(file, self.encoding, MANIFEST).records
+        if not records:
+            raise NotATable(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
+        names = column_names(records)
+        path_columns = _path_columns(records, names)
+        caption_columns = _caption_columns(file, records, names)
+        range_columns = columns_among(names, RANGE_COLUMNS)
+        rows = []
+        for record in records:
+            path = record.path(path_columns, "clip")
+            caption = record.text(caption_columns, "caption")
+            if (path or caption) and not MACOS_JUNK.search(path):
+                ranges = tuple(name for name, value in record.cells if name in range_columns and value)
+                rows.append(ListedClip(record.where, path, caption, range_columns=ranges))
+        warn_of_wrong_column(file, records, caption_columns, "caption")
+        return rows
+
+    def _paired_lists(self, files: list[Path]) -> list[Manifest]:
+        video_lists = [file for file in files if fold(file.name) in VIDEO_LISTS]
+        caption_lists = [file for file in files if fold(file.name) in CAPTION_LISTS]
+        found = []
+        for videos in video_lists:
+            for captions in caption_lists:
+                rows = _pair_lines(videos, self.read(videos), captions, self.read(captions))
+                found.append(Manifest(captions, f"{videos.name} and {captions.name}", rows))
+        return found
 
 
-def _is_usual(file: Path) -> bool:
+def _has_usual_name(file: Path) -> bool:
     """Named as a manifest usually is. Excel saves "Unicode text" as .txt, and Notepad adds .txt to any name."""
     stem, _, suffix = fold(file.name).partition(".")
-    return stem in TABLE_STEMS and f".{suffix}".removesuffix(".txt") in (*TABLE_SUFFIXES, "")
-
-
-def _pair(video_list: Path, video_text: str, caption_list: Path, caption_text: str) -> Manifest:
-    videos, captions = video_text.split("\n"), caption_text.split("\n")
-    filled_videos, filled_captions = (
-        [(number, line) for number, line in enumerate(lines, 1) if tidy(line)] for lines in (videos, captions)
-    )
-    if len(filled_videos) != len(filled_captions):
-        # Blank lines are spacing, unless reading them as empty captions is what makes the lists line up.
-        by_line = [(number, captions[number - 1]) for number, _ in filled_videos if number <= len(captions)]
-        written = len(captions) - (captions[-1] == "")
-        if not (filled_videos and filled_videos[-1][0] <= written and set(filled_captions) <= set(by_line)) or (
-            not tidy(by_line[-1][1]) and written != len(videos) - (videos[-1] == "")
-        ):
-            lists = [(filled_captions, caption_list), (filled_videos, video_list)]
-            (short, _), (long, longer_file) = sorted(lists, key=lambda item: len(item[0]))
-            raise Refusal(
-                f"{video_list} lists {len(filled_videos)} clips, but {caption_list} has {len(filled_captions)} "
-                f"captions: line {long[len(short)][0]} of {longer_file.name} is the first with no partner. "
-                "Give each clip one caption, on the same line."
-            )
-        filled_captions = by_line
-    rows = [
-        ListedClip(f"{video_list}, line {number}", path.strip(), tidy(caption))
-        for (number, path), (_, caption) in zip(filled_videos, filled_captions, strict=True)
-    ]
-    return Manifest(caption_list, f"{video_list.name} and {caption_list.name}", rows)
+    return stem in USUAL_STEMS and f".{suffix}".removesuffix(".txt") in (*TABLE_SUFFIXES, "")
 
 
 def _is_held_out(file: Path) -> bool:
-    return any(word in HELD_OUT for word in re.split(r"[\W_]", fold(file.stem)))
+    return any(word in HELD_OUT_WORDS for word in re.split(r"[\W_]", fold(file.stem)))
 
 
-def _captioned(
-    files: list[Path],
-    framed: list[Path],
-    read: Callable[[Path], str],
-    strict: bool,
-    suffixes: tuple[str, ...] = CAPTION_SUFFIXES,
+def _path_columns(records: list[Record], names: list[str]) -> list[str]:
+    columns = columns_among(names, PATH_COLUMNS)
+    if not columns:
+        raise NotATable(
+            f"{records[0].where}: none of the fields ({', '.join(names)[:300]}) gives the clip. "
+            "Name one of them path, file_name, video or video_path."
+        )
+    # Of several, one may hold an id or a folder.
+    with_videos: set[str] = set()
+    for record in records:
+        with_videos.update(name for name, value in record.cells if name in columns and names_video(str(value)))
+    return [name for name in columns if name in with_videos] or columns
+
+
+def _caption_columns(file: Path, records: list[Record], names: list[str]) -> list[str]:
+    if columns := columns_among(names, CAPTION_COLUMNS):
+        return columns
+    path_columns = columns_among(names, PATH_COLUMNS)
+    columns = [name for name in sentence_columns(records) if name not in path_columns]
+    if len(columns) != 1:
+        raise NotATable(
+            f"{records[0].where}: no clip has a caption, as none of the fields ({', '.join(names)[:300]}) gives one. "
+            "Name one of them caption."
+        )
+    log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, columns[0])
+    return columns
+
+
+def _json_caption(file: Path, text: str) -> str:
+    for _, document in json_documents(file, text, NotText):
+        if isinstance(document, tuple):
+            record = Record(str(file), document)
+            return record.text(columns_among(column_names([record]), CAPTION_COLUMNS), "caption")
+    return ""
+
+
+def _pair_lines(video_list: Path, video_text: str, caption_list: Path, caption_text: str) -> list[ListedClip]:
+    """Blank lines are spacing, unless reading them as empty captions is what makes the two lists line up."""
+    video_lines = video_text.removesuffix("\n").split("\n")
+    caption_lines = caption_text.removesuffix("\n").split("\n")
+    # Both by line number.
+    videos = {number: line.strip() for number, line in enumerate(video_lines, 1) if tidy(line)}
+    captions = {number: tidy(line) for number, line in enumerate(caption_lines, 1) if tidy(line)}
+    if len(videos) == len(captions):
+        in_order = list(captions.values())
+    elif captions.keys() <= videos.keys() and (max(videos) in captions or len(video_lines) == len(caption_lines)):
+        in_order = [captions.get(number, "") for number in videos]
+    else:
+        if len(videos) > len(captions):
+            unpaired = f"line {list(videos)[len(captions)]} of {video_list.name}"
+        else:
+            unpaired = f"line {list(captions)[len(videos)]} of {caption_list.name}"
+        raise Refusal(
+            f"{video_list} lists {counted(len(videos), 'clip')}, but {caption_list} has "
+            f"{counted(len(captions), 'caption')}: {unpaired} is the first with no partner. "
+            "Give each clip one caption, on the same line."
+        )
+    return [
+        ListedClip(f"{video_list}, line {number}", path, caption)
+        for (number, path), caption in zip(videos.items(), in_order, strict=True)
+    ]
+
+
+def _match_captions(
+    files: list[Path], frame_folders: list[Path], suffixes: tuple[str, ...], read: Callable[[Path], str], strict: bool
 ) -> Iterator[ListedClip]:
-    """Of one folder. `framed` are its folders of frames."""
-    texts: dict[str, list[Path]] = {}
+    """The media of one folder, each with the caption from the file that shares its name and has one of `suffixes`."""
+    caption_files: dict[str, list[Path]] = {}
     for file in files:
         if fold(file.suffix) in suffixes:
-            texts.setdefault(fold(file.stem), []).append(file)
+            caption_files.setdefault(fold(file.stem), []).append(file)
     videos = {fold(file.stem): file for file in files if names_video(file.name)}
-    folders = set(framed)
-    for clip in (*files, *framed):
-        stem, is_video = clip.name if clip in folders else clip.stem, names_video(clip.name)
-        beside = [*dict.fromkeys(texts.get(fold(stem), []) + texts.get(fold(clip.name), []))]
-        beside = [file for file in beside if file.stem in (stem, clip.name)] or beside
+    folders = set(frame_folders)
+
+    for clip in (*files, *frame_folders):
+        stem = clip.name if clip in folders else clip.stem
+        beside = _caption_files_of(stem, clip.name, caption_files)
+        is_video = names_video(clip.name)
         is_picture = clip in folders or names_image(clip.name)
-        if not (is_video or (beside and (is_picture or fold(clip.suffix) in UNREAD_SUFFIXES))):
+        is_other_media = is_picture or fold(clip.suffix) in UNSUPPORTED_MEDIA
+        if not is_video and not (beside and is_other_media):
             continue
-        where, problem = str(beside[0] if beside else clip.with_suffix(".txt")), ""
+        where = str(beside[0] if beside else clip.with_suffix(".txt"))
         if not is_video and fold(stem) in videos:
-            problem = f"its caption is taken to be that of {videos[fold(stem)].name}"
-        elif not (is_video or is_picture):
-            problem = f"{clip.suffix} files are not read; convert it to MP4 or PNG"
-        try:
-            captions = {tidy(read(file)) for file in beside if not problem} - {""}
-        except NotText as error:
-            captions, problem = set(), str(error).rstrip(".")
-        if len(captions) > 1 and strict and is_video:
-            raise Refusal(f"{' and '.join(map(str, beside))}, line 1: two captions for {clip.name}. Keep one.")
-        if len(captions) > 1:
-            captions, problem = set(), "it has two caption files that differ"
-        yield ListedClip(where, str(clip), next(iter(captions), ""), problem)
+            caption, problem = "", f"its caption is taken to be that of {videos[fold(stem)].name}"
+        elif not is_video and not is_picture:
+            caption, problem = "", f"{clip.suffix} files are not read; convert it to MP4 or PNG"
+        else:
+            caption, problem = _read_caption(clip, beside, read, strict and is_video)
+        yield ListedClip(where, str(clip), caption, problem)
+
+
+def _caption_files_of(stem: str, name: str, caption_files: dict[str, list[Path]]) -> list[Path]:
+    """Both clip.txt and clip.mp4.txt. Another letter case counts only where the exact one is not there."""
+    found = list(dict.fromkeys(caption_files.get(fold(stem), []) + caption_files.get(fold(name), [])))
+    return [file for file in found if file.stem in (stem, name)] or found
+
+
+def _read_caption(clip: Path, files: list[Path], read: Callable[[Path], str], strict: bool) -> tuple[str, str]:
+    """The caption, and what is wrong if there is none."""
+    try:
+        captions = {tidy(read(file)) for file in files} - {""}
+    except NotText as error:
+        return "", str(error).rstrip(".")
+    if len(captions) <= 1:
+        return next(iter(captions), ""), ""
+    if strict:
+        raise Refusal(f"{' and '.join(map(str, files))}, line 1: two captions for {clip.name}. Keep one.")
+    return "", "it has two caption files that differ"

@@ -6,29 +6,29 @@ import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from workflows.core.errors import Refusal
 from workflows.core.logs import plain
-from workflows.datasets.archives import PACKED, clip_hash, shard_of
-from workflows.datasets.layouts import Manifest, ManifestSearch
+from workflows.datasets.archives import COMPRESSED_SUFFIXES, clip_hash, shard_of
+from workflows.datasets.layouts import ListedClip, Manifest, ManifestSearch
 from workflows.datasets.paths import IMAGE_SUFFIXES, FileFinder, names_image, names_video
-from workflows.datasets.tables import ListedClip
-from workflows.datasets.text import NotText, fold, readable, require_short, tidy
+from workflows.datasets.text import NotText, counted, fold, readable, require_short, tidy
 
 log = logging.getLogger(__name__)
 
-SIDECARS, SHARDS = "a caption file beside each clip", "WebDataset shards"
+SIDECARS = "a caption file beside each clip"
+SHARDS = "WebDataset shards"
 LAYOUTS = (
     "A dataset has one of: videos2caption.json; a CSV, JSON Lines or Parquet table with a path and a caption column; "
     "videos.txt with prompt.txt; or clip.txt beside each clip.mp4, loose or in tar shards."
 )
-REASONS_SHOWN = 10
-STILL = "it is a still, and only data.buckets trains on those"
+# How many names or reasons one message lists.
+MAX_SHOWN = 10
+STILL = "it is a still, and only a text-to-video model with data.buckets trains on those"
 
 
 @dataclass(frozen=True)
@@ -68,47 +68,21 @@ class Dataset:
 class LocatedClip(NamedTuple):
     row: ListedClip
     path: Path | None
+    """None if the file is not there."""
 
 
-class Found(NamedTuple):
+class Listing(NamedTuple):
+    """The dataset, read as one layout."""
+
     layout: str
     clips: list[LocatedClip]
     manifests: list[Path]
 
-
-def _by_tables(groups: Iterable[list[Manifest]], root: Path) -> Found:
-    listed = list(groups)
-    layout = ", ".join(dict.fromkeys(group[0].layout for group in listed))
-    return Found(layout, [clip for group in listed for clip in _agreed(group, root)], [x[0].file for x in listed])
-
-
-def _by_captions(layout: str, rows: Iterable[ListedClip]) -> Found:
-    listed = list(rows)
-    located = [
-        LocatedClip(x, Path(x.path) if os.path.exists(x.path) or shard_of(Path(x.path)) else None) for x in listed
-    ]
-    return Found(layout, located if any(row.caption or row.problem for row in listed) else [], [])
-
-
-def _by_shards(search: ManifestSearch, shards: Iterable[Path]) -> Found:
-    return _by_captions(SHARDS, (row for shard in shards for row in search.shard(shard)))
-
-
-def _has_videos(found: Found) -> bool:
-    return bool(found.manifests) or any(
-        names_video(row.path) and (row.caption or row.problem) for row, _ in found.clips
-    )
-
-
-# The first that finds videos is the dataset's. Failing that, the first that finds anything.
-READERS: tuple[Callable[[ManifestSearch, Path], Found], ...] = (
-    lambda search, root: _by_tables(search.manifests(root), root),
-    lambda search, root: _by_captions(SIDECARS, search.sidecars(root)),
-    lambda search, root: _by_tables(search.tables_in_parquet(root), root),
-    lambda search, root: _by_shards(search, search.files(root, (".tar",))),
-    # Tables that list only stills, or folders of frames.
-    lambda search, root: _by_tables(([each] for each in search.without_videos), root),
-)
+    @property
+    def has_videos(self) -> bool:
+        if self.manifests:
+            return True
+        return any(names_video(row.path) and (row.caption or row.problem) for row, _ in self.clips)
 
 
 def read_dataset(root: Path, encoding: str | None = None, stills: bool = False) -> Dataset:
@@ -119,174 +93,290 @@ def read_dataset(root: Path, encoding: str | None = None, stills: bool = False) 
     root = Path(os.path.abspath(Path(root).expanduser()))
     if not os.path.exists(root):
         raise Refusal(f"The dataset {root} does not exist. {LAYOUTS}")
-    search, unlisted = ManifestSearch(encoding), []
-    if not root.is_file():
-        found = _first_layout(search, root)
-        unlisted = _check_sidecars(search, root, found.manifests, found.clips) if found.manifests else []
-    elif fold(root.name).endswith(PACKED):
-        raise Refusal(f"{root} is a compressed archive. Unpack it, and give the folder.")
-    else:
-        is_shard = fold(root.suffix) == ".tar"
-        found = _by_shards(search, [root]) if is_shard else _by_tables([search.named(root)], root.parent)
-    for error in search.unusable:
-        log.warning("Reading %s, and passing over this: %s", found.layout, str(error))
+    search = ManifestSearch(encoding)
     folder = root.parent if root.is_file() else root
-    dataset = _dataset(folder, found.layout, [*found.clips, *unlisted], stills or bool(found.manifests))
-    return replace(dataset, notes=_passed_over(search, root, found))
+    listing = _read_file(search, root) if root.is_file() else _read_folder(search, root)
+    clips = listing.clips
+    if listing.manifests and root.is_dir():
+        clips = clips + _unlisted_clips(search, root, listing)
+        _warn_if_caption_files_differ(search, listing)
+    for error in search.usual_name_errors:
+        log.warning("Reading %s, and passing over this: %s", listing.layout, str(error))
 
-
-def _first_layout(search: ManifestSearch, root: Path) -> Found:
-    tried = []
-    for read in READERS:
-        if _has_videos(found := read(search, root)):
-            return found
-        tried += [found] * bool(found.clips)
-    if tried:
-        return tried[0]
-    if errors := search.unusable + search.near_misses:
-        raise errors[0]
-    if packed := next(search.files(root, PACKED), None):
-        raise Refusal(f"{root} holds no captioned clip, and {packed} is a compressed archive. Unpack it.")
-    if next(search.sidecars(root), None) or next(search.files(root, (".tar",)), None):
-        raise Refusal(f"No clip in {root} has a caption, and no manifest lists them. {LAYOUTS}")
-    pictures = " Its pictures have no caption files." * bool(next(search.files(root, tuple(IMAGE_SUFFIXES)), None))
-    raise Refusal(f"{root} holds no clips and no manifest.{pictures} {LAYOUTS}")
-
-
-def _passed_over(search: ManifestSearch, root: Path, found: Found) -> list[str]:
-    notes = [f"{_relative(str(each), root)} is left out, as it stands beside train/." for each in search.left_out]
-    if ranges := Counter(name for row, _ in found.clips for name in row.ignored):
-        columns = " and ".join(f"{name} ({count} rows)" for name, count in ranges.items())
-        notes.append(f"The manifest's {columns} is not applied: whole files are used. Cut the clips beforehand.")
-    if root.is_dir():
-        used = {*found.manifests, *(shard_of(path) for _, path in found.clips if path)}
-        others = [file for file in search.files(root, (".parquet", ".tar", *PACKED)) if file not in used]
-        others += [each.file for each in search.without_videos if each.file not in used]
-        if others:
-            names = ", ".join(_relative(str(file), root) for file in others[:REASONS_SHOWN])
-            notes.append(f"The dataset is read by {found.layout}. These {len(others)} are not read: {names}.")
-    return [plain(note) for note in notes]
+    usable, skipped = _sort_out(folder, clips, stills or bool(listing.manifests))
+    if not usable:
+        raise nothing_usable(folder, skipped, _way_out(listing.layout, clips))
+    ids = _ids(usable)
+    entries = [Entry(ids[path, caption], path, caption) for path, caption in usable]
+    return Dataset(folder, listing.layout, entries, skipped, _notes(search, root, listing))
 
 
 def nothing_usable(root: Path, skipped: Sequence[Skipped], way_out: str) -> Refusal:
-    reasons = [f"  {skip}" for skip in skipped[:REASONS_SHOWN]]
-    if len(skipped) > REASONS_SHOWN:
-        reasons.append(f"  and {len(skipped) - REASONS_SHOWN} more")
+    reasons = [f"  {skip}" for skip in skipped[:MAX_SHOWN]]
+    if len(skipped) > MAX_SHOWN:
+        reasons.append(f"  and {len(skipped) - MAX_SHOWN} more")
     return Refusal("\n".join([f"The dataset {root} has no usable clip:", *reasons, way_out]))
 
 
-def _check_sidecars(
-    search: ManifestSearch, root: Path, manifests: list[Path], located: list[LocatedClip]
-) -> list[LocatedClip]:
-    """A manifest outranks the caption files in its own folder, but one in `old/` must not hide the dataset above it.
-
-    Returns the clips that it so leaves out.
-    """
-    listed, unlisted = {clip.path for clip in located}, []
-    folders = {file.parent for file in manifests}
-    for row in search.sidecars(root, strict=False):
-        if (path := Path(row.path)) in listed or path.parent in listed:
-            continue
-        if row.caption and names_video(row.path) and folders.isdisjoint(path.parents):
-            raise Refusal(
-                f"The dataset is ambiguous: {manifests[0]} lists clips, and {row.where}, line 1, captions one outside "
-                "its folder. Move one of them away, or give the manifest in place of the dataset's folder."
-            )
-        if row.caption or row.problem:
-            reason = row.problem or f"it has a caption file, but {manifests[0].name} does not list it"
-            unlisted.append(LocatedClip(ListedClip(row.where, row.path, "", reason), path))
-    for row, clip in located:
-        with suppress(NotText):
-            if clip and os.path.isfile(beside := clip.with_suffix(".txt")) and tidy(search.read(beside)) != row.caption:
-                log.warning("%s and %s differ. Captions come from the manifest.", beside, row.where)
-                break
-    return unlisted
+# Choosing the layout
 
 
-def _agreed(manifests: list[Manifest], root: Path) -> list[LocatedClip]:
+def _read_file(search: ManifestSearch, file: Path) -> Listing:
+    if fold(file.name).endswith(COMPRESSED_SUFFIXES):
+        raise Refusal(f"{file} is a compressed archive. Unpack it, and give the folder.")
+    if fold(file.suffix) == ".tar":
+        return _from_shards(search, [file])
+    return _from_manifests([search.given_manifest(file)], file.parent)
+
+
+def _read_folder(search: ManifestSearch, root: Path) -> Listing:
+    """The first layout that finds videos. Failing that, the first that finds anything."""
+    without_videos = []
+    for listing in _listings(search, root):
+        if listing.has_videos:
+            return listing
+        if listing.clips:
+            without_videos.append(listing)
+    if without_videos:
+        return without_videos[0]
+    raise Refusal("\n".join([_why_no_dataset(search, root), *_held_out_notes(search, root)]))
+
+
+def _listings(search: ManifestSearch, root: Path) -> Iterator[Listing]:
+    """The folder read as each layout, in order of preference."""
+    yield _from_manifests(list(search.manifests(root)), root)
+    yield _from_caption_files(SIDECARS, list(search.sidecars(root)))
+    yield _from_manifests([[manifest] for manifest in search.parquet_manifests(root)], root)
+    yield _from_shards(search, search.files(root, (".tar",)))
+    yield _from_manifests([[manifest] for manifest in search.without_videos], root)
+
+
+def _from_manifests(groups: list[list[Manifest]], root: Path) -> Listing:
+    """The manifests of one group are in one folder, and must agree. The groups are joined."""
+    clips = []
+    for group in groups:
+        clips += _agreed_clips(group, root)
+    layout = ", ".join(dict.fromkeys(group[0].layout for group in groups))
+    return Listing(layout, clips, [group[0].file for group in groups])
+
+
+def _from_caption_files(layout: str, rows: list[ListedClip]) -> Listing:
+    if not any(row.caption or row.problem for row in rows):
+        return Listing(layout, [], [])
+    clips = []
+    for row in rows:
+        path = Path(row.path)
+        exists = os.path.exists(path) or shard_of(path)
+        clips.append(LocatedClip(row, path if exists else None))
+    return Listing(layout, clips, [])
+
+
+def _from_shards(search: ManifestSearch, shards: Iterable[Path]) -> Listing:
+    return _from_caption_files(SHARDS, [row for shard in shards for row in search.shard(shard)])
+
+
+def _why_no_dataset(search: ManifestSearch, root: Path) -> str:
+    if errors := search.usual_name_errors + search.other_name_errors:
+        return str(errors[0])
+    if archive := next(search.files(root, COMPRESSED_SUFFIXES), None):
+        return f"{root} holds no captioned clip, and {archive} is a compressed archive. Unpack it."
+    if search.held_out_tables:
+        return f"{root} has no manifest of training clips."
+    if workbook := next(search.files(root, (".xlsx", ".xls", ".ods")), None):
+        return f"{root} holds no captioned clip, and {workbook} is a workbook, which is not read. Save it as CSV."
+    if any(search.sidecars(root)) or any(search.files(root, (".tar",))):
+        return f"No clip in {root} has a caption, and no manifest lists them. {LAYOUTS}"
+    if any(search.files(root, tuple(IMAGE_SUFFIXES))):
+        return f"{root} holds no clips and no manifest. Its pictures have no caption files. {LAYOUTS}"
+    return f"{root} holds no clips and no manifest. {LAYOUTS}"
+
+
+# From a manifest's rows to files
+
+
+def _agreed_clips(manifests: list[Manifest], root: Path) -> list[LocatedClip]:
     """What the manifests of one folder list, provided that they all list the same."""
-    first, *others = (_locate(manifest, root) for manifest in manifests)
-    for manifest, other in zip(manifests[1:], others, strict=True):
-        for ours, theirs in ((first, other), (other, first)):
-            known = {(clip.path, clip.row.caption) for clip in theirs}
-            if lone := next((clip for clip in ours if clip.path and (clip.path, clip.row.caption) not in known), None):
-                raise Refusal(
-                    f"The dataset is ambiguous: {manifests[0].file} and {manifest.file} disagree, first at "
-                    f"{lone.row.where} ({plain(lone.row.path)}). Remove one, or give the file to use in place of "
-                    "its folder."
-                )
+    first = _locate(manifests[0], root)
+    for manifest in manifests[1:]:
+        other = _locate(manifest, root)
+        extra = _first_not_in(first, other) or _first_not_in(other, first)
+        if extra:
+            raise Refusal(
+                f"The dataset is ambiguous: {manifests[0].file} and {manifest.file} disagree, first at "
+                f"{extra.where} ({plain(extra.path)}). Remove one, or give the file to use in place of its folder."
+            )
     return first
 
 
+def _first_not_in(clips: list[LocatedClip], others: list[LocatedClip]) -> ListedClip | None:
+    known = {(path, row.caption) for row, path in others}
+    return next((row for row, path in clips if path and (path, row.caption) not in known), None)
+
+
 def _locate(manifest: Manifest, root: Path) -> list[LocatedClip]:
-    folder = manifest.file.parent
-    clip_folders = [folder / name for name in sorted(os.listdir(folder)) if name.casefold() == "videos"]
-    is_fastvideo = manifest.file.name.casefold().startswith("videos2caption")
-    usual = [*clip_folders, folder, root] if is_fastvideo else [folder, *clip_folders, root]
-    # OpenVid has its table in data/train/, and its clips in video/.
-    near = [each / name for each in (folder, *folder.parents[:2], root) for name in ("video", "videos")]
-    finder = FileFinder([*dict.fromkeys([*usual, *filter(os.path.isdir, near)])])
+    finder = FileFinder(_clip_folders(manifest.file, root))
     located = []
     for row in manifest.rows:
         path = finder.find(row.path) if row.path else None
-        is_bare = row.path and not path and finder.is_folder(row.path)
-        located.append(
-            LocatedClip(row._replace(problem="it is a folder that holds no frames") if is_bare else row, path)
-        )
+        if row.path and path is None and finder.is_folder(row.path):
+            row = row._replace(problem="it is a folder that holds no frames")
+        located.append(LocatedClip(row, path))
     if finder.relocated:
-        log.info("%s: %d paths lead elsewhere, and were found under %s.", manifest.file, finder.relocated, root)
+        paths = counted(finder.relocated, "path")
+        log.info("%s: found %s from another location under %s.", manifest.file, paths, root)
     return located
 
 
-def _dataset(root: Path, layout: str, located: list[LocatedClip], stills: bool) -> Dataset:
-    usable: dict[tuple[Path, str], str] = {}
-    skipped = []
-    for row, path in located:
-        require_short(row.caption, plain(f"{row.where}: the caption of {_relative(row.path, root)}"))
-        if not row.path:
-            reason = "the row names no clip"
-        elif path is None:
-            reason = row.problem or (
-                "it is an address, and nothing is downloaded" if "://" in row.path else "the file is missing"
-            )
-        elif not os.access(shard_of(path) or path, os.R_OK):
-            reason = "the file cannot be read: permission denied"
-        elif not row.caption:
-            reason = _relative(row.problem, root) or "no caption"
-        elif not stills and names_image(row.path):
-            reason = STILL
-        elif row.caption != readable(row.caption):
-            reason = "the caption is not valid Unicode"
-        elif (path, row.caption) in usable:
-            reason = f"it repeats {usable[path, row.caption]}"
-        else:
-            usable[path, row.caption] = _relative(row.where, root)
+def _clip_folders(manifest: Path, root: Path) -> list[Path]:
+    """The folders that a manifest's paths may count from, the likeliest first."""
+    folder = manifest.parent
+    videos = [folder / name for name in sorted(os.listdir(folder)) if name.casefold() == "videos"]
+    is_fastvideo = manifest.name.casefold().startswith("videos2caption")
+    bases = [*videos, folder, root] if is_fastvideo else [folder, *videos, root]
+    # OpenVid has its table in data/train/, and its clips in video/.
+    for parent in (folder, *folder.parents[:2], root):
+        bases += [parent / name for name in ("video", "videos") if os.path.isdir(parent / name)]
+    return list(dict.fromkeys(bases))
+
+
+def _unlisted_clips(search: ManifestSearch, root: Path, listing: Listing) -> list[LocatedClip]:
+    """The clips that have a caption file, and that no manifest lists.
+
+    A manifest outranks the caption files in its own folder, but one in `old/` must not hide the dataset above it.
+    """
+    listed = {clip.path for clip in listing.clips}
+    manifest_folders = {file.parent for file in listing.manifests}
+    manifest = listing.manifests[0]
+    unlisted = []
+    for row in search.sidecars(root, strict=False):
+        path = Path(row.path)
+        if path in listed or path.parent in listed:
             continue
-        name = _relative(row.path, root) or "(no path)"
-        skipped.append(Skipped(name, f"{reason} ({_relative(row.where, root)})"))
-    if not usable:
-        if located and not any(clip.row.caption or clip.row.problem for clip in located):
-            raise nothing_usable(root, skipped, "No clip has a caption. Write one for each.")
-        paths = (
-            "" if layout in (SIDECARS, SHARDS) else " Paths count from the manifest's folder, or from videos/ there."
-        )
-        raise nothing_usable(root, skipped, f"Correct at least one of these.{paths}")
-    ids = _ids(list(usable))
-    return Dataset(root, layout, [Entry(ids[clip], *clip) for clip in usable], skipped)
+        if row.caption and names_video(row.path) and manifest_folders.isdisjoint(path.parents):
+            raise Refusal(
+                f"The dataset is ambiguous: {manifest} lists clips, and {row.where}, line 1, captions one outside "
+                "its folder. Move one of them away, or give the manifest in place of the dataset's folder."
+            )
+        if row.caption or row.problem:
+            problem = row.problem or f"it has a caption file, but {manifest.name} does not list it"
+            unlisted.append(LocatedClip(ListedClip(row.where, row.path, "", problem), path))
+    return unlisted
+
+
+def _warn_if_caption_files_differ(search: ManifestSearch, listing: Listing) -> None:
+    for row, path in listing.clips:
+        if path is None or not os.path.isfile(path.with_suffix(".txt")):
+            continue
+        try:
+            caption = tidy(search.read(path.with_suffix(".txt")))
+        except NotText:
+            continue
+        if caption != row.caption:
+            log.warning("%s and %s differ. Captions come from the manifest.", path.with_suffix(".txt"), row.where)
+            return
+
+
+# Keeping or skipping each clip
+
+
+def _sort_out(root: Path, clips: list[LocatedClip], stills: bool) -> tuple[list[tuple[Path, str]], list[Skipped]]:
+    """The usable pairs of file and caption, and the rows that are skipped."""
+    first_listed_at: dict[tuple[Path, str], str] = {}
+    skipped = []
+    for row, path in clips:
+        name = _relative(row.path, root)
+        where = _relative(row.where, root)
+        require_short(row.caption, plain(f"{row.where}: the caption of {name}"))
+        reason = _why_unusable(row, path, root, stills)
+        if path is not None and not reason:
+            if (path, row.caption) not in first_listed_at:
+                first_listed_at[path, row.caption] = where
+                continue
+            reason = f"it repeats {first_listed_at[path, row.caption]}"
+        skipped.append(Skipped(name or "(no path)", f"{reason} ({where})"))
+    return list(first_listed_at), skipped
+
+
+def _why_unusable(row: ListedClip, path: Path | None, root: Path, stills: bool) -> str | None:
+    if not row.path:
+        return "the row names no clip"
+    if path is None:
+        if row.problem:
+            return row.problem
+        return "it is an address, and nothing is downloaded" if "://" in row.path else "the file is missing"
+    if not os.access(shard_of(path) or path, os.R_OK):
+        return "the file cannot be read: permission denied"
+    if not row.caption:
+        return _relative(row.problem, root) or "no caption"
+    if not stills and names_image(row.path):
+        return STILL
+    if row.caption != readable(row.caption):
+        return "the caption is not valid Unicode"
+    return None
+
+
+def _way_out(layout: str, clips: list[LocatedClip]) -> str:
+    if clips and not any(row.caption or row.problem for row, _ in clips):
+        return "No clip has a caption. Write one for each."
+    if layout in (SIDECARS, SHARDS):
+        return "Correct at least one of these."
+    return "Correct at least one of these. Paths count from the manifest's folder, or from videos/ there."
 
 
 def _ids(clips: list[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
     """Paths from the folder that holds all the clips, so that `videos/` or `train/` makes no difference."""
     top = os.path.commonpath([path.parent for path, _ in clips])
     ids = {}
-    uses: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for path, caption in sorted(clips):
         name = unicodedata.normalize("NFC", readable(path.relative_to(top).as_posix()))
-        uses[name] += 1
-        ids[path, caption] = name if uses[name] == 1 else f"{name}#{uses[name]}"
-    if repeated := [name for name, count in uses.items() if count > 1]:
-        log.warning("Clips with more than one caption give a row for each: %s", ", ".join(repeated[:REASONS_SHOWN]))
+        counts[name] += 1
+        ids[path, caption] = name if counts[name] == 1 else f"{name}#{counts[name]}"
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        log.warning("Clips with more than one caption give a row for each: %s", ", ".join(repeated[:MAX_SHOWN]))
     return ids
+
+
+# Telling the user what was passed over
+
+
+def _notes(search: ManifestSearch, root: Path, listing: Listing) -> list[str]:
+    notes = _held_out_notes(search, root)
+    ranges = Counter(name for row, _ in listing.clips for name in row.range_columns)
+    if ranges:
+        columns = " and ".join(f"{name} ({counted(count, 'row')})" for name, count in ranges.items())
+        notes.append(f"The manifest's {columns} is not applied: whole files are used. Cut the clips beforehand.")
+    if root.is_dir():
+        used = {*listing.manifests, *search.held_out_tables}
+        used_shards = {shard_of(path) for _, path in listing.clips if path}
+        others = list(search.files(root, (".parquet", ".tar", *COMPRESSED_SUFFIXES)))
+        others += [manifest.file for manifest in search.without_videos]
+        unread = [file for file in others if file not in used and file not in used_shards]
+        if unread:
+            notes.append(f"The dataset is read from {listing.layout}. Not read: {_names(unread, root)}.")
+    return [plain(note) for note in notes]
+
+
+def _held_out_notes(search: ManifestSearch, root: Path) -> list[str]:
+    notes = []
+    if search.held_out_folders:
+        notes.append(
+            f"Left out, as validation or test data beside train/: {_names(search.held_out_folders, root)}. "
+            "To train on such a folder, give its path as the dataset."
+        )
+    if search.held_out_tables:
+        notes.append(
+            f"Left out, because the name marks validation or test data: {_names(search.held_out_tables, root)}. "
+            "To train on such a table, rename it, or give its path in place of the folder's."
+        )
+    return notes
+
+
+def _names(paths: list[Path], root: Path) -> str:
+    names = plain(", ".join(_relative(str(path), root) for path in paths[:MAX_SHOWN]))
+    if len(paths) > MAX_SHOWN:
+        return f"{names} and {len(paths) - MAX_SHOWN} more"
+    return names
 
 
 def _relative(text: str, root: Path) -> str:

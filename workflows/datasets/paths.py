@@ -13,13 +13,15 @@ VIDEO_SUFFIXES = frozenset(
     | {".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
 )
 IMAGE_SUFFIXES = FRAME_SUFFIXES | {".avif"}
-LITTER = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"})
+SYSTEM_FOLDERS = frozenset(
+    {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"}
+)
 QUOTES = ('""', "''", "“”", "‘’")
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """Hidden files, what macOS and Windows leave behind, and the lock files of Office."""
-    return name.startswith((".", "~$")) or fold(name) in LITTER
+    return name.startswith((".", "~$")) or fold(name) in SYSTEM_FOLDERS
 
 
 def names_video(text: str) -> bool:
@@ -34,69 +36,79 @@ def is_clip(path: Path) -> bool:
     """A file, or a folder of frames."""
     if not os.path.isdir(path):
         return os.path.isfile(path)
-    return os.access(path, os.R_OK) and any(names_image(name) and not is_litter(name) for name in os.listdir(path))
+    return os.access(path, os.R_OK) and any(names_image(name) and not is_junk(name) for name in os.listdir(path))
 
 
 def unquote(text: str) -> str:
     text = text.strip()
-    return text[1:-1].strip() if len(text) > 1 and text[0] + text[-1] in QUOTES else text
+    if len(text) > 1 and text[0] + text[-1] in QUOTES:
+        return text[1:-1].strip()
+    return text
 
 
 def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files and the subfolders, sorted, without litter. A dangling link counts as a file."""
+    """The files and the subfolders, sorted, without junk. A dangling link counts as a file."""
     with os.scandir(folder) as scan:
-        found = sorted((item.name, item.is_dir()) for item in scan if not is_litter(item.name))
-    return [folder / n for n, is_dir in found if not is_dir], [folder / n for n, is_dir in found if is_dir]
+        found = sorted((item.name, item.is_dir()) for item in scan if not is_junk(item.name))
+    files = [folder / name for name, is_folder in found if not is_folder]
+    subfolders = [folder / name for name, is_folder in found if is_folder]
+    return files, subfolders
 
 
 class FileFinder:
-    """Looks for listed clips under each of `bases` in turn, and remembers the folders that it has listed."""
+    """Looks for the files that a table names under each of `bases` in turn."""
 
     def __init__(self, bases: Sequence[Path]) -> None:
         self.bases = bases
+        # How many paths were found only by dropping their leading folders.
         self.relocated = 0
-        self._names: dict[Path, dict[str, list[str]]] = {}
+        self._listings: dict[Path, dict[str, list[str]]] = {}
 
     def find(self, typed: str) -> Path | None:
-        spellings = dict.fromkeys([typed, unquote(typed).replace("\\", "/")])
-        for spelling in spellings:
+        with_slashes = unquote(typed).replace("\\", "/")
+        for spelling in dict.fromkeys([typed, with_slashes]):
             for base in self.bases:
                 if is_clip(base / spelling):
                     return _normalised(base / spelling)
-        *_, portable = spellings
-        parts = [part for part in portable.split("/") if part not in ("", ".")]
-        for start in self._starts(portable, parts):
+        parts = [part for part in with_slashes.split("/") if part not in ("", ".")]
+        for dropped in self._droppable_counts(with_slashes, parts):
             for base in self.bases:
-                if found := self._ignoring_case(base, parts[start:]):
-                    self.relocated += start > 0
-                    return _normalised(found)
+                found = self._find_ignoring_case(base, parts[dropped:])
+                if found is None:
+                    continue
+                if dropped:
+                    self.relocated += 1
+                return _normalised(found)
         return None
 
     def is_folder(self, typed: str) -> bool:
         return any(os.path.isdir(base / unquote(typed)) for base in self.bases)
 
-    def _starts(self, portable: str, parts: list[str]) -> Iterator[int]:
-        """How many leading parts may belong to the place where the manifest was written, the fewest first."""
-        from_elsewhere = re.match(r"/|~/|[A-Za-z]:/|file:/", portable)
-        own_names = {fold(base.name) for base in self.bases}
-        for start in range(len(parts)):
-            if start == 0 or from_elsewhere or fold(parts[start - 1]) in own_names:
-                yield start
+    def _droppable_counts(self, path: str, parts: list[str]) -> Iterator[int]:
+        """How many leading parts may belong to the place where the table was written, the fewest first."""
+        is_absolute = re.match(r"/|~/|[A-Za-z]:/|file:/", path)
+        base_names = {fold(base.name) for base in self.bases}
+        for count in range(len(parts)):
+            if count == 0 or is_absolute or fold(parts[count - 1]) in base_names:
+                yield count
 
-    def _ignoring_case(self, place: Path, parts: list[str]) -> Path | None:
+    def _find_ignoring_case(self, path: Path, parts: list[str]) -> Path | None:
         for part in parts:
-            matches = [part] if os.path.exists(place / part) else self._listing(place).get(fold(part), [])
+            matches = [part] if os.path.exists(path / part) else self._listing(path).get(fold(part), [])
             if len(matches) != 1:
                 return None
-            place /= matches[0]
-        return place if is_clip(place) else None
+            path /= matches[0]
+        return path if is_clip(path) else None
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._names:
-            self._names[folder] = {}
-            for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []:
-                self._names[folder].setdefault(fold(name), []).append(name)
-        return self._names[folder]
+        """The names in a folder, by their folded form."""
+        if folder not in self._listings:
+            listing: dict[str, list[str]] = {}
+            if os.path.isdir(folder) and os.access(folder, os.R_OK):
+                for name in os.listdir(folder):
+                    listing.setdefault(fold(name), []).append(name)
+            self._listings[folder] = listing
+        return self._listings[folder]
 
 
 def _normalised(path: Path) -> Path:

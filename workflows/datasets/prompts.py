@@ -1,37 +1,42 @@
-"""Prompt files: one prompt a line, JSON, JSON Lines or CSV. A table may give each prompt an image."""
+"""Prompt files: one prompt a line, or a table, which may give each prompt a start image."""
 
-import csv
+import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from workflows.core.errors import Refusal
-from workflows.datasets.paths import FileFinder, names_image, unquote
+from workflows.datasets.paths import FileFinder, names_image, names_video
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
-    JSON_SUFFIXES,
-    MOST_PATH,
     PATH_COLUMNS,
-    TITLE_LINES,
+    YAML_SUFFIXES,
+    Record,
+    TableKind,
+    column_names,
     columns_among,
-    csv_rows,
-    json_documents,
-    value_of,
+    read_table,
+    warn_of_wrong_column,
 )
-from workflows.datasets.text import read_text, readable, require_short, tidy
+from workflows.datasets.text import counted, readable, require_short
+
+log = logging.getLogger(__name__)
 
 # VBench calls its column prompt_en.
-COLUMNS = (*CAPTION_COLUMNS, ("prompten",))
-NO_DELIMITER = "\x01"
-IMAGE_COLUMNS = (
-    ("image", "imagepath", "imagefile", "imagename", "img", "firstframe", "inputimage"),
-    *PATH_COLUMNS,
+PROMPT_COLUMNS = (*CAPTION_COLUMNS, ("prompten",))
+# A row that has no image may have a clip, as in FastVideo's validation.json. Its first frame is then the image.
+IMAGE_COLUMNS = (("image", "imagepath", "imagefile", "imagename", "img", "firstframe", "inputimage"), *PATH_COLUMNS)
+# Where the options begin in a line of musubi-tuner's, such as "A kite rises --w 640 --h 480".
+FIRST_OPTION = re.compile(r"(?:^|\s)--(?:w|h|f|d|s|g|l|n|i|fs|ci|cn)\s", re.IGNORECASE)
+
+
+def _names_media(text: str) -> bool:
+    return names_image(text) or names_video(text)
+
+
+PROMPT_FILE = TableKind(
+    IMAGE_COLUMNS, PROMPT_COLUMNS, _names_media, allows_bare_text=True, example='{"prompt": "A cat."}'
 )
-Cells = Sequence[tuple[str, Any]]
-# A prompt's place, the prompt, and the whole of its row.
-Found = Iterator[tuple[str, str, Cells]]
 
 
 class Request(NamedTuple):
@@ -39,112 +44,134 @@ class Request(NamedTuple):
 
     prompt: str
     image: str = ""
-    """A file. Without one, a model that needs an image gets the first frame of the prompt's first clip."""
+    """A picture or a clip. Without one, a model that needs an image gets the first frame of the prompt's first clip."""
+
+
+class _Row(NamedTuple):
+    prompt: str
+    record: Record
 
 
 def read_prompts(file: Path, encoding: str | None = None) -> list[str]:
-    return [prompt for _, prompt, _ in _rows(file, encoding) if prompt]
+    """The prompts alone. Any images that the file names are ignored."""
+    return _filled_prompts(_read_rows(file, encoding))
 
 
 def read_requests(file: Path, encoding: str | None = None) -> list[Request]:
-    """Images are looked for beside the file, and in `images/` there. Either every row has one, or none has."""
-    rows, folder = _rows(file, encoding), file.absolute().parent
-    columns = columns_among([*{name: None for *_, cells in rows for name, _ in cells}], IMAGE_COLUMNS)
-    if not columns:
-        return [Request(prompt) for _, prompt, _ in rows if prompt]
-    finder, requests = FileFinder([folder, folder / "images"]), []
-    for where, prompt, cells in rows:
-        typed = value_of(where, cells, columns, "image")
-        if not (typed or prompt):
+    """The prompts with their start images. Either every row has an image, or none has."""
+    rows = _read_rows(file, encoding)
+    names = column_names(row.record for row in rows)
+    column_groups = [columns_among(names, [group]) for group in IMAGE_COLUMNS]
+    images = [_typed_image(row.record, column_groups) for row in rows]
+    if not any(images):
+        return [Request(prompt) for prompt in _filled_prompts(rows)]
+
+    folder = file.absolute().parent
+    finder = FileFinder([folder, folder / "images", folder / "videos"])
+    requests = []
+    for (prompt, record), image in zip(rows, images, strict=True):
+        if not prompt and not image:
             continue
         if not prompt:
-            raise Refusal(f"{where}: the image {typed[:200]!r} has no prompt. Write one, or remove the row.")
-        if not typed:
-            raise Refusal(f"{where}: the prompt has no image. Fill in its {columns[0]}, or remove the row.")
-        if len(typed) > MOST_PATH or not (found := finder.find(typed)):
-            raise Refusal(f"{where}: the image {typed[:200]!r} is missing. It was looked for from {folder}.")
+            raise Refusal(f"{record.where}: the image {image[:200]!r} has no prompt. Write one, or remove the row.")
+        if not image:
+            raise Refusal(f"{record.where}: the prompt has no image, as the others do. Give one, or remove the row.")
+        found = finder.find(image)
+        if found is None and "://" in image:
+            raise Refusal(f"{record.where}: the image {image[:200]!r} is an address. Download it, and give its path.")
+        if found is None:
+            raise Refusal(f"{record.where}: the image {image[:200]!r} is missing. Give its path from {folder}.")
         requests.append(Request(prompt, str(found)))
     return requests
 
 
-def _rows(file: Path, encoding: str | None) -> list[tuple[str, str, Cells]]:
-    text, suffix = read_text(file, encoding), file.suffix.casefold()
-    lines = text.split("\n")
-    found: Found
-    if suffix in JSON_SUFFIXES or re.match(r'\s*+(\[\s*+)?\{\s*+"|\s*+\[\s*+"', text):
-        found = (each for line, value in json_documents(file, text) for each in _in_json(f"{file}, line {line}", value))
-    elif suffix in (".csv", ".tsv"):
-        found = _in_table(file, lines, *(_header(lines[:TITLE_LINES], ",;\t|") or _lone_column(file, lines)))
-    elif header := _header(lines[:1], "\t"):  # As Excel saves "Unicode text".
-        found = _in_table(file, lines, *header)
-    else:
-        found = ((f"{file}, line {number}", line, ()) for number, line in enumerate(lines, 1))
-    # A row with no prompt is kept only if it has cells, as one of them may name an image.
-    prompts = [
-        (where, _checked(where, prompt), cells) for where, typed, cells in found if (prompt := tidy(typed)) or cells
-    ]
-    if not any(prompt for _, prompt, _ in prompts):
+def _typed_image(record: Record, column_groups: list[list[str]]) -> str:
+    for columns in column_groups:
+        if path := record.path(columns, "image"):
+            return path
+    return ""
+
+
+def _filled_prompts(rows: list[_Row]) -> list[str]:
+    empty = [row.record for row in rows if not row.prompt and any(value for _, value in row.record.cells)]
+    if empty:
+        log.warning("%s has no prompt. Left out: %s like it.", empty[0].where, counted(len(empty), "row"))
+    return [row.prompt for row in rows if row.prompt]
+
+
+def _read_rows(file: Path, encoding: str | None) -> list[_Row]:
+    """A row's prompt may be empty, but not every row's."""
+    table = read_table(file, encoding, PROMPT_FILE)
+    records = _parse_lines(file, table.records) if table.is_plain_text else table.records
+    rows = [_Row(_prompt_of(file, record), record) for record in records]
+    filled = [row for row in rows if row.prompt]
+    if not filled:
         raise Refusal(f"{file} is empty: it holds no prompt. Write one prompt a line.")
-    return prompts
+    if all(_names_media(re.split(r"[,;\t|]", row.prompt, maxsplit=1)[0]) for row in filled):
+        raise Refusal(
+            f"{filled[0].record.where}: {filled[0].prompt[:80]!r} starts with a file's name, as does every prompt here. "
+            "To pair images with prompts, write a CSV whose header is image,prompt."
+        )
+    hashed = [row.record for row in filled if row.prompt.startswith("#")]
+    if hashed:
+        log.warning("%s starts with #, and is read as a prompt. If it is a comment, remove it.", hashed[0].where)
+    warn_of_wrong_column(file, records, columns_among(column_names(records), PROMPT_COLUMNS), "prompt")
+    return rows
 
 
-def _checked(where: str, prompt: str) -> str:
+def _prompt_of(file: Path, record: Record) -> str:
+    names = [name for name, _ in record.cells]
+    columns = columns_among(names, PROMPT_COLUMNS)
+    if not columns:
+        way_out = "Add one that is named prompt."
+        if file.suffix.casefold() in YAML_SUFFIXES:
+            way_out += " If the entry is a prompt with a colon in it, put it in quotes."
+        raise Refusal(f"{record.where}: none of the fields ({', '.join(names)[:200]}) gives a prompt. {way_out}")
+    prompt = record.text(columns, "prompt")
     if prompt != readable(prompt):
-        raise Refusal(f"{where}: the prompt is not valid Unicode.")
-    return require_short(prompt, f"{where}: the prompt")
+        raise Refusal(f"{record.where}: the prompt is not valid Unicode.")
+    require_short(prompt, f"{record.where}: the prompt")
+    return prompt
 
 
-def _in_json(where: str, document: Any) -> Found:
-    """A record, a list of texts or records, such a list under a key, or a map from names to them."""
-    items = document if isinstance(document, list) else [document]
-    if isinstance(document, tuple):
-        lists = [(name, value) for name, value in document if isinstance(value, list)]
-        named = columns_among([name for name, _ in document], COLUMNS)
-        if len(listed := [value for name, value in lists if name.casefold() in ("prompts", "captions")]) == 1:
-            items = listed[0]
-        elif not named and len(lists) == 1:
-            items = lists[0][1]
-        elif not named and all(re.search(r"\.\w{2,4}$|\d$", name) for name, _ in document):
-            items = [
-                (("image", name), ("prompt", value)) if names_image(name) and isinstance(value, str) else value
-                for name, value in document
-            ]
-    for number, item in enumerate(items, 1):
-        place = f"{where}, entry {number}" if len(items) > 1 else where
-        if isinstance(item, tuple):
-            if not (columns := columns_among(names := [name for name, _ in item], COLUMNS)):
-                fields = ", ".join(names)[:200]
-                raise Refusal(f"{place}: none of the fields ({fields}) gives a prompt. Name one of them prompt.")
-            yield place, value_of(place, item, columns, "prompt"), item
-        elif isinstance(item, str):
-            yield place, item, ()
-        elif item is not None:
-            raise Refusal(f'{place}: expected a text, or an object such as {{"prompt": "A cat."}}.')
+def _parse_lines(file: Path, records: list[Record]) -> list[Record]:
+    """The lines of a text file, without the comments and options that musubi-tuner allows. `--i` gives an image."""
+    lines = {record.where: record.text(["prompt"], "prompt") for record in records}
+    prompts = {where: line for where, line in lines.items() if not re.match(r"#+(\s|$)", line)}
+    if len(prompts) < len(lines):
+        log.warning('%s: left out %s, starting with "# ".', file, counted(len(lines) - len(prompts), "comment line"))
+    if _is_yaml_list(list(prompts.values())):
+        raise Refusal(f'{file} is a list whose entries start with "- ". Remove the dashes, or name the file .yaml.')
+
+    parsed = []
+    ignored: list[str] = []
+    for where, line in prompts.items():
+        prompt, options = _split_options(line)
+        parsed.append(Record(where, [("prompt", prompt), ("image", options.pop("--i", ""))]))
+        ignored += options
+    if ignored:
+        log.warning(
+            "%s: the options after its prompts (%s) are left out, and have no effect. "
+            "Sizes, seeds and steps are set by keys, such as video.width.",
+            file,
+            ", ".join(dict.fromkeys(ignored))[:200],
+        )
+    return parsed
 
 
-def _in_table(file: Path, lines: list[str], start: int, delimiter: str, header: list[str]) -> Found:
-    columns = columns_among(header, COLUMNS)
-    for where, cells in csv_rows(file, lines, start, delimiter, header):
-        yield where, value_of(where, cells, columns, "prompt"), cells
+def _is_yaml_list(lines: list[str]) -> bool:
+    """Whether the lines are "- text" or "- key: value", perhaps under a key. A list with bullets is the same."""
+    is_key = [bool(re.match(r"---$|\w+:(\s|$)", line)) for line in lines]
+    is_entry = [line.startswith("- ") for line in lines]
+    return any(is_entry) and all(key or entry for key, entry in zip(is_key, is_entry, strict=True))
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [unquote(cell) for cell in next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])]
-
-
-def _header(lines: list[str], delimiters: str) -> tuple[int, str, list[str]] | None:
-    """Where the data starts, the delimiter and the columns. A lone column's commas are its prompts' own."""
-    splits = ((index + 1, each, _cells(line, each)) for (index, line), each in product(enumerate(lines), delimiters))
-    headers = [split for split in splits if columns_among(split[2], COLUMNS)]
-    if not headers:
-        return None
-    start, delimiter, cells = min(headers, key=lambda header: (header[0], -len(header[2])))
-    return start, delimiter if len(cells) > 1 else NO_DELIMITER, cells
-
-
-def _lone_column(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """With no header, a separator must be a prompt's own: a comma or semicolon with a space after it."""
-    for number, line in enumerate(lines[:TITLE_LINES], 1):
-        if not re.fullmatch(r'"(?:[^"]|"")*+"?', line.strip()) and re.search(r"[,;](?! )|[\t|]", line):
-            raise Refusal(f"{file}, line {number}: no header says which column holds the prompts. Name it prompt.")
-    return 0, NO_DELIMITER, ["prompt"]
+def _split_options(line: str) -> tuple[str, dict[str, str]]:
+    first = FIRST_OPTION.search(line)
+    if first is None:
+        return line, {}
+    options = {}
+    for option in re.split(r"\s(?=--\w)", line[first.start() :].strip()):
+        name, *value = option.split(maxsplit=1)
+        options[name.casefold()] = "".join(value)
+    return line[: first.start()], options

@@ -1,26 +1,30 @@
-"""Manifests that are tables: CSV in its dialects, JSON and JSON Lines. The header tells the schema, not the name."""
+"""The one reader of tables, for manifests and prompt files: CSV in its dialects, JSON, JSON Lines, YAML and Parquet.
 
-import ast
+A table pairs files with texts: clips with captions, or start images with prompts. This module turns a file into
+records. What the records mean is up to `layouts.py` and `prompts.py`.
+"""
+
 import csv
 import io
 import json
 import logging
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from workflows.core.errors import Refusal, first_line
-from workflows.datasets.paths import names_video, unquote
-from workflows.datasets.text import MOST_BYTES, tidy
+from workflows.datasets.paths import unquote
+from workflows.datasets.text import MAX_BYTES, read_text, tidy
 
 log = logging.getLogger(__name__)
 
 # Column names, without case or punctuation. A later group counts only where no column of an earlier one is there.
+ColumnGroups = Sequence[Sequence[str]]
 PATH_COLUMNS = (
     ("path", "filename", "video", "videopath"),
     ("file", "filepath", "videofile", "videofilename", "videoname", "videos", "mediapath", "clip", "clippath"),
@@ -30,220 +34,466 @@ CAPTION_COLUMNS = (
     ("caption", "text", "prompt", "captions", "prompts"),
     ("description", "videocaption", "textprompt"),
 )
-# A part of a clip, as Open-Sora-Plan, Panda-70M and others give it, in frames or in seconds.
-RANGE_COLUMNS = (("cut", "crop", "start", "end", "starttime", "endtime", "startframe", "endframe", "timestamp"),)
-TEXT_TYPE = r"((large_)?list<\w+: |dictionary<values=)?(large_)?string(_view)?(>|,.*)?"
-MOST_ROWS, MOST_PATH = 20_000_000, 4096
-# A list of texts as pandas or NumPy print it into a cell.
-_LITERAL = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-PRINTED_LIST = re.compile(rf"\s*+\[\s*+({_LITERAL})(?:[\s,]*+{_LITERAL})*+[\s,]*+\]\s*+")
-TITLE_LINES = 50
+# These are never read. They help to tell a header from a sentence with commas in it.
+OTHER_COLUMNS = (("", "id", "index", "name", "seed", "negativeprompt", "width", "height", "numframes", "fps"),)
+
+CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-# A record is its place in the file, and its cells as (column, value) in order, so that a column given twice is seen.
-Records = list[tuple[str, Sequence[tuple[str, Any]]]]
+YAML_SUFFIXES = (".yaml", ".yml")
+UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".rtf", ".pdf", ".toml", ".ini", ".xml", ".html")
+
+MAX_ROWS = 20_000_000
+MAX_PATH_LENGTH = 4096
+MAX_TITLE_LINES = 50
+DELIMITERS = ",;\t|"
+# For a single column, whose commas belong to its texts. `read_text` lets no file with this character through.
+NO_DELIMITER = "\x01"
 
 
 class NotATable(Refusal):
-    """The file does not list clips at all."""
+    """The file is not a table of the wanted kind at all, as opposed to a damaged one."""
 
 
-class ListedClip(NamedTuple):
-    """A clip and its caption, as typed. Either may be empty, and `problem` may say why."""
+@dataclass(frozen=True)
+class TableKind:
+    """What a caller expects of a table."""
 
+    file_columns: ColumnGroups
+    text_columns: ColumnGroups
+    names_file: Callable[[str], bool]
+    """Whether a cell looks like the name of one of its files."""
+    allows_bare_text: bool
+    """Whether a list of texts will do, with no files and no header."""
+    example: str
+    """A record in JSON, for messages."""
+
+    def known_columns(self, names: Sequence[str]) -> list[str]:
+        return columns_among(names, self.file_columns) + columns_among(names, self.text_columns)
+
+    def has_both_columns(self, names: Sequence[str]) -> bool:
+        return bool(columns_among(names, self.file_columns) and columns_among(names, self.text_columns))
+
+
+class Record(NamedTuple):
     where: str
-    path: str
-    caption: str
-    problem: str = ""
-    ignored: tuple[str, ...] = ()
-    """The columns that name a part of the clip."""
+    """The file, and the line or entry, for messages."""
+    cells: Sequence[tuple[str, Any]]
+    """Pairs of column and value, and not a dict, so that a column which is given twice is seen."""
+
+    def text(self, columns: Sequence[str], what: str) -> str:
+        """The caption or prompt that `columns` hold, or "". Several columns must agree."""
+        found = {tidy(value): name for name, value in self._filled(columns)}
+        if len(found) > 1:
+            raise self._ambiguous(what, found.values())
+        return next(iter(found), "")
+
+    def path(self, columns: Sequence[str], what: str) -> str:
+        """The path that `columns` hold, as typed, or "". A bare file name beside its full path is the same file."""
+        found = {value.strip(): name for name, value in self._filled(columns)}
+        longest = max(found, key=len, default="")
+        with_slashes = "/" + longest.replace("\\", "/")
+        if any(other != longest and not with_slashes.endswith(f"/{other}") for other in found):
+            raise self._ambiguous(what, found.values())
+        if len(longest) > MAX_PATH_LENGTH:
+            raise Refusal(
+                f"{self.where}: the path has {len(longest):,} characters, and the limit is {MAX_PATH_LENGTH:,}."
+            )
+        return longest
+
+    def _filled(self, columns: Sequence[str]) -> Iterator[tuple[str, str]]:
+        for name, cell in self.cells:
+            if name not in columns:
+                continue
+            value = _first_item(cell)
+            if not isinstance(value, str | None):
+                raise Refusal(f"{self.where}: {name} must be text, or a list whose first item is text.")
+            if value and tidy(value):
+                yield name, value
+
+    def _ambiguous(self, what: str, columns: Iterable[str]) -> Refusal:
+        return Refusal(
+            f"{self.where}: the {what} is ambiguous, as the fields {' and '.join(columns)} differ. "
+            "Remove or rename all but one."
+        )
 
 
-def read_table(file: Path, text: str) -> list[ListedClip]:
-    is_json = file.suffix.casefold() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    return _listed(file, list(_json_records(file, text) if is_json else _csv_records(file, text)))
+class Table(NamedTuple):
+    records: list[Record]
+    """A bare text is a record with the one column `prompt`."""
+    is_plain_text: bool = False
+    """Whether the file has no structure, so that each line became a record."""
 
 
-def read_parquet(file: Path) -> list[ListedClip]:
-    """Only its columns of text are read: the others may hold embeddings, or whole videos."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def read_table(file: Path, encoding: str | None, kind: TableKind) -> Table:
+    suffix = file.suffix.casefold()
+    if suffix in UNSUPPORTED_SUFFIXES:
+        raise NotATable(f"{file}: {suffix} files are not read. Save it as CSV, JSON or plain text.")
+    if suffix == ".parquet":
+        return Table(_parquet_records(file, kind))
+    text = read_text(file, encoding)
+    if suffix in YAML_SUFFIXES:
+        return Table(_yaml_records(file, text, kind))
+    if suffix in JSON_SUFFIXES or _starts_like_json(text):
+        return Table(_json_records(file, text, kind))
 
-    try:
-        opened = pq.ParquetFile(file)
-        texts = [each.name for each in opened.schema_arrow if re.fullmatch(TEXT_TYPE, str(each.type))]
-        if any(name.endswith("_bytes") for name in opened.schema_arrow.names):
-            raise NotATable(f"{file} holds encoded rows, not clips. Give its folder as data.preprocessed_dir.")
-        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
-        chunks = (group.column(number) for group in groups for number in range(group.num_columns))
-        size = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema.partition(".")[0] in texts)
-        if size > MOST_BYTES or opened.metadata.num_rows > MOST_ROWS:
-            raise Refusal(f"{file} is past the limit of {MOST_BYTES:,} bytes of text or {MOST_ROWS:,} rows. Split it.")
-        if (held := columns_among(opened.schema_arrow.names, PATH_COLUMNS)) and not columns_among(texts, PATH_COLUMNS):
-            raise NotATable(f"{file}: the column {held[0]} holds no paths. Write its clips out as files.")
-        rows = opened.read(texts).to_pylist()
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise NotATable(f"{file} is not readable Parquet: {first_line(error)}") from None
-    return _listed(file, [(f"{file}, row {number}", list(row.items())) for number, row in enumerate(rows, 1)])
+    lines = text.split("\n")
+    may_be_plain_text = kind.allows_bare_text and suffix not in CSV_SUFFIXES
+    header = _find_header(file, lines, kind, may_be_plain_text)
+    if header is None and may_be_plain_text:
+        records = [_bare_text(f"{file}, line {number}", line) for number, line in enumerate(lines, 1) if tidy(line)]
+        return Table(records, is_plain_text=True)
+    return Table(list(_csv_records(file, lines, header or _single_column(file, lines, kind), kind)))
 
 
-def _listed(file: Path, records: Records) -> list[ListedClip]:
-    if not records:
-        raise NotATable(f"{file}, line 1: it lists no clip. Add a row with a clip's path and its caption.")
-    cells = [cell for _, record in records for cell in record]
-    names = list(dict.fromkeys(name for name, _ in cells))
-    where, fields = records[0][0], f"none of the fields ({', '.join(names)[:300]})"
-    if not (paths := columns_among(names, PATH_COLUMNS)):
-        raise NotATable(f"{where}: {fields} gives the clip. Name one of them path, file_name, video or video_path.")
-    if not (captions := columns_among(names, CAPTION_COLUMNS)):
-        # A caption column may have any name, provided that it is the only one that holds sentences.
-        sentences = Counter(name for name, value in cells if name not in paths and _is_sentence(value))
-        captions = [name for name in names if sentences[name] > len(records) / 2 and "negative" not in _key(name)]
-        if len(captions) != 1:
-            raise NotATable(f"{where}: no clip has a caption, as {fields} gives one. Name one of them caption.")
-        log.warning("%s: taking the captions from %r, the only field that holds sentences.", file, captions[0])
-    paths = list({name for name, value in cells if name in paths and names_video(str(value))}) or paths
-    ranges, rows = set(columns_among(names, RANGE_COLUMNS)), []
-    for at, record in records:
-        path, caption = value_of(at, record, paths, "clip"), value_of(at, record, captions, "caption")
-        if len(path) > MOST_PATH:
-            raise Refusal(f"{at}: the path has {len(path):,} characters, and the limit is {MOST_PATH:,}.")
-        if path or caption:
-            ignored = tuple(name for name, value in record if name in ranges and value)
-            rows.append(ListedClip(at, path, caption, ignored=ignored))
-    return rows
+def _bare_text(where: str, text: str) -> Record:
+    return Record(where, [("prompt", text)])
 
 
-def _key(name: str) -> str:
+# Columns
+
+
+def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def columns_among(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[str]:
-    return next(filter(None, ([name for name in names if _key(name) in group] for group in groups)), [])
+def columns_among(names: Sequence[str], groups: ColumnGroups) -> list[str]:
+    """Those of `names` that are in the first group that has any."""
+    for group in groups:
+        if found := [name for name in names if column_key(name) in group]:
+            return found
+    return []
+
+
+def column_names(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name, _ in record.cells))
+
+
+def sentence_columns(records: Sequence[Record]) -> list[str]:
+    """The columns that could hold captions: most of their cells are sentences."""
+    counts: Counter[str] = Counter()
+    for record in records:
+        counts.update(name for name, value in record.cells if _is_sentence(_first_item(value)))
+    return [name for name, count in counts.items() if count > len(records) / 2 and "negative" not in column_key(name)]
+
+
+def warn_of_wrong_column(file: Path, records: Sequence[Record], columns: Sequence[str], what: str) -> None:
+    """Warn where the texts in `columns` are probably not the ones that the user means."""
+    texts = {record.text(columns, what) for record in records} - {""}
+    if texts and all(re.fullmatch(r"""(?s)\[\s*['"].*['"]\s*\]""", text) for text in texts):
+        log.warning(
+            "%s: every %s is a list that was printed into a cell. It is used as typed, with its brackets and quotes. "
+            "Put one %s in each cell, or save the table as JSON.",
+            *(file, what, what),
+        )
+    if len(texts) != 1:
+        return
+    # A captioning tool keeps its instruction in `prompt`, and writes its answers into another column.
+    for other in sentence_columns(records):
+        values = {str(_first_item(dict(record.cells).get(other)) or "") for record in records} - {""}
+        if other not in columns and len(values) > 1:
+            log.warning(
+                "%s: every row has the same %s, %r, while the column %r differs from row to row. "
+                "If that column is the one to use, remove %r and rename %r to %s.",
+                *(file, what, min(texts)[:80], other, columns[0], other, what),
+            )
+            return
+
+
+def _first_item(value: Any) -> Any:
+    if isinstance(value, list):
+        return value[0] if value else None
+    return value
 
 
 def _is_sentence(value: Any) -> bool:
     """Two words, or a run of a script that is written without spaces; but not a path."""
-    words = r"[^\W\d]\W? +[^\W\d]|[\u3040-\u9fff]{4}"
-    return isinstance(value, str) and bool(re.search(words, value)) and not re.search(r"\.\w{2,4}$", value)
+    if not isinstance(value, str) or re.search(r"\.\w{2,4}$", value):
+        return False
+    return bool(re.search(r"[^\W\d]\W? +[^\W\d]|[\u3040-\u9fff]{4}", value))
 
 
-def value_of(where: str, cells: Iterable[tuple[str, Any]], columns: Sequence[str], what: str) -> str:
-    given: dict[str, str] = {}
-    is_path = what in ("clip", "image")
-    for name, value in (cell for cell in cells if cell[0] in columns):
-        if isinstance(value, list):
-            value = value[0] if value else None
-        elif not is_path and isinstance(value, str) and (printed := PRINTED_LIST.fullmatch(value)):
-            with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(printed[1])
-        if not isinstance(value, str | None):
-            raise Refusal(f"{where}: {name} must be text, or a list whose first item is text.")
-        if value and tidy(value):
-            given.setdefault(value.strip() if is_path else tidy(value), name)
-    longest = max(given, key=len, default="")
-    # A bare file name beside the full path is the same clip.
-    tail = f"/{longest}".replace("\\", "/") if is_path else ""
-    if not all(other == longest or tail.endswith(f"/{other}") for other in given):
-        fields = " and ".join(given.values())
-        raise Refusal(f"{where}: the {what} is ambiguous, as the fields {fields} differ. Remove or rename all but one.")
-    return longest
+# CSV
 
 
-def json_documents(file: Path, text: str, broken: type[Refusal] = Refusal) -> Iterator[tuple[int, Any]]:
-    """Each with its line. An object becomes a tuple of its pairs, and numbers stay as typed."""
-    # NaN is what pandas writes for an empty cell.
-    decoder = json.JSONDecoder(
-        object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
-    )
-    line, start, end = 1, 0, 0
-    while following := re.compile(r"\S").search(text, end):
-        line, start = line + text.count("\n", start, following.start()), following.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise broken(f"{file}, line {error.lineno}: not valid JSON: {error.msg} (column {error.colno}).") from error
-        except RecursionError as error:
-            raise broken(f"{file}, line {line}: the JSON is nested too deeply.") from error
-        yield line, value
+class _Header(NamedTuple):
+    first_row: int
+    """The index of the line where the data starts."""
+    delimiter: str
+    columns: list[str]
 
 
-def _json_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    # A damaged manifest stops the run. A damaged file of some other kind is none of our business.
-    keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
-    broken = Refusal if columns_among(keys, PATH_COLUMNS) and columns_among(keys, CAPTION_COLUMNS) else NotATable
-    for line, value in json_documents(file, text, broken):
-        for number, item in enumerate(items := _json_items(value), 1):
-            where = f"{file}, line {line}" if items == [value] else f"{file}, entry {number}"
-            if isinstance(item, tuple):
-                yield where, item
-            elif item is not None:
-                raise broken(f'{where}: expected an object such as {{"path": "a.mp4", "cap": "A cat."}}.')
+def _find_header(file: Path, lines: list[str], kind: TableKind, may_be_plain_text: bool) -> _Header | None:
+    """The first line that names a file column and a text column; failing that, the widest that names one of them.
+
+    `csv.Sniffer` is misled by titles, and by the commas in captions.
+    """
+    first = _first_filled(lines)
+    candidates: list[_Header] = []
+    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
+        for delimiter in DELIMITERS:
+            cells = _split(line, delimiter)
+            if len(cells) > 1 and kind.names_file(cells[0]):  # A row of data.
+                if len(cells) == 2 and index == first and file.suffix.casefold() != ".txt":
+                    return _Header(index, delimiter, ["path", "caption"])
+                continue
+            if not kind.known_columns(cells):
+                continue
+            could_be_prompt = may_be_plain_text or any(each.delimiter == NO_DELIMITER for each in candidates)
+            if kind.allows_bare_text and could_be_prompt and _reads_as_sentence(line, delimiter, cells, kind):
+                continue
+            header = _Header(index + 1, delimiter if len(cells) > 1 else NO_DELIMITER, cells)
+            if kind.has_both_columns(cells):
+                return header
+            if index == first or not may_be_plain_text:
+                candidates.append(header)
+    return max(candidates, key=lambda header: len(header.columns), default=None)
 
 
-def _json_items(value: Any) -> list[Any]:
-    """The records of one document: itself, a list, a list under a key, or {path: caption}."""
-    if not isinstance(value, tuple) or columns_among([name for name, _ in value], PATH_COLUMNS[:1]):
-        return value if isinstance(value, list) else [value]
-    if value and all(names_video(name) for name, _ in value):
-        return [(("path", name), *(item if isinstance(item, tuple) else [("caption", item)])) for name, item in value]
-    lists = [item for _, item in value if isinstance(item, list) and item and isinstance(item[0], tuple)]
-    lists = [item for item in lists if columns_among([name for name, _ in item[0]], PATH_COLUMNS)]
-    return lists[0] if len(lists) == 1 else [value]
+def _first_filled(lines: list[str]) -> int:
+    return next((index for index, line in enumerate(lines) if line.strip()), 0)
 
 
-def _csv_records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    lines = text.split("\n")
-    return csv_rows(file, lines, *_find_header(file, lines))
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+    return [unquote(cell) for cell in cells]
 
 
-def csv_rows(file: Path, lines: list[str], start: int, delimiter: str, header: list[str]) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MOST_BYTES - 1)  # A long caption is refused later, by its clip's name.
-    # Spaces after a closing quote are the one breach of the format that has a single reading.
-    separator, body = re.escape(delimiter), "\n".join(lines[start:])
-    cell = rf'( *+"(?:[^"]|"")*+")[ \xa0]*+(?={separator}|\n|\Z)|([^{separator}\n]+)'
-    body = re.sub(cell, lambda match: match[1] or match[2], body)
+def _reads_as_sentence(line: str, delimiter: str, cells: list[str], kind: TableKind) -> bool:
+    """True of "neon sign, text", and false of "image, prompt" and "category,prompt"."""
+    if delimiter == "\t" or f"{delimiter} " not in line:
+        return False
+    familiar = (*kind.file_columns, *kind.text_columns, *OTHER_COLUMNS)
+    return not all(columns_among([cell], familiar) for cell in cells)
+
+
+def _single_column(file: Path, lines: list[str], kind: TableKind) -> _Header:
+    """For a CSV with no header. A separator must then belong to a text: a comma or semicolon with a space after it."""
+    first = _first_filled(lines)
+    if not kind.allows_bare_text:
+        raise NotATable(f"{file}, line {first + 1}: no header names the clip and its caption, as file_name,text does.")
+    for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
+        is_one_quoted_cell = re.fullmatch(r'"(?:[^"]|"")*+"?', line.strip())
+        if not is_one_quoted_cell and re.search(r"[,;](?! )|[\t|]", line):
+            raise NotATable(f"{file}, line {number}: no header says which column holds the prompts. Name it prompt.")
+    if re.fullmatch(r"\w{1,40}", word := unquote(lines[first])):
+        log.warning("%s: its first row, %r, is read as a prompt. If it is a header, rename it to prompt.", file, word)
+    return _Header(0, NO_DELIMITER, ["prompt"])
+
+
+def _csv_records(file: Path, lines: list[str], header: _Header, kind: TableKind) -> Iterator[Record]:
+    delimiter, columns = header.delimiter, header.columns
+    csv.field_size_limit(MAX_BYTES - 1)  # A long caption is refused later, with its clip's name.
+    body = _without_spaces_after_quotes("\n".join(lines[header.first_row :]), delimiter)
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
-    keys = list(map(_key, header))
+    header_keys = [column_key(name) for name in columns]
     while True:
-        where = f"{file}, line {start + reader.line_num + 1}"
+        where = f"{file}, line {header.first_row + reader.line_num + 1}"
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
+            cells = next(reader, None)
         except csv.Error as error:
             raise Refusal(
                 f"{where}: a quoted cell is not closed where it ends ({error}). "
                 'Put double quotes around the whole cell, and write a quote inside it as "".'
             ) from error
-        filled = [cell for cell in cells if cell.strip()]
-        is_comment = len(filled) == 1 and filled[0].startswith("#") and not names_video(filled[0])
-        if not filled or is_comment or (len(cells) == len(keys) and list(map(_key, cells)) == keys):
+        if cells is None:
+            return
+        if not any(cell.strip() for cell in cells):
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) == len(columns) and [column_key(cell) for cell in cells] == header_keys:
+            continue  # Two files were joined, each with its header.
+        if any(cell.strip() for cell in cells[len(columns) :]):
             raise Refusal(
-                f"{where}: {len(cells)} cells, where the header has {len(header)}. "
-                f"Put double quotes around a caption that holds {delimiter!r}."
+                f"{where}: {len(cells)} cells, where the header has {len(columns)}. "
+                f"Put double quotes around a text that holds {delimiter!r}."
             )
-        later_lines = (later for cell in cells for later in cell.split("\n")[1:] if delimiter in later)
-        if any(names_video(later.split(delimiter)[0]) for later in later_lines):
-            raise Refusal(f"{where}: a quote opens here and runs into the next clip's row. Close it.")
-        yield where, list(zip(header, cells, strict=False))
+        if any(_holds_another_row(cell, delimiter, kind) for cell in cells):
+            raise Refusal(f"{where}: a quote opens here and runs into the next row. Close it.")
+        yield Record(where, list(zip(columns, cells, strict=False)))
 
 
-def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """Where the data starts, the delimiter and the columns. `csv.Sniffer` is misled by titles and captions' commas."""
-    first = next((index for index, line in enumerate(lines) if line.strip()), 0)
-    partial: list[tuple[int, str, list[str]]] = []
-    for (index, line), delimiter in product(enumerate(lines[:TITLE_LINES]), ",;\t|"):
-        cells = list(map(unquote, next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])))
-        known = [bool(columns_among(cells, names)) for names in (PATH_COLUMNS, CAPTION_COLUMNS)]
-        if len(cells) > 1 and names_video(cells[0]):
-            if len(cells) == 2 and index == first and not partial and file.suffix.casefold() != ".txt":
-                return index, delimiter, ["path", "caption"]
-        elif all(known):
-            return index + 1, delimiter, cells
-        elif any(known):
-            partial.append((index + 1, delimiter, cells))
-    if not partial:
-        raise NotATable(f"{file}, line {first + 1}: no header names the clip and its caption, as file_name,text does.")
-    return max(partial, key=lambda header: len(header[2]))
+def _without_spaces_after_quotes(body: str, delimiter: str) -> str:
+    """Spaces after a closing quote break the format, but can mean only one thing."""
+    separator = re.escape(delimiter)
+    quoted_cell = rf'( *+"(?:[^"]|"")*+")[ \xa0]*+(?={separator}|\n|\Z)'
+    other_cell = rf"([^{separator}\n]+)"
+    return re.sub(f"{quoted_cell}|{other_cell}", lambda match: match[1] or match[2], body)
+
+
+def _holds_another_row(cell: str, delimiter: str, kind: TableKind) -> bool:
+    later_lines = cell.split("\n")[1:]
+    return any(delimiter in line and kind.names_file(line.split(delimiter)[0]) for line in later_lines)
+
+
+# JSON and YAML. In a parsed document, an object is a tuple of its (name, value) pairs, and numbers stay as typed.
+
+
+def _starts_like_json(text: str) -> bool:
+    """An object, or a list of objects or texts. A prompt such as "[close-up] a cat" is neither."""
+    return bool(re.match(r'\s*+(\[\s*+)?\{\s*+"|\s*+\[\s*+"', text))
+
+
+def json_documents(file: Path, text: str, error_type: type[Refusal]) -> Iterator[tuple[int, Any]]:
+    """The documents of a JSON or JSON Lines file, each with the number of its first line."""
+    # NaN is what pandas writes for an empty cell.
+    decoder = json.JSONDecoder(
+        object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+    )
+    not_space = re.compile(r"\S")
+    line = 1
+    start = end = 0
+    while following := not_space.search(text, end):
+        line += text.count("\n", start, following.start())
+        start = following.start()
+        try:
+            document, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg} (column {error.colno})"
+            raise error_type(f"{file}, line {error.lineno}: not valid JSON: {cause}.") from error
+        except RecursionError as error:
+            raise error_type(f"{file}, line {line}: the JSON is nested too deeply.") from error
+        yield line, document
+
+
+def _json_records(file: Path, text: str, kind: TableKind) -> list[Record]:
+    # A damaged manifest must stop the run. Some other damaged JSON file in the dataset's folder must not.
+    keys = re.findall(r"""["'“](\w+)["'”]\s*:""", text[:65536])
+    error_type = Refusal if kind.has_both_columns(keys) else NotATable
+    records: list[Record] = []
+    for line, document in json_documents(file, text, error_type):
+        records += _document_records(f"{file}, line {line}", document, kind, error_type)
+    return records
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Gives documents in the form of `json_documents`."""
+
+    def construct_fields(self, node: yaml.MappingNode) -> tuple[tuple[str, Any], ...]:
+        return tuple((str(name), value) for name, value in self.construct_pairs(node, deep=True))
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:map", _YamlLoader.construct_fields)
+for _type in ("bool", "int", "float", "timestamp"):
+    _YamlLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _YamlLoader.construct_yaml_str)
+
+
+def _yaml_records(file: Path, text: str, kind: TableKind) -> list[Record]:
+    try:
+        documents = list(yaml.load_all(text, _YamlLoader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise NotATable(f"{file}, line {line}: not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise NotATable(f"{file} is not valid YAML: {first_line(error)}") from error
+    records: list[Record] = []
+    for document in documents:
+        if isinstance(document, str):  # YAML joins plain lines into one text.
+            raise NotATable(f'{file} is not a YAML list. Start each entry with "- ", or name the file .txt.')
+        records += _document_records(str(file), document, kind, NotATable)
+    return records
+
+
+def _document_records(place: str, document: Any, kind: TableKind, error_type: type[Refusal]) -> Iterator[Record]:
+    items = _items(document, kind)
+    for number, item in enumerate(items, 1):
+        where = place if item is document else f"{place}, entry {number}"
+        if isinstance(item, tuple):
+            yield Record(where, item)
+        elif isinstance(item, str) and kind.allows_bare_text:
+            yield _bare_text(where, item)
+        elif item is not None:
+            raise error_type(f"{where}: expected an object such as {kind.example}.")
+
+
+def _items(document: Any, kind: TableKind) -> list[Any]:
+    """The entries of a document: a list, a list under a key, a map from files to texts, columns, or a single entry."""
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, tuple) or not document:
+        return [document]
+    if all(kind.names_file(name) for name, _ in document):
+        return [_with_path(name, value) for name, value in document]
+
+    names = [name for name, _ in document]
+    file_columns = columns_among(names, kind.file_columns)
+    text_columns = columns_among(names, kind.text_columns)
+    for name, value in document:
+        is_own_file = name in file_columns and isinstance(value, str) and kind.names_file(value)
+        # A description beside a list describes the list.
+        is_own_text = name in text_columns and isinstance(value, str) and column_key(name) != "description"
+        if is_own_file or is_own_text:
+            return [document]
+
+    lists = {name: value for name, value in document if isinstance(value, list) and value}
+    tables = [value for value in lists.values() if _is_list_of_records(value, kind)]
+    if len(tables) == 1:
+        return tables[0]
+    columns = {name: lists[name] for name in file_columns + text_columns if name in lists}
+    if kind.has_both_columns(list(columns)) and len({len(values) for values in columns.values()}) == 1:
+        return [tuple(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if kind.allows_bare_text and not kind.has_both_columns(list(columns)):
+        listed = [name for name in lists if name in text_columns or column_key(name) == "data"]
+        if not listed and not text_columns:
+            listed = list(lists)
+        if len(listed) == 1:
+            return lists[listed[0]]
+    return [document]
+
+
+def _with_path(path: str, value: Any) -> tuple[tuple[str, Any], ...]:
+    if isinstance(value, tuple):
+        return (("path", path), *value)
+    return ("path", path), ("caption", value)
+
+
+def _is_list_of_records(values: list[Any], kind: TableKind) -> bool:
+    if not isinstance(values[0], tuple):
+        return False
+    required = kind.text_columns if kind.allows_bare_text else kind.file_columns
+    return bool(columns_among([name for name, _ in values[0]], required))
+
+
+# Parquet
+
+
+def _parquet_records(file: Path, kind: TableKind) -> list[Record]:
+    """Only its columns of text are read: the others may hold embeddings, or whole videos."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        parquet = pq.ParquetFile(file)
+        names = parquet.schema_arrow.names
+        texts = [field.name for field in parquet.schema_arrow if _holds_text(field.type)]
+        if not kind.allows_bare_text:
+            _require_paths(file, names, texts, kind)
+        if _uncompressed_bytes(parquet.metadata, texts) > MAX_BYTES or parquet.metadata.num_rows > MAX_ROWS:
+            raise Refusal(f"{file} is past the limit of {MAX_BYTES:,} bytes of text or {MAX_ROWS:,} rows. Split it.")
+        rows = parquet.read(texts).to_pylist()
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise NotATable(f"{file} is not readable Parquet: {first_line(error)}") from None
+    return [Record(f"{file}, row {number}", list(row.items())) for number, row in enumerate(rows, 1)]
+
+
+def _holds_text(arrow_type: Any) -> bool:
+    """Strings, or a list or dictionary of them."""
+    item_type = getattr(arrow_type, "value_type", arrow_type)
+    return str(item_type) in ("string", "large_string", "string_view")
+
+
+def _require_paths(file: Path, names: list[str], texts: list[str], kind: TableKind) -> None:
+    if any(name.endswith("_bytes") for name in names):
+        raise NotATable(f"{file} holds encoded rows, not clips. Give its folder as data.preprocessed_dir.")
+    file_columns = columns_among(names, kind.file_columns)
+    if file_columns and not columns_among(texts, kind.file_columns):
+        raise NotATable(f"{file}: the column {file_columns[0]} holds no paths. Write its clips out as files.")
+
+
+def _uncompressed_bytes(metadata: Any, columns: list[str]) -> int:
+    total = 0
+    for group_number in range(metadata.num_row_groups):
+        group = metadata.row_group(group_number)
+        for column_number in range(group.num_columns):
+            chunk = group.column(column_number)
+            if chunk.path_in_schema.partition(".")[0] in columns:
+                total += chunk.total_uncompressed_size
+    return total

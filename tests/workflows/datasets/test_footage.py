@@ -196,15 +196,7 @@ def as_captioned_frames(raw, names):
     as_frames(raw, names, listed=False)
 
 
-def as_printed_lists(raw, names):
-    cells = ("\"['{}', 'A pet.']\"", "['{}' 'A pet.']", '"[""{}""]"')
-    rows = (f"{name},{cell.format(caption)}\n" for cell, (name, caption) in zip(cells, names.items(), strict=True))
-    (raw / "metadata.csv").write_text("file_name,text\n" + "".join(rows))
-
-
-@pytest.mark.parametrize(
-    "layout", [as_openvid, as_parquet, as_shards, as_json_shards, as_frames, as_captioned_frames, as_printed_lists]
-)
+@pytest.mark.parametrize("layout", [as_openvid, as_parquet, as_shards, as_json_shards, as_frames, as_captioned_frames])
 def test_every_layout_gives_the_same_rows(raw, out, tmp_path, layout):
     run(make_dataset(raw), tmp_path / "plain")
     for file in raw.glob("*.txt"):
@@ -239,7 +231,7 @@ def test_what_a_manifest_passes_over_is_in_the_account(raw, out):
     (raw / "more.zip").touch()
     account, _ = run(raw, out)
     assert [skip.id for skip in account.skipped if "does not list it" in skip.reason] == ["clip01.mov", "clip02.mov"]
-    assert "cut (1 rows) is not applied" in str(account) and "more.zip" in str(account)
+    assert "cut (1 row) is not applied" in str(account) and "more.zip" in str(account)
 
 
 @pytest.mark.parametrize("name", ["clip00.txt", "metadata.csv", "metadata.jsonl"])
@@ -258,7 +250,7 @@ def test_a_caption_past_the_limit_is_one_line_that_names_the_clip(raw, name):
 
 def test_a_manifest_past_the_limit_is_refused_unread(raw):
     with (make_dataset(raw, 1) / "metadata.csv").open("wb") as file:
-        file.truncate(text.MOST_BYTES + 1)
+        file.truncate(text.MAX_BYTES + 1)
     with pytest.raises(Refusal, match="the limit for a list"):
         read_dataset(raw)
 

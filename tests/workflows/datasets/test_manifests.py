@@ -291,6 +291,33 @@ def test_what_is_passed_over_is_named(build, caplog):
     assert "metadata.jsonl, line 1" in caplog.text and "café.txt and" in caplog.text
 
 
+def test_a_list_that_was_printed_into_a_cell_stays_as_typed_with_a_warning(build, caplog):
+    caption = "['A cup.', 'A drink.']"
+    assert listed(build({"metadata.csv": table(HEADER, [("café.mov", caption)])})) == [("café.mov", caption)]
+    assert "every caption is a list that was printed into a cell" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answers", "warns"), [(["A cat sleeps.", "A cup steams."], True), (["By me.", "By me."], False)]
+)
+def test_a_captioners_instruction_is_not_taken_for_the_captions_in_silence(build, caplog, answers, warns):
+    rows = [
+        (name, "Say what you see.", answer) for name, answer in zip(["a cat.mov", "café.mov"], answers, strict=True)
+    ]
+    root = build({"metadata.csv": table(["video", "prompt", "sampled_frame_caption"], rows)})
+    assert [caption for _, caption in listed(root)] == ["Say what you see."] * 2
+    assert ("the column 'sampled_frame_caption' differs from row to row" in caplog.text) == warns
+
+
+def test_a_validation_table_is_left_out_and_named(build):
+    root = build({"validation.json": fastvideo()})
+    with pytest.raises(Refusal, match=r"Left out, because the name marks validation or test data: validation\.json"):
+        read_dataset(root)
+    assert listed(root / "validation.json") == pairs()
+    (root / "videos2caption.json").write_text(fastvideo(), "utf-8")
+    assert "validation.json" in read_dataset(root).notes[0]
+
+
 def test_names_are_found_under_an_ascii_locale(build):
     code = (
         "import sys; from workflows.datasets.manifests import *; print(ascii(read_dataset(sys.argv[1]).entries[1].id))"

@@ -1,15 +1,18 @@
 import json
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.workflows.datasets.helpers import GEOMETRY, noise, write_clip
 from workflows.core.errors import Refusal
+from workflows.datasets import images
 from workflows.datasets.encoded import SHARD_PROMPTS, EncodedTexts
-from workflows.datasets.prompts import read_prompts
-from workflows.datasets.text import MOST_CHARACTERS
+from workflows.datasets.prompts import Request, read_prompts, read_requests
+from workflows.datasets.text import MAX_CHARACTERS
 
 KITE, SIGN = "A kite rises, slowly.", 'A sign says "open".'
 QUOTED = '"A kite rises, slowly."', '"A sign says ""open""."'
@@ -28,6 +31,10 @@ FILES = {
     "one_column.csv": f"prompt\n{KITE}\n{QUOTED[1]}\n",
     "no_header.csv": f"{KITE}\n{QUOTED[1]}\n",
     "excel.txt": f"id\tcaption\n1\t{KITE}\n2\t{QUOTED[1]}\n",
+    "pairs.txt": "image,prompt\na.png,{}\nb.png,{}\n".format(*QUOTED),
+    "musubi.txt": f"# prompt 1\n{KITE} --w 640 --h 480 --n blurry, dark\n\n# prompt 2\n{SIGN} --d 1\n",
+    "list.yaml": f"# Mine\n- {KITE}\n- {SIGN}\n",
+    "records.yml": f"prompts:\n  - prompt: {KITE}\n    seed: 1\n  - prompt: >\n      {SIGN}\n",
 }
 
 
@@ -42,6 +49,31 @@ def test_a_line_that_starts_with_a_bracket_is_a_prompt(tmp_path):
     assert read_prompts(tmp_path / "p.txt") == ["[close-up] a cat", "{subject} runs, text"]
 
 
+def test_comments_and_options_that_are_left_out_are_named(tmp_path, caplog):
+    (tmp_path / "p.txt").write_text(FILES["musubi.txt"])
+    read_prompts(tmp_path / "p.txt")
+    assert "left out 2 comment lines" in caplog.text and "(--w, --h, --n, --d)" in caplog.text
+
+
+def test_musubis_option_gives_the_image(tmp_path):
+    (tmp_path / "a kite.png").touch()
+    (tmp_path / "p.txt").write_text(f"{KITE} --w 640 --i a kite.png --h 480\n")
+    assert read_requests(tmp_path / "p.txt") == [Request(KITE, str(tmp_path / "a kite.png"))]
+
+
+def test_a_row_with_a_clip_and_no_image_starts_at_the_clips_first_frame(tmp_path):
+    clip = write_clip(tmp_path / "validation_dataset/kite.mov", noise(0))
+    (tmp_path / "sign.png").touch()
+    rows = [
+        {"caption": KITE, "image_path": None, "video_path": "validation_dataset/kite.mov"},
+        {"caption": SIGN, "image_path": "sign.png", "video_path": "validation_dataset/kite.mov"},
+    ]
+    (tmp_path / "validation.json").write_text(json.dumps({"data": rows}))
+    requests = read_requests(tmp_path / "validation.json")
+    assert requests == [Request(KITE, str(clip)), Request(SIGN, str(tmp_path / "sign.png"))]
+    assert np.array_equal(images.load(requests[0].image, GEOMETRY), noise(0)[0])
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
@@ -53,7 +85,14 @@ def test_a_line_that_starts_with_a_bracket_is_a_prompt(tmp_path):
         ("p.json", '["\\ud800"]', "not valid Unicode"),
         ("p.csv", "1,a cat\n2,a dog\n", "no header says which column"),
         ("p.csv", "prompt,text\na cat,a dog\n", "line 2: the prompt is ambiguous"),
-        pytest.param("p.txt", "a\n" + "b" * (MOST_CHARACTERS + 1), "line 2: .* the limit is 100,000", id="long"),
+        ("p.csv", "image\na.png\nb.png\n", r"line 2: none of the fields \(image\) gives a prompt"),
+        ("p.txt", "a.png,a cat\nb.png,a dog\n", "line 1: .* starts with a file's name"),
+        ("p.txt", "prompts:\n  - a cat\n  - a dog\n", r"name the file \.yaml"),
+        ("p.yaml", "a cat\na dog\n", "is not a YAML list"),
+        ("p.yaml", "- close-up: a cat\n", "put it in quotes"),
+        ("p.yaml", '- a cat\n- "a dog\n', "line 3: not valid YAML"),
+        ("p.toml", 'prompts = ["a cat"]\n', r"\.toml files are not read"),
+        pytest.param("p.txt", "a\n" + "b" * (MAX_CHARACTERS + 1), "line 2: .* the limit is 100,000", id="long"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, text, cause):
@@ -63,7 +102,7 @@ def test_what_cannot_be_read_is_named(tmp_path, name, text, cause):
 
 
 PIECES = [
-    *(each.encode() for each in '[]{}:,;"\t\n\r \\é1'),
+    *(each.encode() for each in '[]{}:,;"\t\n\r \\é1-#&*!'),
     b'"prompt"',
     b"prompt",
     b"null",
@@ -76,7 +115,8 @@ PIECES = [
 @seed(0)
 @settings(max_examples=300, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
-    st.lists(st.sampled_from(PIECES), max_size=25).map(b"".join) | st.binary(), st.sampled_from(["txt", "json", "csv"])
+    st.lists(st.sampled_from(PIECES), max_size=25).map(b"".join) | st.binary(),
+    st.sampled_from(["txt", "json", "csv", "yaml"]),
 )
 def test_any_bytes_give_prompts_or_a_refusal(tmp_path, content, suffix):
     (file := tmp_path / f"p.{suffix}").write_bytes(content)
