@@ -146,7 +146,9 @@ class _Run:
     def _keyed(self, entry: Entry) -> _Clip:
         digest, cutting = clip_hash(entry.path), self.cutting
         plain = self._latent_key(digest, cutting.video, 0)
-        return _Clip(entry, digest, plain if cutting.is_plain else content_key(plain, CUTTING_VERSION, asdict(cutting)))
+        return _Clip(
+            entry, digest, plain if cutting.is_plain else content_key(plain, CUTTING_VERSION, cutting.key_fields)
+        )
 
     def _latent_key(self, digest: str, geometry: Geometry, start: int) -> str:
         size = (geometry.num_frames, geometry.height, geometry.width, float(geometry.fps))

@@ -109,7 +109,7 @@ def _read_rows(file: Path, encoding: str | None) -> list[_Row]:
         raise Refusal(f"{file} is empty: it holds no prompt. Write one prompt a line.")
     if all(_names_media(re.split(r"[,;\t|]", row.prompt, maxsplit=1)[0]) for row in filled):
         raise Refusal(
-            f"{filled[0].record.where}: {filled[0].prompt[:80]!r} starts with a file's name, as does every prompt here. "
+            f"{filled[0].record.where}: {filled[0].prompt[:80]!r} starts with a file's name, as does every prompt. "
             "To pair images with prompts, write a CSV whose header is image,prompt."
         )
     hashed = [row.record for row in filled if row.prompt.startswith("#")]

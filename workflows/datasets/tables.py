@@ -142,7 +142,11 @@ def read_table(file: Path, encoding: str | None, kind: TableKind) -> Table:
     if header is None and may_be_plain_text:
         records = [_bare_text(f"{file}, line {number}", line) for number, line in enumerate(lines, 1) if tidy(line)]
         return Table(records, is_plain_text=True)
-    return Table(list(_csv_records(file, lines, header or _single_column(file, lines, kind), kind)))
+    header = header or _single_column(file, lines, kind)
+    if may_be_plain_text and header.delimiter == NO_DELIMITER and columns_among(header.columns, kind.text_columns):
+        # A heading such as "Prompts:" above plain lines.
+        return Table(list(_csv_records(file, lines, header._replace(columns=["prompt"]), kind)), is_plain_text=True)
+    return Table(list(_csv_records(file, lines, header, kind)))
 
 
 def _bare_text(where: str, text: str) -> Record:

@@ -301,9 +301,7 @@ def test_a_list_that_was_printed_into_a_cell_stays_as_typed_with_a_warning(build
     ("answers", "warns"), [(["A cat sleeps.", "A cup steams."], True), (["By me.", "By me."], False)]
 )
 def test_a_captioners_instruction_is_not_taken_for_the_captions_in_silence(build, caplog, answers, warns):
-    rows = [
-        (name, "Say what you see.", answer) for name, answer in zip(["a cat.mov", "café.mov"], answers, strict=True)
-    ]
+    rows = [(name, "Say what you see.", text) for name, text in zip(["a cat.mov", "café.mov"], answers, strict=True)]
     root = build({"metadata.csv": table(["video", "prompt", "sampled_frame_caption"], rows)})
     assert [caption for _, caption in listed(root)] == ["Say what you see."] * 2
     assert ("the column 'sampled_frame_caption' differs from row to row" in caplog.text) == warns

@@ -8,10 +8,10 @@ from workflows import models
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets.folder import check_output, is_foreign
-from workflows.datasets.manifests import read_dataset
+from workflows.datasets.manifests import Dataset, read_dataset
 from workflows.datasets.prompts import Request
 from workflows.datasets.sample import SAMPLES
-from workflows.datasets.windows import Cutting, first_usable
+from workflows.datasets.windows import Cutting, first_usable, require_first_frame
 from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
 from workflows.stages import prompts
 from workflows.stages.plan import Plan
@@ -34,13 +34,14 @@ def settle(plan: Plan) -> tuple[list[str], list[str]]:
     given = prompts.read(config, "evaluation.prompt_file") if plan.judged or "evaluate" in plan.stages else None
     starts_from_image = plan.outline.image_keys and not image and config.data.sample != "dots"
     captions: list[str] = []
+    dataset = None
     needs_data = "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption)
     trained = prompts.for_training(config) if needs_data or "preprocess" in plan.stages else []
     plan.prompts = prompts.fingerprint(trained) if trained else ""
     if trained and not config.has_clips:
         _only_prompts(plan, trained)
     elif "preprocess" in plan.stages:
-        captions = _to_preprocess(plan)
+        captions, dataset = _to_preprocess(plan)
     elif needs_data:
         captions = _preprocessed(plan)
     judged = [prompts.as_understood(config, Request(prompt or plan.first_caption, image)), *more]
@@ -56,11 +57,25 @@ def settle(plan: Plan) -> tuple[list[str], list[str]]:
         plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
     if "evaluate" in plan.stages:
         settle_evaluation(plan, given, captions, trained)
+    if dataset and plan.outline.image_keys and config.data.sample != "dots":
+        _require_first_frames(plan, dataset)
     if plan.clears_root:
         plan.run.check_holds_none(
             {f"the image {x.image}": x.image for x in (*requests, *plan.evaluation_requests) if x.image}
         )
     return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], [x.prompt for x in trained]
+
+
+def _require_first_frames(plan: Plan, dataset: Dataset) -> None:
+    """A prompt with no image starts at the first frame of its clip, so preprocessing must not skip that clip."""
+    cutting = Cutting.of(plan.config)
+    for each in plan.per_prompt():
+        if not each.request.image:
+            require_first_frame(dataset, cutting, [each.prompt], "Give generation.image, or another prompt.")
+    # The evaluation leaves out the prompts that get no image, and needs only one that does.
+    if "evaluate" in plan.stages and not any(request.image for request in plan.evaluation_requests):
+        captions = [request.prompt for request in plan.evaluation_requests]
+        require_first_frame(dataset, cutting, captions, "Give evaluation.prompt_file a column, image.")
 
 
 def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained: list[str]) -> None:
@@ -96,8 +111,8 @@ def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) 
     return raw, out
 
 
-def _to_preprocess(plan: Plan) -> list[str]:
-    """Returns the captions."""
+def _to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
+    """Returns the captions, and the raw dataset if it is the user's own."""
     config, run, usual = plan.config, plan.run, Path(f"data/{plan.config.name}_overfit")
     inside = plan.judged and config.scale != "full"
     defaults = (run / "raw", run / "preprocessed") if inside else (usual, Path(f"{usual}_preprocessed"))
@@ -107,13 +122,13 @@ def _to_preprocess(plan: Plan) -> list[str]:
         plan.notes.append(f"{out} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.")
         plan.notes.append("Its captions may have been encoded with another prompt template: see docs/datasets.md.")
         plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
-        return store.captions
+        return store.captions, None
     plan.raw_dir = str(raw := raw or defaults[0])
     if config.data.raw_dir is None and raw == run / "raw":
         check_output(out, raw)
         captions = list((sample := SAMPLES[config.data.sample]).captions.values())
         plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), captions[0]
-        return captions
+        return captions, None
     if config.data.prompts and not raw.exists():
         raise Refusal(f"Stage 1 needs clips, and {raw} does not exist. To distil on prompts alone, set stage1.steps=0.")
     dataset = read_dataset(raw, config.data.encoding, bool(config.buckets))
@@ -123,7 +138,7 @@ def _to_preprocess(plan: Plan) -> list[str]:
     if plan.judged:
         run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
     plan.first_caption, plan.dataset = first_usable(dataset, Cutting.of(config)).caption, dataset.fingerprint()
-    return [entry.caption for entry in dataset.entries]
+    return [entry.caption for entry in dataset.entries], dataset
 
 
 def _preprocessed(plan: Plan) -> list[str]:
