@@ -29,6 +29,10 @@ class OtherFamily(Refusal):
         return f"{super().__str__()} docs/models.md says which +recipe takes which model."
 
 
+class Stopped(RunError):
+    """By Ctrl-C, or by another signal."""
+
+
 class JudgedBad(RunError):
     """The work finished, and its result is not good."""
 

@@ -16,9 +16,9 @@ from oracle.files import say
 from workflows.core import logs, records
 from workflows.core.chain import STAGES, TRAINING, downstream
 from workflows.core.config.schema import Config
-from workflows.core.errors import RunError
+from workflows.core.errors import RunError, Stopped
 from workflows.driver.launch import launch
-from workflows.driver.report import run as report
+from workflows.driver.report import tables
 from workflows.driver.verdict import judge
 from workflows.models.loading import release_memory
 from workflows.runtime import process
@@ -31,6 +31,7 @@ from workflows.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
+TRACKED = ("verdict", "proves", "stage2", "evaluation", "distillation", "seconds")
 FROZEN_MODEL_ADVICE = "Try these, in order: model.vae_tiling=true, offload.components=[all], model.vae_dtype=bfloat16."
 
 
@@ -48,54 +49,58 @@ def start(plan: Plan, world: World, ranks: int) -> int:
 
 
 def execute(plan: Plan, world: World) -> int:
-    """Returns the exit status. Ranks above 0 leave after the last stage that needs them, and free their devices."""
+    """Returns the exit status."""
     config = plan.config
     mode = config.wandb.mode if plan.judged or plan.training_folders else "disabled"
     tracker = Tracker(plan.run.root, asdict(config), mode, config.wandb.project, world.is_main)
     logs.quieten_libraries()
-    job = Job(plan, world, tracker)
     tuned = process.tuned(world.device, config.model.dtype, plan.threads, config.deterministic)
-    last_shared = next((name for name in reversed(plan.stages) if STAGES[name].on_all_ranks), None)
     with tuned, process.stop_at_once(), tracker:
         if mode != "disabled":
             log.info(tracker.description)
         try:
-            for name in plan.stages:
-                with explained(name, config):
-                    _run_stage(job, name)
-                    if name == last_shared:
-                        job.world = world.disband()
-                if name == last_shared and not world.is_main:
-                    return 0
+            _run_stages(Job(plan, world, tracker))
             if world.is_main and "evaluate" in plan.stages:
-                say(report.evaluation_text(plan.run.result("evaluate") or {}, with_findings=not plan.judged))
+                say(tables.evaluation_text(plan.run.result("evaluate") or {}, with_findings=not plan.judged))
             if not (world.is_main and plan.judged):
                 return 0
             with explained("oracle", config):
                 summary = judge.judge(plan)
         except RunError as error:
-            tracker.summary({"verdict": judge.of_error(error), "message": str(error)} if plan.judged else {})
+            if plan.judged:
+                tracker.summary({"verdict": judge.of_error(error), "message": str(error)})
             raise
-        tracker.summary(
-            {key: summary[key] for key in ("verdict", "proves", "stage2", "evaluation", "distillation", "seconds")}
-        )
+        tracker.summary({key: summary[key] for key in TRACKED})
         return judge.EXIT_STATUS[summary["verdict"]]
 
 
+def _run_stages(job: Job) -> None:
+    """Ranks above 0 leave after the last stage that needs them, and so free their devices."""
+    world = job.world
+    last_shared = next((name for name in reversed(job.plan.stages) if STAGES[name].on_all_ranks), None)
+    for name in job.plan.stages:
+        with explained(name, job.config):
+            _run_stage(job, name)
+            if name == last_shared:
+                job.world = world.disband()
+                if not world.is_main:
+                    return
+
+
 def _run_stage(job: Job, name: str) -> None:
-    stage, world, begin = STAGES[name], job.world, partial(_begin, job, name)
-    if not (manifest := world.on_main(begin) if stage.on_all_ranks else world.is_main and begin()):
+    stage, world = STAGES[name], job.world
+    if stage.on_all_ranks:
+        manifest = world.on_main(lambda: _begin(job, name))
+    else:
+        manifest = _begin(job, name) if world.is_main else None
+    if not manifest:
         return
     started = process.now(world.device)
     result = pkgutil.resolve_name(f"workflows.stages.{stage.work}")(job)
     release_memory()
     seconds = process.now(world.device) - started
     if world.is_main:
-        wrote = {stage.writes: lineage.digest(job.plan, stage.writes)}
-        if stage.is_cache and (behind := lineage.left_behind(job.plan, wrote)):
-            _outdate(job.plan, behind, name)
-        manifest |= {"wrote": wrote, "seconds": round(seconds, 3), "result": result}
-        records.write_record(job.run.manifest_path(name), manifest)
+        _finish(job.plan, name, manifest | {"seconds": round(seconds, 3), "result": result})
         if os.environ.get("DISTILLGATE_STAGE_LOGGING", "0").lower() not in ("", "0", "false"):
             log.info("[%s] execution time: %.3f ms", name, seconds * 1000)
     if stage.on_all_ranks:
@@ -120,9 +125,20 @@ def _begin(job: Job, name: str) -> lineage.Manifest | None:
     return now
 
 
+def _finish(plan: Plan, name: str, manifest: lineage.Manifest) -> None:
+    stage = STAGES[name]
+    wrote = {stage.writes: lineage.digest(plan, stage.writes)}
+    if stage.is_cache and (behind := lineage.left_behind(plan, wrote)):
+        _outdate(plan, behind, name)
+    records.write_record(plan.run.manifest_path(name), manifest | {"wrote": wrote})
+
+
 def _outdate(plan: Plan, stages: list[str], cause: str) -> None:
-    named = ["the verdict"] * judge.outdate(plan, cause)
-    named[:0] = [f"{STAGES[name].writes}/" for name in lineage.mark(plan.run, stages, cause) if name not in plan.stages]
+    had_verdict = judge.outdate(plan, cause)
+    marked = lineage.mark(plan.run, stages, cause)
+    named = [f"{STAGES[name].writes}/" for name in marked if name not in plan.stages]
+    if had_verdict:
+        named.append("the verdict")
     if named:
         log.info("Now out of date: %s. %s", ", ".join(named), judge.catch_up(plan, cause))
 
@@ -135,7 +151,7 @@ def explained(stage: str, config: Config) -> Iterator[None]:
     except RunError:
         raise
     except KeyboardInterrupt as stop:
-        raise RunError(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}") from None
+        raise Stopped(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}") from None
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             way_out = advice(config) if stage in TRAINING else FROZEN_MODEL_ADVICE

@@ -1,116 +1,179 @@
-"""From a command line, and what its root remembers, to checked keys at a known scale."""
+"""The one place where a command's keys get their values.
+
+A key that the user gave always wins. Any other comes from the first of these that applies: a benchmark file, the model
+that the command was given, the run that it continues, or the recipe at a scale.
+"""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from workflows.core import saved_settings
-from workflows.core.chain import STAGES, TRAINING, stages_of, trained_by
+from workflows.core.chain import TRAINING, trained_by
 from workflows.core.config import rules
 from workflows.core.config.cases import SCALES
-from workflows.core.config.compose import NO_RECIPE, Composed, compose, settings_of, with_settings
+from workflows.core.config.compose import NO_RECIPE, Composed, settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
 from workflows.core.saved_settings import SavedSettings
-from workflows.driver.threads import Load
+from workflows.datasets import sample
+from workflows.driver.command import Command
+from workflows.driver.typed_keys import TypedKeys
 from workflows.methods import rules as method_rules
 
 log = logging.getLogger(__name__)
 
-# With any of these, `generate` or `evaluate` works on the models that it is given, and not as a stage of a run.
-ELSEWHERE = (
-    "generation.pipeline",
-    "generation.seeds",
-    "generation.output_dir",
-    "evaluation.teacher",
-    "evaluation.student",
-)
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    overrides: Sequence[str]
-    config_dir: Path | None = None
-    load: Load = field(default_factory=Load)
-
-    def stages(self, config: Config) -> list[str]:
-        return stages_of({"benchmark": "generate", "memory": "e2e"}.get(self.name, self.name), config)
-
-    def ranks(self, config: Config) -> int:
-        shared = self.name == "benchmark" or any(STAGES[name].on_all_ranks for name in self.stages(config))
-        return config.distributed.nproc if shared else 1
-
-    def at(self, scale: str | None = None) -> Composed:
-        return compose([*self.overrides, *[f"scale={scale}"] * bool(scale)], self.config_dir)
+COMPARED_PROMPTS = 16
 
 
 @dataclass(frozen=True)
 class ResolvedConfig:
+    command: Command
     config: Config
     composed: Composed
+    """The recipe and the user's keys alone."""
     why: str
-    memory: SavedSettings | None = None
+    """Why this scale."""
+    saved: SavedSettings | None = None
+    """Those of the run that the command continues."""
+    run_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Every key of that run, or of the run that the command's model lies in."""
+
+    @property
+    def is_standalone(self) -> bool:
+        return self.command.is_standalone(self.config)
+
+    @property
+    def typed_keys(self) -> TypedKeys:
+        return TypedKeys(self.command, self.composed, self.config, self.run_settings)
 
     def announce(self, device: str) -> None:
-        log.info("scale=%s (%s), on %s, in %s", self.config.scale, self.why, device, self.config.root)
-        typed = settings_of(self.composed.config)
-        if taken := [f"{key}={value!r}" for key, value in settings_of(self.config).items() if value != typed[key]]:
+        config = self.config
+        if self.is_standalone:
+            log.info("scale=%s, on %s: %s, in %s.", config.scale, device, config.video, config.model.dtype)
+            return
+        log.info("scale=%s (%s), on %s, in %s", config.scale, self.why, device, config.root)
+        composed = settings_of(self.composed.config)
+        taken = [f"{key}={value!r}" for key, value in settings_of(config).items() if value != composed[key]]
+        if taken:
             log.info("Taken from the root: %s", ", ".join(taken))
 
 
-def works_elsewhere(name: str, config: Config) -> bool:
-    section = "generation" if name == "generate" else "evaluation"
-    return any(value is not None for key, value in settings_of(config, section).items() if key in ELSEWHERE)
+def resolve(command: Command) -> ResolvedConfig:
+    composed = command.compose()
+    if command.from_file is not None:
+        resolved = _from_file(command, composed, command.from_file)
+    elif command.is_standalone(composed.config):
+        resolved = _from_model(command, composed)
+    else:
+        resolved = _from_root(command, composed) or _from_recipe(command, composed)
 
-
-def settle(command: Command) -> ResolvedConfig:
-    composed = command.at()
-    resolved = _continued(command, composed)
-    if "recipe" not in composed.given and not (resolved and resolved.memory):
-        raise Refusal(NO_RECIPE)
-    if resolved is None:
-        resolved = (
-            _chosen(command)
-            if composed.config.scale == "auto"
-            else ResolvedConfig(composed.config, composed, "as asked")
-        )
-    trained = trained_by(command.stages(resolved.config), resolved.config)
-    rules.check(resolved.config, trained)
-    method_rules.check(resolved.config, trained)
+    config = resolved.config
+    trained = trained_by(command.stages(config), config)
+    rules.check(config, trained)
+    sample.check(config)
+    method_rules.check(config, trained)
+    resolved.typed_keys.check()
     return resolved
 
 
-def _continued(command: Command, composed: Composed) -> ResolvedConfig | None:
+def _from_file(command: Command, composed: Composed, settings: Mapping[str, Any]) -> ResolvedConfig:
+    taken = {key: value for key, value in settings.items() if key not in composed.typed}
+    return ResolvedConfig(command, with_settings(composed.config, taken), composed, "from the benchmark file")
+
+
+def _from_model(command: Command, composed: Composed) -> ResolvedConfig:
+    """The size, the precision and so on are those that the model was made with, as far as that is known."""
+    # These import torch, which takes seconds.
+    from workflows.driver.preflight import hardware
+    from workflows.sampling import names
+
+    if command.name == "evaluate":
+        student = names.students_to_compare(composed.config)[0]
+        named = [student, names.teacher_to_compare(composed.config, student)]
+    else:
+        named = [names.to_generate_from(composed.config)]
+    if "root" in composed.typed:
+        named.append(names.ModelRef("root", Path(composed.config.root, "base")))
+    model = next((each for each in named if each.sampling_settings()), named[0])
+    made_with = model.sampling_settings()
+
+    family = made_with.get("model.family", composed.config.model.family)
+    if "recipe" in composed.given and family != composed.config.model.family:
+        raise Refusal(f"{model} is a {family} model, and the recipe is {composed.config.name}. Leave +recipe out.")
+    own_scale = made_with.pop("scale", None)
+    asked = composed.config.scale
+    if asked == "auto":
+        has_gpu = composed.config.device != "cpu" and bool(hardware.gpus())
+        usual = "full" if has_gpu else "mini"
+        composed = command.compose(own_scale if own_scale in SCALES else usual)
+    elif asked != own_scale:  # Another scale brings its own size.
+        made_with = {"model.family": family}
+    taken = {key: value for key, value in made_with.items() if key not in composed.chosen}
+    config = with_settings(composed.config, taken | _standalone_settings(command, composed))
+    return ResolvedConfig(command, config, composed, "as the model was made", run_settings=model.run_settings())
+
+
+def _standalone_settings(command: Command, composed: Composed) -> dict[str, Any]:
+    """No clips are read."""
+    if command.name != "evaluate":
+        # No checker reads these videos, so the toy model too may be asked for any size and any prompt.
+        return {"data.raw_dir": None, "data.sample": "photos", "evaluation.checker": False}
+    settings: dict[str, Any] = {"data.raw_dir": None, "evaluation.prompts": "held_out"}
+    if "root" not in composed.chosen:
+        settings["root"] = f"data/{composed.config.name}_comparison"
+    if "evaluation.max_prompts" not in composed.chosen:
+        settings["evaluation.max_prompts"] = COMPARED_PROMPTS
+    return settings
+
+
+def _from_root(command: Command, composed: Composed) -> ResolvedConfig | None:
     """None for a command that starts a run of its own."""
     run = RunFolder(Path(composed.config.root))
-    scale, asked = run.scale, composed.config.scale
+    scale = run.scale
+    asked = composed.config.scale
     resumes = composed.config.resume or (scale == "full" and "resume" not in composed.given)
-    if not scale or asked not in ("auto", scale) or command.name == "memory" or (command.name == "e2e" and not resumes):
+    starts_afresh = command.name in ("memory", "conformance") or (command.name == "e2e" and not resumes)
+    if not scale or asked not in ("auto", scale) or starts_afresh:
         return None
-    memory = saved_settings.read(run)
-    if memory and "recipe" in composed.given:
-        now, (name, family) = composed.config, (memory.settings[key] for key in ("name", "model.family"))
-        if name != now.name and family != now.model.family:
-            raise Refusal(f"root={run.root} holds a {name} run, and the recipe is {now.name}. Choose another root.")
-    if asked == "auto" and (scale in SCALES or command.config_dir or not memory):
-        composed = command.at(scale)
-    taken = memory.recall(composed, run, None if resumes else TRAINING.get(command.name)) if memory else {}
+
+    saved = saved_settings.read(run)
+    if saved is None and "recipe" not in composed.given:
+        raise Refusal(NO_RECIPE)
+    if saved and "recipe" in composed.given:
+        _require_same_model(run, saved, composed.config)
+    # A scale of the user's own can be composed only with their --config-dir.
+    if asked == "auto" and (scale in SCALES or command.config_dir or not saved):
+        composed = command.compose(scale)
+    restarted = None if resumes else TRAINING.get(command.name)
+    taken = saved.restore(composed, run, restarted) if saved else {}
     config = with_settings(composed.config, taken | {"root": str(run.root), "scale": scale, "resume": resumes})
-    return ResolvedConfig(
-        config, composed, "auto: the root holds such a run" if asked == "auto" else "as asked", memory
-    )
+    why = "auto: the root holds such a run" if asked == "auto" else "as asked"
+    return ResolvedConfig(command, config, composed, why, saved, saved.as_seen_from_here() if saved else {})
 
 
-def _chosen(command: Command) -> ResolvedConfig:
+def _require_same_model(run: RunFolder, saved: SavedSettings, config: Config) -> None:
+    name = saved.settings["name"]
+    if name != config.name and saved.settings["model.family"] != config.model.family:
+        raise Refusal(f"root={run.root} holds a {name} run, and the recipe is {config.name}. Choose another root.")
+
+
+def _from_recipe(command: Command, composed: Composed) -> ResolvedConfig:
+    if "recipe" not in composed.given:
+        raise Refusal(NO_RECIPE)
+    resolved = ResolvedConfig(command, composed.config, composed, "as asked")
+    if composed.config.scale != "auto":
+        return resolved
+
     from workflows.driver.preflight import machine
 
-    nightly = command.at("nightly")
-    if command.name != "memory" and (obstacle := machine.why_not_nightly(nightly.config)):
-        mini = command.at("mini")
-        return ResolvedConfig(mini.config, mini, f"auto: {obstacle}")
-    return ResolvedConfig(
-        nightly.config, nightly, "auto: the GPUs have the memory, and the golden exists or is being recorded"
-    )
+    composed = command.compose("nightly")
+    why = "auto: the GPUs have the memory, and the golden exists or is being recorded"
+    obstacle = None if command.name == "memory" else machine.why_not_nightly(composed.config)
+    if obstacle:
+        composed = command.compose("mini")
+        why = f"auto: {obstacle}"
+    return replace(resolved, config=composed.config, composed=composed, why=why)

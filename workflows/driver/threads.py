@@ -1,10 +1,13 @@
 """How many threads a rank gets. OpenMP's threads wait for each other, so one too many slows a step several times."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
 import psutil
+
+from workflows.core.logs import counted
 
 CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 LEAST_SECONDS = 0.2
@@ -32,14 +35,23 @@ def choose(load: Load, ranks: int, kept: int | None) -> tuple[int, str]:
     """The count for each of this machine's `ranks`, and a sentence that says why. `kept` is the root's."""
     import torch
 
-    most, cores = torch.get_num_threads(), len(load.cores)
-    quota, _, period = (CGROUP_QUOTA.read_text() if CGROUP_QUOTA.exists() else "").partition(" ")
-    most = min(most, int(quota) // int(period)) if quota.isdigit() else most
+    most = min(torch.get_num_threads(), _quota())
     if os.environ.get("OMP_NUM_THREADS"):
-        count, why = torch.get_num_threads(), "OMP_NUM_THREADS is set"
+        count = torch.get_num_threads()
+        why = "OMP_NUM_THREADS is set"
     elif kept and kept <= max(most // ranks, 1):
-        count, why = kept, "the root's run began so. OMP_NUM_THREADS changes it"
+        count = kept
+        why = "the root's run began so. OMP_NUM_THREADS changes it"
     else:
-        free = max(int(cores - load.busy() + IDLE_SHARE), 0)
-        count, why = max(min(free, most) // ranks, 1), f"{free} of {cores} cores are free. OMP_NUM_THREADS changes it"
-    return count, f"Using {count} thread{'s' * (count > 1)}{' for each rank' * (ranks > 1)}: {why}."
+        free = max(int(len(load.cores) - load.busy() + IDLE_SHARE), 0)
+        count = max(min(free, most) // ranks, 1)
+        why = f"{free} of {len(load.cores)} cores are free. OMP_NUM_THREADS changes it"
+    each = " for each rank" if ranks > 1 else ""
+    return count, f"Using {counted(count, 'thread')}{each}: {why}."
+
+
+def _quota() -> int:
+    """How many cores a container may keep busy."""
+    text = CGROUP_QUOTA.read_text() if CGROUP_QUOTA.exists() else ""
+    quota, _, period = text.partition(" ")
+    return int(quota) // int(period) if quota.isdigit() else sys.maxsize

@@ -34,8 +34,6 @@ class Plan:
     """Whether the stages end in a verdict, as those of `e2e` do."""
     given: list[str] = field(default_factory=list)
     """The keys that the user gave to this command."""
-    owns_process: bool = True
-    """False under the Python API, where the process goes on to other work."""
     threads: int = 1
     architecture: Architecture = field(default_factory=dict)
     raw_dir: str | None = None

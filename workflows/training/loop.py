@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workflows.core.config.schema import CheckpointConfig
-from workflows.core.errors import JudgedBad, RunError
+from workflows.core.errors import JudgedBad, RunError, Stopped
 from workflows.core.logs import progress
 from workflows.debug.precision import Probe
 from workflows.methods.protocol import Batch, Method, Phase
@@ -102,7 +102,7 @@ class Loop:
                 if is_last and not stop_signal:  # No later step would see a signal that came during validation.
                     stop_signal = self._stop_signal(signals)
                 if stop_signal:
-                    raise RunError(
+                    raise Stopped(
                         f"Stopped by {stop_signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}"
                     )
         return dict(updates)

@@ -2,152 +2,140 @@
 
 import logging
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from workflows import models
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.core.logs import counted
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import Dataset, read_dataset
 from workflows.datasets.prompts import Request
-from workflows.datasets.sample import SAMPLES
-from workflows.datasets.windows import Cutting, first_usable, require_first_frame
-from workflows.driver.preflight.prompts import overlong, require_whole, settle_evaluation
+from workflows.datasets.sample import sample_of
+from workflows.datasets.windows import Cutting, first_usable
 from workflows.stages import prompts
 from workflows.stages.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def settle(plan: Plan) -> tuple[list[str], list[str]]:
-    """Fill in the data folders, their fingerprints and the prompts. Data that no stage reads may be gone.
+@dataclass
+class TrainingData:
+    captions: list[str] = field(default_factory=list)
+    """One for each clip."""
+    requests: list[Request] = field(default_factory=list)
+    """Those of `data.prompts`."""
+    dataset: Dataset | None = None
+    """The user's raw clips, if this command preprocesses them."""
 
-    Returns the captions that are to be encoded, and the prompts of stage 2.
-    """
-    config = plan.config
-    listed, count = prompts.to_generate(config), config.generation.prompt_count
-    (prompt, image), *more = listed[:count]
-    if len(listed) < count:
-        found = len(listed) * bool(config.generation.prompt_file)
-        raise Refusal(f"generation.prompt_count={count} needs as many prompts in generation.prompt_file, not {found}.")
-    more = [prompts.as_understood(config, each) for each in more]
-    given = prompts.read(config, "evaluation.prompt_file") if plan.judged or "evaluate" in plan.stages else None
-    starts_from_image = plan.outline.image_keys and not image and config.data.sample != "dots"
-    captions: list[str] = []
-    dataset = None
-    needs_data = "data" in plan.reads or starts_from_image or not (prompt or plan.first_caption)
-    trained = prompts.for_training(config) if needs_data or "preprocess" in plan.stages else []
-    plan.prompts = prompts.fingerprint(trained) if trained else ""
-    if trained and not config.has_clips:
-        _only_prompts(plan, trained)
+
+def find(plan: Plan) -> TrainingData:
+    """Fill in the data folders, their fingerprints and the first caption."""
+    found = TrainingData(requests=prompts.for_training(plan.config))
+    if found.requests:
+        plan.prompts = prompts.fingerprint(found.requests)
+    if not plan.config.has_clips:
+        _use_only_prompts(plan, found.requests)
     elif "preprocess" in plan.stages:
-        captions, dataset = _to_preprocess(plan)
-    elif needs_data:
-        captions = _preprocessed(plan)
-    judged = [prompts.as_understood(config, Request(prompt or plan.first_caption, image)), *more]
-    paired = dict(reversed(trained)) if not config.has_clips else {}
-    plan.prompt, *plan.more_prompts = [request.prompt for request in judged]
-    plan.images = [request.image or paired.get(request.prompt, "") for request in judged]
-    requests = [
-        *(each.request for each in plan.per_prompt()),
-        *trained * bool({"preprocess", "distill"} & set(plan.stages)),
-    ]
-    prompts.require_images(config, requests, {caption.strip() for caption in captions}, "Give generation.image.")
-    if prompt.strip() not in ("", plan.prompt):
-        plan.notes.append(f"The toy model reads the prompt as {plan.prompt!r}.")
-    if "evaluate" in plan.stages:
-        settle_evaluation(plan, given, captions, trained)
-    if dataset and plan.outline.image_keys and config.data.sample != "dots":
-        _require_first_frames(plan, dataset)
-    if plan.clears_root:
-        plan.run.check_holds_none(
-            {f"the image {x.image}": x.image for x in (*requests, *plan.evaluation_requests) if x.image}
-        )
-    return captions if "preprocess" in plan.stages and not plan.foreign_parquet else [], [x.prompt for x in trained]
+        found.captions, found.dataset = _clips_to_preprocess(plan)
+    else:
+        found.captions = _preprocessed_captions(plan)
+    return found
 
 
-def _require_first_frames(plan: Plan, dataset: Dataset) -> None:
-    """A prompt with no image starts at the first frame of its clip, so preprocessing must not skip that clip."""
-    cutting = Cutting.of(plan.config)
-    for each in plan.per_prompt():
-        if not each.request.image:
-            require_first_frame(dataset, cutting, [each.prompt], "Give generation.image, or another prompt.")
-    # The evaluation leaves out the prompts that get no image, and needs only one that does.
-    if "evaluate" in plan.stages and not any(request.image for request in plan.evaluation_requests):
-        captions = [request.prompt for request in plan.evaluation_requests]
-        require_first_frame(dataset, cutting, captions, "Give evaluation.prompt_file a column, image.")
+def _use_only_prompts(plan: Plan, requests: list[Request]) -> None:
+    output = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
+    existing = nearest_existing(output.absolute())
+    if not is_writable_folder(existing):
+        raise Refusal(f"The encoded prompts cannot be kept in {output}: {existing} is not a writable folder.")
+    plan.data_dir = str(output)
+    plan.dataset = plan.prompts
+    plan.first_caption = requests[0].prompt
 
 
-def check_lengths(plan: Plan, pipeline: str | None, captions: list[str], trained: list[str]) -> None:
-    """The first release let the encoder cut a caption or a judged prompt, so those are still taken."""
-    require_whole(plan.config, pipeline, trained if {"preprocess", "distill"} & set(plan.stages) else ())
-    sampled = [
-        plan.prompt,
-        *plan.more_prompts,
-        *(plan.evaluation_prompts or ()),
-        plan.config.generation.negative_prompt,
-    ]
-    if fault := overlong(plan.config, pipeline, [*sampled, *captions]):
-        log.warning("The text %s. The model never sees its end.", fault)
-
-
-def _only_prompts(plan: Plan, trained: list[Request]) -> None:
-    out = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
-    if not is_writable_folder(existing := nearest_existing(out.absolute())):
-        raise Refusal(f"The encoded prompts cannot be kept in {out}: {existing} is not a writable folder.")
-    plan.data_dir, plan.dataset, plan.first_caption = str(out), plan.prompts, trained[0].prompt
-
-
-def _places(plan: Plan, raw: Path | None, out: Path, as_last_time: bool = True) -> tuple[Path | None, Path]:
+def _choose_folders(plan: Plan, raw: Path | None, output: Path, as_last_time: bool) -> tuple[Path | None, Path]:
     """The raw and the preprocessed folder: as given, or else as the root last preprocessed, or else these."""
-    data, last = plan.config.data, plan.run.result("preprocess") if as_last_time else None
-    if (
-        last
-        and (there := plan.run / last["preprocessed_dir"]).resolve() == Path(data.preprocessed_dir or there).resolve()
-    ):
-        raw, out = last["raw_dir"] and plan.run / last["raw_dir"], there
-    raw, out = Path(data.raw_dir) if data.raw_dir else raw, Path(data.preprocessed_dir or out)
-    plan.raw_dir, plan.data_dir = str(raw) if raw else None, str(out)
-    return raw, out
+    data = plan.config.data
+    last = plan.run.result("preprocess") if as_last_time else None
+    if last:
+        last_output = plan.run / last["preprocessed_dir"]
+        if last_output.resolve() == Path(data.preprocessed_dir or last_output).resolve():
+            raw = plan.run / last["raw_dir"] if last["raw_dir"] else None
+            output = last_output
+    if data.raw_dir:
+        raw = Path(data.raw_dir)
+    if data.preprocessed_dir:
+        output = Path(data.preprocessed_dir)
+    plan.raw_dir = str(raw) if raw else None
+    plan.data_dir = str(output)
+    return raw, output
 
 
-def _to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
+def _clips_to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
     """Returns the captions, and the raw dataset if it is the user's own."""
-    config, run, usual = plan.config, plan.run, Path(f"data/{plan.config.name}_overfit")
-    inside = plan.judged and config.scale != "full"
-    defaults = (run / "raw", run / "preprocessed") if inside else (usual, Path(f"{usual}_preprocessed"))
-    raw, out = _places(plan, *defaults, not plan.clears_root if plan.judged else not usual.exists())
-    if plan.judged and is_foreign(out):
-        plan.foreign_parquet, plan.raw_dir, store = True, config.data.raw_dir, plan.open_store()
-        plan.notes.append(f"{out} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.")
-        plan.notes.append("Its captions may have been encoded with another prompt template: see docs/datasets.md.")
-        plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
-        return store.captions, None
-    plan.raw_dir = str(raw := raw or defaults[0])
+    config, run = plan.config, plan.run
+    usual = Path(f"data/{config.name}_overfit")
+    if plan.judged and config.scale != "full":
+        default_raw, default_output = run / "raw", run / "preprocessed"
+    else:
+        default_raw, default_output = usual, Path(f"{usual}_preprocessed")
+    as_last_time = not plan.clears_root if plan.judged else not usual.exists()
+    raw, output = _choose_folders(plan, default_raw, default_output, as_last_time)
+    if plan.judged and is_foreign(output):
+        return _use_foreign_parquet(plan), None
+
+    raw = raw or default_raw
+    plan.raw_dir = str(raw)
     if config.data.raw_dir is None and raw == run / "raw":
-        check_output(out, raw)
-        captions = list((sample := SAMPLES[config.data.sample]).captions.values())
-        plan.embedded_sample, plan.dataset, plan.first_caption = True, sample.fingerprint(), captions[0]
-        return captions, None
+        check_output(output, raw)
+        return _use_embedded_sample(plan), None
+
     if config.data.prompts and not raw.exists():
         raise Refusal(f"Stage 1 needs clips, and {raw} does not exist. To distil on prompts alone, set stage1.steps=0.")
     dataset = read_dataset(raw, config.data.encoding, bool(config.buckets))
     if run.root.resolve().is_relative_to(dataset.root.resolve()):
         raise Refusal(f"root={run.root} lies inside the raw dataset {raw}, which is only ever read. Move the root.")
-    check_output(out, dataset.root)
+    check_output(output, dataset.root)
     if plan.judged:
         run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
-    plan.first_caption, plan.dataset = first_usable(dataset, Cutting.of(config)).caption, dataset.fingerprint()
+    plan.first_caption = first_usable(dataset, Cutting.of(config)).caption
+    plan.dataset = dataset.fingerprint()
     return [entry.caption for entry in dataset.entries], dataset
 
 
-def _preprocessed(plan: Plan) -> list[str]:
-    _places(plan, None, Path(f"data/{plan.config.name}_overfit_preprocessed"))
-    store, last = plan.open_store(), plan.run.result("preprocess")
-    log.info("Data: %d clip(s) in %s.", len(store), store.folder)
-    plan.dataset, plan.first_caption = store.fingerprint(), store.captions[0]
-    if last and last["rows"] == plan.dataset:
-        plan.dataset, plan.first_caption = last["dataset"], last["first_caption"]
+def _use_foreign_parquet(plan: Plan) -> list[str]:
+    plan.foreign_parquet = True
+    plan.raw_dir = plan.config.data.raw_dir
+    plan.notes += [
+        f"{plan.data_dir} holds Parquet from another tool. It is trained on as it is; nothing is preprocessed.",
+        "Its captions may have been encoded with another prompt template: see docs/datasets.md.",
+    ]
+    store = plan.open_store()
+    plan.dataset = store.fingerprint()
+    plan.first_caption = store.captions[0]
+    return store.captions
+
+
+def _use_embedded_sample(plan: Plan) -> list[str]:
+    sample = sample_of(plan.config)
+    captions = list(sample.captions.values())
+    plan.embedded_sample = True
+    plan.dataset = sample.fingerprint()
+    plan.first_caption = captions[0]
+    return captions
+
+
+def _preprocessed_captions(plan: Plan) -> list[str]:
+    _choose_folders(plan, None, Path(f"data/{plan.config.name}_overfit_preprocessed"), as_last_time=True)
+    store = plan.open_store()
+    log.info("Data: %s in %s.", counted(len(store), "clip"), store.folder)
+    plan.dataset = store.fingerprint()
+    plan.first_caption = store.captions[0]
+    last = plan.run.result("preprocess")
+    if last and last["rows"] == plan.dataset:  # The root knows them by the raw clips that they were made from.
+        plan.dataset = last["dataset"]
+        plan.first_caption = last["first_caption"]
     return store.captions
 
 

@@ -1,5 +1,6 @@
 """Whether the download and the run's files fit on their disks."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from huggingface_hub import constants
 
 from workflows import models
 from workflows.core.chain import STAGES
+from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.driver.preflight import hardware
 from workflows.evaluation import early_stopping
@@ -16,45 +18,61 @@ from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import MemoryEstimate, size
 
 
-def check(plan: Plan, footprints: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
+def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
     """Counts weights and checkpoints. Preprocessed data is not counted: it is a cache, and is written first."""
     config, root = plan.config, plan.run.root
-    origin, disk = config.model.init_from, hardware.disk(root)
-    planned = _written(plan, footprints)
+    origin = config.model.init_from
+    disk = hardware.disk(root)
+    planned = _written(plan, estimates)
     download = 0
     if origin and info:
-        download, cache = info.to_download, constants.HF_HUB_CACHE
+        cache = constants.HF_HUB_CACHE
         home = hardware.disk(Path(origin if hub.is_folder(origin) else cache))
-        if download > home.free:
+        if info.to_download > home.free:
             raise Refusal(
-                f"Too little disk: {origin} has {size(download)} to download, and {cache} has {size(home.free)} "
-                "free.\nMake room, or point HF_HOME at a larger disk."
+                f"Too little disk: {origin} has {size(info.to_download)} to download, and {cache} has "
+                f"{size(home.free)} free.\nMake room, or point HF_HOME at a larger disk."
             )
-        if home.identity != disk.identity:  # Nothing can be hard-linked.
-            planned["base"], download = info.size, 0
+        if home.identity == disk.identity:
+            download = info.to_download
+        else:  # Nothing can be hard-linked.
+            planned["base"] = info.size
 
     # What a folder holds now is either kept as part of its total, or removed before it is written again.
     more = {name: max(total - _held(root / name), 0) for name, total in planned.items()} | {"the download": download}
-    if (needed := sum(more.values())) > disk.free:
+    needed = sum(more.values())
+    if needed > disk.free:
         parts = ", ".join(f"{name} {size(count)}" for name, count in more.items() if count)
-        savings = ["checkpoint.keep=1"] * (config.checkpoint.keep > 1)
-        savings += ["model.lora_rank=64"] * (not config.model.lora_rank)
         raise Refusal(
             f"Too little disk: root={root} needs {size(needed)} ({parts}), and has {size(disk.free)} free.\n"
-            f"Make room, or put root on a larger disk{'. These write less: ' * bool(savings)}{', '.join(savings)}."
+            f"Make room, or put root on a larger disk.{_savings(config)}"
         )
 
 
-def _written(plan: Plan, footprints: Mapping[str, MemoryEstimate]) -> dict[str, int]:
-    config, planned = plan.config, {}
-    for name, footprint in footprints.items():
-        steps, every = getattr(config, name).steps, config.checkpoint.every
-        saves = -(-steps // every) if every else 1
+def _savings(config: Config) -> str:
+    keys = []
+    if config.checkpoint.keep > 1:
+        keys.append("checkpoint.keep=1")
+    if not config.model.lora_rank:
+        keys.append("model.lora_rank=64")
+    return f" These write less: {', '.join(keys)}." if keys else ""
+
+
+def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, int]:
+    """The bytes that each folder of the root will hold."""
+    config = plan.config
+    planned = {}
+    for name, estimate in estimates.items():
+        every = config.checkpoint.every
+        saves = math.ceil(getattr(config, name).steps / every) if every else 1
         # An old checkpoint goes only once the new one is whole.
-        planned[name] = footprint.checkpoint * min(saves, config.checkpoint.keep + 1)
-        # The best student, and the next best while it is written, are together no larger than one more.
-        planned[name] += footprint.checkpoint * (name == "stage2" and early_stopping.is_on(config))
-    if exports := [STAGES[name].writes for name in plan.stages if STAGES[name].writes in ("teacher", "student")]:
+        held = min(saves, config.checkpoint.keep + 1)
+        if name == "stage2" and early_stopping.is_on(config):
+            # The best student, and the next best while it is written, are together no larger than one more.
+            held += 1
+        planned[name] = held * estimate.checkpoint
+    exports = [STAGES[name].writes for name in plan.stages if STAGES[name].writes in ("teacher", "student")]
+    if exports:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
         planned |= dict.fromkeys(exports, sum(weight.nbytes for weight in transformer.parameters()))

@@ -69,8 +69,10 @@ def why_unusable() -> str | None:
 def why_no_gpu() -> str:
     if torch.version.cuda is None and torch.version.hip is None:
         return "this build of PyTorch has no CUDA"
-    driver, cuda = "".join(_nvidia_smi("driver_version")[:1]), torch.version.cuda or ""
-    least, release = LEAST_DRIVER.get(cuda.partition(".")[0], 0), driver.partition(".")[0]
+    driver = next(iter(_nvidia_smi("driver_version")), "")
+    release = driver.partition(".")[0]
+    cuda = torch.version.cuda or ""
+    least = LEAST_DRIVER.get(cuda.partition(".")[0], 0)
     if release.isdecimal() and int(release) < least:
         return (
             f"the NVIDIA driver is {driver}, and torch {torch.__version__} is built for CUDA {cuda}, which needs "

@@ -1,5 +1,6 @@
 """Whether this machine can do the run."""
 
+from collections import Counter
 from dataclasses import replace
 
 from workflows.core.chain import TRAINING, trained_by
@@ -68,18 +69,18 @@ def why_not_nightly(nightly: Config) -> str | None:
 def check(plan: Plan, info: source.PipelineInfo | None) -> None:
     """Adds the estimates to the plan's notes, or refuses a run that cannot fit."""
     config = plan.config
-    footprints = {stage: estimate(config, plan.architecture, stage) for stage in plan.training_folders}
-    for stage, footprint in footprints.items():
+    estimates = {stage: estimate(config, plan.architecture, stage) for stage in plan.training_folders}
+    for stage, memory in estimates.items():
         work = cost.estimate(config, plan.architecture, stage)
-        plan.notes += [describe(config, stage, footprint), cost.describe(config, stage, work, cost.speed_of(config))]
-    if footprints:
-        stage = max(footprints, key=lambda name: footprints[name].peak)
+        plan.notes += [describe(config, stage, memory), cost.describe(config, stage, work, cost.speed_of(config))]
+    if estimates:
+        stage = max(estimates, key=lambda name: estimates[name].peak)
         if config.device == "cuda":
-            plan.notes += _check_gpu(config, stage, footprints[stage].peak)
-        _check_host(config, footprints)
-        _choose_reduction(plan, footprints)
+            plan.notes += _check_gpu(config, stage, estimates[stage].peak)
+        _check_host(config, estimates)
+        _choose_reduction(plan, estimates)
     plan.notes += _host_notes(plan, info)
-    disk.check(plan, footprints, info)
+    disk.check(plan, estimates, info)
 
 
 def _tightest_gpu(config: Config) -> hardware.Gpu:
@@ -102,11 +103,11 @@ def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
     raise Refusal(f"Too little GPU memory: {facts}{busy}\n{advice(config)}\nOr run the small model: scale=mini.")
 
 
-def _check_host(config: Config, footprints: dict[str, MemoryEstimate]) -> None:
+def _check_host(config: Config, estimates: dict[str, MemoryEstimate]) -> None:
     on_cpu, ranks, available = config.device == "cpu", local_ranks(config.distributed.nproc), hardware.host_memory()
-    for stage, footprint in footprints.items():
-        saving = 2 * min(checkpoints.FILE_BYTES, footprint.checkpoint / config.distributed.nproc)
-        needed = ranks * (max(footprint.peak, footprint.resident + saving) if on_cpu else footprint.host + saving)
+    for stage, memory in estimates.items():
+        saving = 2 * min(checkpoints.FILE_BYTES, memory.checkpoint / config.distributed.nproc)
+        needed = ranks * (max(memory.peak, memory.resident + saving) if on_cpu else memory.host + saving)
         if needed > available:
             way_out = advice(config) if on_cpu else "Set model.lora_rank=64, or offload less, or use a larger machine."
             raise Refusal(
@@ -115,18 +116,18 @@ def _check_host(config: Config, footprints: dict[str, MemoryEstimate]) -> None:
             )
 
 
-def _choose_reduction(plan: Plan, footprints: dict[str, MemoryEstimate]) -> None:
+def _choose_reduction(plan: Plan, estimates: dict[str, MemoryEstimate]) -> None:
     config, ranks = plan.config, plan.config.distributed
-    for name, footprint in footprints.items():
+    for name, memory in estimates.items():
         stage = getattr(config, name)
         if ranks.nproc == 1 or stage.global_batch == ranks.replicas * stage.micro_batch:
             continue
-        on_gpu = config.device == "cuda"
-        room = (
-            _tightest_gpu(config).free - CONTEXT_BYTES if on_gpu else hardware.host_memory() / local_ranks(ranks.nproc)
-        )
-        more = size(footprint.gradients)
-        if (footprint.peak + footprint.gradients) * HEADROOM <= room:
+        if config.device == "cuda":
+            room = _tightest_gpu(config).free - CONTEXT_BYTES
+        else:
+            room = hardware.host_memory() // local_ranks(ranks.nproc)
+        more = size(memory.gradients)
+        if (memory.peak + memory.gradients) * HEADROOM <= room:
             plan.reduce_once.append(name)
             plan.notes.append(f"In {name} the ranks sum their gradients once a step, which takes {more} more on each.")
         else:
@@ -134,11 +135,15 @@ def _choose_reduction(plan: Plan, footprints: dict[str, MemoryEstimate]) -> None
 
 
 def _host_notes(plan: Plan, info: source.PipelineInfo | None) -> list[str]:
-    """The stock loaders read a frozen model through the host. Its pages are the file's, so too little only slows it."""
-    parts, ranks = info.parts if info else source.sizes(plan.pipeline), local_ranks(plan.config.distributed.nproc)
-    texts = sum(count for name, count in parts.items() if plan.outline.components.get(name) == "text_encoder")
-    needs = {"The text encoders": texts * (ranks if "preprocess" in plan.stages else 1)}
-    needs["The transformer that samples"] = parts.get("transformer", 0) * ("generate" in plan.stages)
+    """diffusers and transformers read a frozen model through the host. Too little memory only slows that."""
+    parts = info.parts if info else source.sizes(plan.pipeline)
+    bytes_by_kind: Counter[str | None] = Counter()
+    for name, count in parts.items():
+        bytes_by_kind[plan.outline.components.get(name)] += count
+    copies = local_ranks(plan.config.distributed.nproc) if "preprocess" in plan.stages else 1
+    needs = {"The text encoders": copies * bytes_by_kind["text_encoder"]}
+    if "generate" in plan.stages:
+        needs["The transformer that samples"] = bytes_by_kind["transformer"]
     available = hardware.host_memory()
     return [
         f"{name} will pass {size(count)} through this computer's {size(available)} of memory. Loading may be slow, or "

@@ -9,14 +9,22 @@ from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
 from workflows.evaluation.early_stopping import BEST
 from workflows.models import source
+from workflows.models.protocol import TRANSFORMER
 from workflows.stages import lineage, resume
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
 
-READ_AT_THE_START: tuple[str, ...] = ("generation.prompt_file", "evaluation.prompt_file", "debug.config")
-READ_AT_THE_START += ("evaluation.feature_model", "evaluation.prompt_model", "data.prompts", "generation.image")
+READ_AT_THE_START = (
+    "data.prompts",
+    "generation.prompt_file",
+    "generation.image",
+    "evaluation.prompt_file",
+    "evaluation.feature_model",
+    "evaluation.prompt_model",
+    "debug.config",
+)
 
 
 def check_usable(plan: Plan, config_dir: Path | None) -> None:
@@ -42,35 +50,61 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
 
 def check_inputs(plan: Plan) -> None:
     """What earlier commands left for this one must be finished, up to date and whole."""
-    run, wants_best = plan.run, plan.config.export.checkpoint == BEST
-    named, own = None if wants_best else plan.config.export.checkpoint, run / "stage2" / (BEST * wants_best)
-    parts = [part for part in plan.reads if part != "data" and MADE_BY[part] not in plan.stages]
-    for part in reversed([part for part in parts if part in PIPELINES]):
-        if not (run.manifest(MADE_BY[part]) and (run / part).is_dir()):
-            raise Refusal(f"root={run.root} has no finished {part}/. {_run_first(plan, MADE_BY[part])}")
-        if fault := source.damage(run / part, plan.outline):
-            raise Refusal(f"{run / part} is not whole: {fault}. {_run_first(plan, MADE_BY[part])}")
-    # A checkpoint of an unfinished stage 2 may be exported, and so may one from elsewhere.
+    run = plan.run
+    parts = [part for part in reversed(plan.reads) if part != "data" and MADE_BY[part] not in plan.stages]
+    for part in parts:
+        if part in PIPELINES:
+            _require_whole(plan, part)
     if "stage2" in parts:
-        if not (Path(named).is_dir() if named else checkpoints.numbered(own)):
-            watched = "Only validation keeps a best one: set validation.every below stage2.steps. " * wants_best
-            raise Refusal(f"There is no checkpoint in {named or own}. {watched}{_run_first(plan, 'distill')}")
-        resume.check_exportable(plan.config, Path(named).parent if named else run / "stage2", run / "teacher")
-    for part in reversed(parts):
-        if (part == "stage2" and named) or not (manifest := lineage.read(plan, MADE_BY[part])):
+        _require_checkpoint(plan)
+        if plan.config.export.checkpoint not in (None, BEST):  # It may come from anywhere.
+            parts.remove("stage2")
+    for part in parts:
+        manifest = lineage.read(plan, MADE_BY[part])
+        if not manifest:
             continue
         if cause := manifest.get("outdated_by"):
-            raise Refusal(
-                f"{run / part} is out of date: {cause} ran after it was made. {_run_first(plan, MADE_BY[part])}"
-            )
+            raise Refusal(f"{run / part} is out of date: {cause} ran after it was made. {_run_first(plan, part)}")
         if part in PIPELINES and manifest["wrote"] != {part: lineage.digest(plan, part)}:
             log.warning("%s was changed after %s wrote it. It is used as it is now.", run / part, MADE_BY[part])
 
 
-def _run_first(plan: Plan, maker: str) -> str:
-    earlier = [name for name, stage in STAGES.items() if maker in downstream(name) and not stage.is_cache]
-    due = [name for name in earlier if (lineage.read(plan, name) or {"outdated_by": True}).get("outdated_by")]
-    return f"Run {', then '.join(f'`python -m workflows.{name}`' for name in (*due, maker))} first."
+def _require_whole(plan: Plan, pipeline: str) -> None:
+    run = plan.run
+    if not (run.manifest(MADE_BY[pipeline]) and (run / pipeline).is_dir()):
+        raise Refusal(f"root={run.root} has no finished {pipeline}/. {_run_first(plan, pipeline)}")
+    if fault := source.damage(run / pipeline, plan.outline):
+        raise Refusal(f"{run / pipeline} is not whole: {fault}. {_run_first(plan, pipeline)}")
+
+
+def _require_checkpoint(plan: Plan) -> None:
+    """One of an unfinished stage 2 may be exported too."""
+    named = plan.config.export.checkpoint
+    stage = plan.run / "stage2"
+    hint = ""
+    if named is None:
+        place, exists = stage, bool(checkpoints.numbered(stage))
+    elif named == BEST:
+        place, exists = stage / BEST, bool(checkpoints.numbered(stage / BEST))
+        hint = "Only validation keeps a best one: set validation.every below stage2.steps. "
+    else:
+        place, exists = Path(named), Path(named).is_dir()
+        stage = place.parent
+    if not exists:
+        raise Refusal(f"There is no checkpoint in {place}. {hint}{_run_first(plan, 'stage2')}")
+    resume.check_exportable(plan.config, stage, plan.run / "teacher")
+
+
+def _run_first(plan: Plan, part: str) -> str:
+    """The commands that make `part`, with those of the earlier stages that are missing or out of date."""
+    due = []
+    for name, stage in STAGES.items():
+        if MADE_BY[part] in downstream(name) and not stage.is_cache:
+            manifest = lineage.read(plan, name)
+            if not manifest or manifest.get("outdated_by"):
+                due.append(name)
+    commands = [f"`python -m workflows.{name}`" for name in (*due, MADE_BY[part])]
+    return f"Run {', then '.join(commands)} first."
 
 
 def check_resume(plan: Plan) -> None:
@@ -80,14 +114,17 @@ def check_resume(plan: Plan) -> None:
         raise Refusal(
             f"root={run.root} holds another model ({'; '.join(changed)}). Put that back, or choose another root."
         )
-    for folder in plan.training_folders if config.resume else ():
+    if not config.resume:
+        return
+    for folder in plan.training_folders:
         if not (folder == "stage2" and _has_new_teacher(plan)):
             resume.check_resumable(config, run / folder, plan.trained_on(folder))
 
 
 def _has_new_teacher(plan: Plan) -> bool:
     """Stage 2 then starts again, so what its checkpoints were trained with no longer binds it."""
-    began, made = records.read_record(plan.run / "stage2" / resume.SETTINGS), lineage.read(plan, "pretrain")
-    if not (began and made) or began["start"] == records.digest(plan.run / "teacher" / "transformer"):
+    began = records.read_record(plan.run / "stage2" / resume.SETTINGS)
+    made = lineage.read(plan, "pretrain")
+    if not (began and made) or began["start"] == records.digest(plan.run / "teacher" / TRANSFORMER):
         return False
     return bool(made["wrote"] == {"teacher": lineage.digest(plan, "teacher")})
