@@ -2,31 +2,39 @@
 
 import logging
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from oracle.files import say
 from oracle.video import write_video
-from workflows.core.config.compose import Composed, settings_of
+from workflows import models
+from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.logs import progress
 from workflows.datasets import images
 from workflows.datasets.prompts import Request
 from workflows.datasets.shards import content_key
-from workflows.driver.preflight.prompts import require_whole
-from workflows.driver.resolve import Command
-from workflows.driver.standalone import setting_up
-from workflows.evaluation.samples import to_pixels
-from workflows.sampling import model as subjects
-from workflows.sampling import names as naming
+from workflows.debug import trace
+from workflows.driver import named_models
+from workflows.driver.preflight import prompt_lengths
+from workflows.driver.report import gallery as gallery_page
+from workflows.driver.resolve import ResolvedConfig
+from workflows.driver.results import Generated
+from workflows.driver.standalone.job import on_device, open_job
+from workflows.models.protocol import Architecture
+from workflows.sampling import names
 from workflows.sampling.gallery import Gallery, stems
-from workflows.sampling.model import ResolvedModel
+from workflows.sampling.model import ResolvedModel, check, resolve_model
+from workflows.sampling.sampler import encode_prompts, open_sampler
 from workflows.stages import prompts
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
-from workflows.stages.references import image_of, starting_at
+from workflows.stages.references import image_of
 
 log = logging.getLogger(__name__)
 
@@ -34,82 +42,116 @@ MOST_VIDEOS = 10**6
 SAMPLED_BY = ("model.dtype", "model.vae_dtype", "model.vae_tiling", "attention.backend", "attention.sampling")
 
 
-def run(command: Command, composed: Composed) -> int:
-    named, *others = naming.listed("generation.pipeline", composed.config.generation.pipeline or composed.config.root)
-    if others:
-        raise Refusal(
-            f"generation.pipeline names {len(others) + 1} checkpoints. Choose one, such as {others[-1].path}."
-        )
-    # No checker reads these videos, so the toy model too may be asked for any size.
-    config = setting_up.settle(command, composed, named, {"data.sample": "photos", "evaluation.checker": False})
-    texts, seeds = _requests(config), _seeds(config)
-    if len(texts) * len(seeds) > MOST_VIDEOS:
-        raise Refusal(f"That is {len(texts) * len(seeds):,} videos, and the limit for a folder is {MOST_VIDEOS:,}.")
+class Wanted(NamedTuple):
+    request: Request
+    seed: int
+
+
+def run(resolved: ResolvedConfig) -> Generated:
+    config = on_device(resolved)
+    requests = _requests(resolved, config)
+    seeds = _seeds(resolved)
+    if len(requests) * len(seeds) > MOST_VIDEOS:
+        raise Refusal(f"That is {len(requests) * len(seeds):,} videos, and the limit for a folder is {MOST_VIDEOS:,}.")
     gallery = Gallery(Path(config.generation.output_dir or f"data/{config.name}_videos").expanduser())
     gallery.check_usable()
-    pipeline = naming.pipeline_of(named, config.model.init_from)
-    architecture = naming.survey(pipeline, config)
-    require_whole(config, str(pipeline.path), [request.prompt for request in texts.values()])
-    if named.is_adapter:
-        naming.check_adapter(named, config, architecture)
-    subject = naming.subject(named, naming.fetched(pipeline, config), config, composed.given, may_teach=True)
+    model, architecture = _model(resolved, config, requests)
 
-    about = f"{config.video}; {subject.steps} steps at guidance {subject.guidance:g}."
-    negative = config.generation.negative_prompt if subject.guidance > 1 else None
-    way = content_key(subject.steps, subject.guidance, negative, settings_of(config, *SAMPLED_BY))
-    shared = {"model": subject.digest(), "size": asdict(config.video), "sampler": way}
-    videos: dict[str, dict[str, Any]] = {}
-    requests: dict[str, Request] = {}
-    for label, stem in stems(texts).items():
-        request = texts[label]
-        made_from = {"prompt": request.prompt} | ({"image": images.digest(request.image)} if request.image else {})
-        for number, seed in enumerate(seeds):
-            videos[name := f"{stem}-{number}.mp4"], requests[name] = made_from | {"seed": seed} | shared, request
-    missing = gallery.plan(videos)
-    log.info("%s: %s %d of %d videos are there already.", subject.name, about, len(videos) - len(missing), len(videos))
-    if missing:
-        with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
-            plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
-            with setting_up.working(command, plan) as job:
-                _sample(
-                    job, subject, {gallery.folder / name: (requests[name], videos[name]["seed"]) for name in missing}
-                )
-    page = gallery.write_page(subject.name, about, videos)
+    with gallery.claim():
+        wanted = _name_videos(gallery, requests, seeds)
+        videos = _describe(config, model, wanted)
+        missing = gallery.plan(videos)
+        about = f"{config.video}; {model.method}."
+        log.info("%s: %s %d of %d videos are there already.", model.title, about, len(videos) - len(missing), len(videos))
+        if missing:
+            with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
+                plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
+                with open_job(resolved, plan) as job:
+                    _sample(job, model, {gallery.folder / name: wanted[name] for name in missing})
+        page = gallery_page.write(gallery, model.title, about, videos)
     say(f"Page: {page}\nVideos: {len(videos)} in {gallery.folder}")
-    return 0
+    return Generated(model.title, [gallery.folder / name for name in videos], page)
 
 
-def _requests(config: Config) -> dict[str, Request]:
+def _requests(resolved: ResolvedConfig, config: Config) -> dict[str, Request]:
+    """By their labels. All of a file's prompts, unless the user gave a count."""
     requests = [prompts.as_understood(config, request) for request in prompts.to_generate(config)]
     if not requests[0].prompt:
         raise Refusal("There is no prompt. Give generation.prompt_file, or generation.prompt.")
-    prompts.require_images(
-        config, requests, (), "Give generation.image, or generation.prompt_file with a column, image."
-    )
+    if "generation.prompt_count" in resolved.composed.typed:
+        requests = prompts.first_of(config, requests)
+    way_out = "Give generation.image, or generation.prompt_file with a column, image."
+    prompts.require_images(config, requests, (), way_out)
     return prompts.labelled(requests)
 
 
-def _seeds(config: Config) -> list[int] | range:
-    seeds, first = config.generation.seeds, config.generation.seed
-    if seeds is None or (type(seeds) is int and seeds > 0):
-        return range(first, first + (seeds or 1))
-    if isinstance(seeds, list) and seeds and all(type(x) is int for x in seeds) and len(set(seeds)) == len(seeds):
-        return seeds
-    raise Refusal(f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7].")
+def _seeds(resolved: ResolvedConfig) -> Sequence[int]:
+    seeds, first = resolved.config.generation.seeds, resolved.config.generation.seed
+    if seeds is None:
+        return [first]
+    if type(seeds) is int and seeds > 0:
+        return range(first, first + seeds)
+    is_list = isinstance(seeds, list) and seeds and all(type(seed) is int for seed in seeds)
+    if not is_list or len(set(seeds)) < len(seeds):
+        raise Refusal(f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7].")
+    resolved.typed_keys.refuse(["seed", "generation.seed"], "generation.seeds lists the seeds")
+    return list(seeds)
 
 
-def _sample(job: Job, subject: ResolvedModel, videos: dict[Path, tuple[Request, int]]) -> None:
-    config, negative = job.config, job.config.generation.negative_prompt
-    texts = job.texts([negative, *(request.prompt for request, _ in videos.values())], subject.pipeline)
+def _model(resolved: ResolvedConfig, config: Config, requests: Mapping[str, Request]) -> tuple[ResolvedModel, Architecture]:
+    """All that can be refused is, before any weights are downloaded."""
+    named = names.with_base(names.to_generate_from(config), config, resolved.composed.chosen)
+    named_models.refuse_unused_for_names(resolved, [named])
+    architecture = check(named, config)
+    prompt_lengths.require_whole(config, str(named.pipeline), [request.prompt for request in requests.values()])
+    if trace.check_environment():
+        with torch.device("meta"):
+            trace.check_layers(models.family(config.model.family).new_transformer(architecture))
+    model = resolve_model(named, config, resolved.composed.given)
+    named_models.refuse_unused_for_sampling(resolved, model)
+    names.warn_if_outdated(named)
+    return model, architecture
+
+
+def _name_videos(gallery: Gallery, requests: Mapping[str, Request], seeds: Sequence[int]) -> dict[str, Wanted]:
+    # An earlier release gave a hash to a name that differed from another only in case, on any disk.
+    hashed = stems(requests, keeps_case=False)
+    wanted = {}
+    renamed = {}
+    for label, stem in stems(requests, gallery.keeps_case()).items():
+        for number, seed in enumerate(seeds):
+            name = f"{stem}-{number}.mp4"
+            wanted[name] = Wanted(requests[label], seed)
+            if hashed[label] != stem:
+                renamed[f"{hashed[label]}-{number}.mp4"] = name
+    gallery.rename(renamed)
+    return wanted
+
+
+def _describe(config: Config, model: ResolvedModel, wanted: Mapping[str, Wanted]) -> dict[str, dict[str, Any]]:
+    """What each video is made from. Stored folders are recognised by it, so it must not change."""
+    negative = config.generation.negative_prompt if model.guidance > 1 else None
+    way = content_key(model.steps, model.guidance, negative, settings_of(config, *SAMPLED_BY))
+    shared = {"model": model.digest(), "size": asdict(config.video), "sampler": way}
+    digests = {image: images.digest(image) for image in {each.request.image for each in wanted.values()}}
+    videos = {}
+    for name, (request, seed) in wanted.items():
+        video: dict[str, Any] = {"prompt": request.prompt}
+        if request.image:
+            video["image"] = digests[request.image]
+        videos[name] = video | {"seed": seed} | shared
+    return videos
+
+
+def _sample(job: Job, model: ResolvedModel, wanted: Mapping[Path, Wanted]) -> None:
+    texts = encode_prompts(job.loader, model, [request.prompt for request, _ in wanted.values()])
     with (
-        job.family.video_decoder(subject.pipeline, job.loading) as decode,
-        subjects.sampler(job, subject, job.student_attention()) as sampler,
-        progress("Generating", len(videos)) as bar,
+        job.loader.decoder(model.pipeline) as decode,
+        open_sampler(job.loader, model, texts, job.student_attention(), traced=True) as sampler,
+        progress("Generating", len(wanted)) as bar,
     ):
-        for path, (request, seed) in videos.items():
-            image = image_of(job, request)
-            wanted, unwanted = (starting_at(image, texts[text]) for text in (request.prompt, negative))
-            with job.seeded_sampling(seed):
-                latents = sampler(wanted, unwanted, config.video, subject.steps, subject.guidance)
-            write_video(path, to_pixels(decode(latents)[0], str(path)), config.video.fps)
+        for path, (request, seed) in wanted.items():
+            drawn = sampler.sample(request.prompt, image_of(job, request), [seed])
+            (video,) = decode(drawn.latents, str(path))
+            write_video(path, video, job.config.video.fps)
             bar.update()

@@ -19,7 +19,7 @@ from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets import images
 from workflows.evaluation import signature
 from workflows.stages import resume
-from workflows.stages.plan import Plan
+from workflows.stages.plan import Case, Plan
 
 REFERENCES = Path("data", "references")
 _PACKAGE = Path(recipes.__file__).parent
@@ -36,23 +36,27 @@ def locate(config: Config) -> Path | None:
     """`auto` looks in the working directory, then in the checkout or the wheel. It records in the working directory."""
     if config.oracle.reference != "auto":
         return None if config.oracle.reference is None else Path(config.oracle.reference)
-    # The whole name, never a part of it: a B200's golden is not a GB200's.
-    device = re.sub(r"\W+", "-", device_name(config.device).lower()) if config.oracle.per_device else ""
-    relative = Path(config.name, config.scale + "-prompts" * bool(config.data.prompts), device, "video.mp4")
-    places = [folder / relative for folder in (REFERENCES, _PACKAGE.parent / REFERENCES, _PACKAGE / "references")]
+    folder = Path(config.name, f"{config.scale}-prompts" if config.data.prompts else config.scale)
+    if config.oracle.per_device:  # The whole name, never a part of it: a B200's golden is not a GB200's.
+        folder /= re.sub(r"\W+", "-", device_name(config.device).lower())
+    places = [top / folder / "video.mp4" for top in (REFERENCES, _PACKAGE.parent / REFERENCES, _PACKAGE / "references")]
+    if config.oracle.write_reference:
+        return places[0]
+    for place in places:
+        if place.exists():
+            return place
     # We ship none for a user's prompts. Only a nightly run must have one.
-    absent = None if config.data.prompts and config.scale != "nightly" else places[0]
-    return places[0] if config.oracle.write_reference else next(filter(Path.exists, places), absent)
+    return None if config.data.prompts and config.scale != "nightly" else places[0]
 
 
-def provenance(plan: Plan) -> dict[str, Any]:
+def provenance(plan: Plan, case: Case) -> dict[str, Any]:
     config = plan.config
     chosen = resume.chosen(config, HYPERPARAMETERS)
     if config.model.init_from and Path(config.model.init_from).exists():
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
     return {
-        "prompt": plan.prompt,
-        "image": images.digest(plan.request.image),
+        "prompt": case.request.prompt,
+        "image": images.digest(case.request.image),
         "seed": config.generation.seed,
         "geometry": asdict(config.video),
         "dataset": plan.dataset,
@@ -81,22 +85,31 @@ def first_release_settings(config: Config) -> dict[str, Any]:
     return {} if "training" in recorded else dict(recorded.get("settings", {}))
 
 
-def check_place(plan: Plan) -> None:
-    config, golden = plan.config, Path(plan.golden or "")
-    if plan.golden and config.oracle.write_reference:
-        _check_recordable(config, golden, good_clips(plan))
+def check_place(config: Config, golden: Path, good: list[Path]) -> None:
+    """It must be there, or be possible to record. `good` are the clips that its limits are to let pass."""
+    if config.oracle.write_reference:
+        _check_recordable(config, golden, good)
     elif not golden.exists():
         others = sorted(path.parent.name for path in golden.parent.parent.glob("*/video.mp4"))
         devices = f" There are goldens for: {', '.join(others)}." if config.oracle.per_device and others else ""
         raise Refusal(f"There is no golden at {golden}.{devices}\n{RECORD}, {WITHOUT}.")
 
 
-def compare(plan: Plan) -> list[str]:
+def check(plan: Plan) -> list[str]:
     """Refuse a golden that answers another question. Returns the differences that are the gate's to judge."""
-    if not plan.golden or plan.config.oracle.write_reference:
-        return []
-    config, golden = plan.config, Path(plan.golden)
-    found, ours, video = load_golden(golden), provenance(plan), config.video
+    notes = []
+    for case in plan.cases:
+        if golden := plan.golden_of(case):
+            check_place(plan.config, golden, good_clips(plan, case))
+            if not plan.config.oracle.write_reference:
+                notes += _compare(plan, case, golden)
+    return list(dict.fromkeys(notes))
+
+
+def _compare(plan: Plan, case: Case, golden: Path) -> list[str]:
+    found = load_golden(golden)
+    ours = provenance(plan, case)
+    video = plan.config.video
     recorded = found.provenance or {}
     mismatches = changes(recorded, {key: ours[key] for key in ("prompt", "image", "seed")})
     shape = found.geometry
@@ -111,8 +124,11 @@ def compare(plan: Plan) -> list[str]:
         raise Refusal(
             f"The golden {golden} was recorded for another run:{listed}\n{RECORD} and oracle.reference=PATH, {WITHOUT}."
         )
-    notes = [f"{golden} has no training signature, so this run's training is not compared with it. Record it again."]
-    notes *= signature.of_golden(recorded, str(golden)) is None
+    notes = []
+    if signature.of_golden(recorded, str(golden)) is None:
+        notes.append(
+            f"{golden} has no training signature, so this run's training is not compared with it. Record it again."
+        )
     if not recorded:
         unknown = "its prompt, seed and dataset could not be compared with this run's"
         return [f"{golden} has no provenance, so {unknown}.", *notes]
@@ -122,8 +138,8 @@ def compare(plan: Plan) -> list[str]:
     return [*notes, *(f"Changed since the golden was recorded: {change}" for change in changed)]
 
 
-def good_clips(plan: Plan) -> list[Path]:
-    return [plan.numbered(clip) for clip in plan.config.oracle.good]
+def good_clips(plan: Plan, case: Case) -> list[Path]:
+    return [case.numbered(clip) for clip in plan.config.oracle.good]
 
 
 def tolerance_to_record(config: Config) -> str:

@@ -38,22 +38,32 @@ class Answer:
 
 
 def sound(results: list[Result]) -> Answer:
+    failed = [result for result in results if not result.passed]
+    if failed:
+        return Answer(False, _why_unsound(failed, len(results)))
     subject = "The student's video" if len(results) == 1 else f"Each of the student's {len(results)} videos"
-    if failed := [result for result in results if not result.passed]:
-        reasons = [f"{check.name}: {check.detail or 'past its limit'}." for check in failed[0].failures]
-        more = [f"And {len(reasons) - MOST_REASONS} more."] * (len(reasons) > MOST_REASONS)
-        which = f" in {', '.join(result.clip.name for result in failed)}" * (len(results) > 1)
-        hint = ["It would pass with oracle.tolerance=rerun."] * all(result.passes_as_rerun for result in failed)
-        return Answer(False, [f"The student's video is at fault{which}.", *reasons[:MOST_REASONS], *more, *hint])
-    if results[0].reference:
-        return Answer(True, [f"{subject} matches the golden{', as a rerun does' * (results[0].tolerance == 'rerun')}."])
-    return Answer(True, [f"{subject} is not degenerate. There is no golden to hold it to."])
+    if not results[0].reference:
+        return Answer(True, [f"{subject} is intact. There is no saved reference video (a golden) to compare it with."])
+    return Answer(True, [f"{subject} is intact, and matches the saved reference video (the golden)."])
+
+
+def _why_unsound(failed: list[Result], videos: int) -> list[str]:
+    if videos == 1:
+        why = ["The student's video is at fault."]
+    else:
+        why = [f"The student's video is at fault in {', '.join(result.clip.name for result in failed)}."]
+    failures = failed[0].failures
+    why += [f"{check.name}: {check.detail or 'past its limit'}." for check in failures[:MOST_REASONS]]
+    if len(failures) > MOST_REASONS:
+        why.append(f"And {len(failures) - MOST_REASONS} more.")
+    if all(result.passes_as_rerun for result in failed):
+        why.append("It would pass with oracle.tolerance=rerun.")
+    return why
 
 
 def signature_of(plan: Plan) -> signature.Signature:
     metrics = [record for record in read_metrics(plan.run.root) if record["stage"] == "stage2"]
-    folders = (plan.run / name / "transformer" for name in ("teacher", "student"))
-    return signature.sign(next(folders), next(folders), metrics, settings_of(plan.config, *DRAWS))
+    return signature.sign(plan.run / "teacher", plan.run / "student", metrics, settings_of(plan.config, *DRAWS))
 
 
 def trained(plan: Plan, ours: signature.Signature, golden: Path | None) -> Answer:
@@ -62,11 +72,14 @@ def trained(plan: Plan, ours: signature.Signature, golden: Path | None) -> Answe
     if faults := [check.detail for check in checks if not check.passed]:
         return Answer(False, [f"{fault[0].upper()}{fault[1:]}." for fault in faults[:MOST_REASONS]], checks=checks)
     moved = f"Stage 2 moved the weights by {ours['size']:.2g} of their size"
-    if theirs:
-        is_twin = any(check.name == "change_direction" for check in checks)
-        why = f"{moved}, {'as far and in the same direction' if is_twin else 'about as far'} as the golden's did."
+    if not golden:
+        why = f"{moved}. There is no golden to compare with."
+    elif not theirs:
+        why = f"{moved}. The golden has no training signature to compare with."
+    elif any(check.name == "change_direction" for check in checks):
+        why = f"{moved}, as far and in the same direction as in the run that recorded the golden."
     else:
-        why = f"{moved}. {'The golden has no training signature' if golden else 'There is no golden'} to compare with."
+        why = f"{moved}, about as far as in the run that recorded the golden."
     return Answer(True, [why], checks=checks)
 
 

@@ -1,0 +1,30 @@
+"""Refuses the typed keys that the models of a command turn out to have no use for."""
+
+from collections.abc import Sequence
+
+from workflows.driver.resolve import ResolvedConfig
+from workflows.driver.typed_keys import TEACHER
+from workflows.sampling.model import SHIFT, STEPS, ResolvedModel
+from workflows.sampling.names import ModelRef
+
+
+def refuse_unused_for_names(resolved: ResolvedConfig, named: Sequence[ModelRef]) -> None:
+    """What can be told before any download."""
+    typed = resolved.typed_keys
+    if not any(model.is_checkpoint for model in named):
+        typed.refuse(["export.weights"], "it chooses among a checkpoint's weights, and no checkpoint is named")
+    if not any(model.is_adapter or model.is_checkpoint for model in named):
+        if str(resolved.config.model.init_from) not in (str(model.path) for model in named):
+            reason = f"it names the base of an adapter or a checkpoint, and {named[0].path} is a whole pipeline"
+            typed.refuse(["model.init_from"], reason)
+
+
+def refuse_unused_for_sampling(resolved: ResolvedConfig, model: ResolvedModel) -> None:
+    """For a command that samples one model."""
+    typed = resolved.typed_keys
+    if not model.is_teacher:
+        typed.refuse(TEACHER, f"{model.name} is a student, which takes {STEPS} steps with no guidance")
+        return
+    typed.refuse([SHIFT], f"{model.name} is sampled as a teacher, with its own scheduler, unless {STEPS} is given")
+    if model.guidance <= 1:
+        typed.refuse(["generation.negative_prompt"], "there is no guidance")
