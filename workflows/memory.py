@@ -7,18 +7,17 @@ from dataclasses import asdict
 from oracle.files import say
 from workflows.core import gpus
 from workflows.driver import cli
-from workflows.driver.resolve import Command, settle
+from workflows.core.config.schema import Config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.parser("memory", __doc__)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     arguments = parser.parse_intermixed_args(argv)
-    return cli.carry_out("memory", arguments, lambda command: _print(command, arguments.json))
+    return cli.carry_out("memory", arguments, lambda resolved: _print(resolved.config, arguments.json))
 
 
-def _print(command: Command, as_json: bool) -> int:
-    config = settle(command).config
+def _print(config: Config, as_json: bool) -> int:
     from workflows import models
     from workflows.models import source
     from workflows.training import cost
@@ -31,11 +30,10 @@ def _print(command: Command, as_json: bool) -> int:
     costs = {stage: cost.estimate(config, architecture, stage) for stage in footprints}
     speed = cost.speed_of(config) or gpus.named("H100")
     if as_json:
-        figures = {
-            stage: asdict(footprints[stage])
-            | {"flops": each.flops, "hours": each.hours(speed, config.distributed.nproc)}
-            for stage, each in costs.items()
-        }
+        figures = {}
+        for stage, each in costs.items():
+            hours = each.hours(speed, config.distributed.nproc)
+            figures[stage] = asdict(footprints[stage]) | {"flops": each.flops, "hours": hours}
         say(json.dumps({"version": 1, "scale": config.scale, "gpu": speed.name, **figures}, indent=2))
         return 0
     say(f"# scale={config.scale}, {models.largest(config, architecture)}")

@@ -14,6 +14,7 @@ LAYERS = [
     ["models"],
     ["methods", "datasets", "evaluation", "debug"],
     ["training"],
+    ["sampling"],
     ["stages"],
     ["driver"],
     ["tools"],

@@ -18,6 +18,8 @@ LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 VARIABLE = "DISTILLGATE_LOGGING_LEVEL"
 # These warn at import about packages that merely happen to be installed.
 NOISY = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer", "torchao")
+# These would report each rank's failure with a traceback.
+AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.elastic.multiprocessing.api")
 LINE_SECONDS = 30.0
 LINE = "{desc} {n}/{total}, {elapsed} elapsed, {remaining} left{postfix}"
 

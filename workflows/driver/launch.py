@@ -26,8 +26,6 @@ from workflows.runtime.world import World, join
 ERRORS = {kind.__name__: kind for kind in (JudgedBad, OtherFamily, Refusal, RunError, Stopped)}
 # After SIGTERM, or another rank's death, a rank has this long to finish its step and save.
 SHUTDOWN_SECONDS = 300
-# They would report each rank's failure with a traceback.
-AGENT_LOGGERS = ("torch.distributed.elastic", "torch.distributed.elastic.multiprocessing.api")
 
 
 def launch(work: Callable[[Any, World], Any], task: Any) -> Any:
@@ -35,7 +33,7 @@ def launch(work: Callable[[Any, World], Any], task: Any) -> Any:
 
     `task` has a `config` and a count of `threads`. The result travels back as JSON.
     """
-    for name in AGENT_LOGGERS:
+    for name in logs.AGENT_LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     agent = elastic_launch(_launch_config(task.config.distributed.nproc), sys.executable)
     # With -P, ranks import what this process does, whatever lies in the working directory.

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, RunError, first_line
@@ -95,7 +96,7 @@ def describe(folder: Path, outline: Outline, name: str) -> Architecture:
     found: Architecture = {}
     for part, path in ({"model_index": folder / "model_index.json"} | files).items():
         try:
-            if path.exists() or part in ("model_index", "transformer"):
+            if path.exists() or part in ("model_index", TRANSFORMER):
                 found[part] = dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise Refusal(f"{name} has no readable {path.relative_to(folder)}: {error}") from None

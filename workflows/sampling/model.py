@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records, sampling_record, saved_settings
 from workflows.core.chain import LORA, SCHEDULE
@@ -88,7 +89,7 @@ def check(model: ModelRef, config: Config) -> Architecture:
 
 def resolve_model(model: ModelRef, config: Config, given: Collection[str]) -> ResolvedModel:
     """A student, or a teacher if nothing marks it as a student. `given` are the keys that the user gave."""
-    pipeline = _fetch(model, config)
+    pipeline = fetch(model, config)
     if model.base or STEPS in given or _trained_schedule(model, pipeline) or renoises(pipeline):
         return _student(model, pipeline, config, given)
     return _teacher(model, pipeline, config)
@@ -96,7 +97,7 @@ def resolve_model(model: ModelRef, config: Config, given: Collection[str]) -> Re
 
 def resolve_students(students: Sequence[ModelRef], config: Config, given: Collection[str]) -> list[ResolvedModel]:
     """Where some of them do not say how they are sampled, the given steps and shift are meant for those alone."""
-    pipelines = [_fetch(student, config) for student in students]
+    pipelines = [fetch(student, config) for student in students]
     silent = [not _trained_schedule(*pair) for pair in zip(students, pipelines, strict=True)]
     resolved = []
     for student, pipeline, is_silent in zip(students, pipelines, silent, strict=True):
@@ -106,7 +107,7 @@ def resolve_students(students: Sequence[ModelRef], config: Config, given: Collec
 
 
 def resolve_teacher(model: ModelRef, config: Config) -> ResolvedModel:
-    return _teacher(model, _fetch(model, config), config)
+    return _teacher(model, fetch(model, config), config)
 
 
 def renoises(pipeline: Path) -> bool:
@@ -118,7 +119,7 @@ def renoises(pipeline: Path) -> bool:
         raise Refusal(f"{pipeline} has no readable scheduler: {error}") from None
 
 
-def _fetch(model: ModelRef, config: Config) -> Path:
+def fetch(model: ModelRef, config: Config) -> Path:
     name = str(model.pipeline)
     if hub.is_folder(name):
         return model.pipeline
@@ -191,7 +192,7 @@ def _stage_record(checkpoint: ModelRef) -> dict:
 
 def _with_checkpoint(model: ModelRef, student: ResolvedModel, config: Config) -> ResolvedModel:
     record = _stage_record(model)
-    if record["start"] != records.digest(student.pipeline / "transformer"):
+    if record["start"] != records.digest(student.pipeline / TRANSFORMER):
         raise Refusal(f"{model} was distilled from another teacher than {model.base}.")
     if not checkpoints.read(model.path):
         raise Refusal(f"{model} is damaged or half-written.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.core.chain import PIPELINES, STAGES, downstream, reads
 from workflows.core.config.compose import changes
@@ -129,7 +130,7 @@ def _is_vouched_for(plan: Plan, name: str, manifest: Manifest) -> bool:
         return checkpoints.read(folder / f"checkpoint-{manifest['inputs']['stage2.steps']}") is not None
     if folder.name not in PIPELINES:
         return name not in ("generate", "evaluate")
-    hashed = [folder / "transformer"]
+    hashed = [folder / TRANSFORMER]
     if name == "export":
         hashed.append(folder / "scheduler")
     now = records.digest(*hashed)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.models import weights
 from workflows.models.adapters import Factors, Lora
@@ -48,7 +49,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], Tensor], scheduler: Any = None) -> None:
     """`start` with other weights in its transformer and, if given, another scheduler."""
-    replaced = ("transformer", "scheduler") if scheduler else ("transformer",)
+    replaced = (TRANSFORMER, "scheduler") if scheduler else (TRANSFORMER,)
     copy_components(start, folder, [name for name in job.family.components if name not in replaced])
     weights.write(folder, weights.empty(job.family, start, torch.float32), weight)
     if scheduler:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.core.chain import LORA, SCHEDULE, STAGES
 from workflows.core.config.compose import changes, settings_of
@@ -58,7 +59,7 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
     recorded = records.read_record(folder / SETTINGS)
     if recorded is None:
         return
-    if recorded["start"] != records.digest(teacher / "transformer"):
+    if recorded["start"] != records.digest(teacher / TRANSFORMER):
         raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
     now = settings_of(config, *SCHEDULE, *LORA)
     if changed := changes(recorded["settings"], now):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records
 from workflows.core.logs import counted
@@ -71,7 +72,7 @@ class Training:
         geometries = [bucket.geometry for bucket in self.rows.buckets.values()]
         models.check_split(config, job.plan.architecture, [config.video, *geometries])
         dataset = job.plan.trained_on(name)
-        world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / "transformer")))
+        world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / TRANSFORMER)))
         needed = ["", config.generation.negative_prompt, job.plan.request.prompt]
         texts = world.on_main(lambda: dict(job.loader.texts(needed, job.plan.pipeline)))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records
 from workflows.core.config.schema import Config
@@ -57,7 +58,7 @@ class TinyPipeline:
             is_gain = like.ndim == 1 and name.endswith("weight")
             return torch.empty(like.shape).uniform_(-bound, bound, generator=generator) + is_gain
 
-        records.remove(self.place / "transformer")  # Its files may be links to the user's.
+        records.remove(self.place / TRANSFORMER)  # Its files may be links to the user's.
         weights.write(self.place, skeleton, random)
         return self.place
 
