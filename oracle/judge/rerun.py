@@ -98,7 +98,9 @@ def scores(measured: Measurement) -> dict[str, float]:
 
 
 def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
-    trend, drifted, found = measured.trend(), min(drift(measured), MAX_DRIFT), []
+    trend = measured.trend()
+    drifted = min(drift(measured), MAX_DRIFT)
+    found = []
     for each in RERUN_CHECKS:
         if each.name not in limits:
             found.append(Check(each.name, True, detail="the sidecar has no limit for it"))
@@ -110,9 +112,8 @@ def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
             found.append(Check(each.name, True, detail="at this drift, any local difference is allowed"))
             continue
         passed = bool(value <= limit)
-        found.append(
-            Check(each.name, passed, float(value), limit, int(frame), region, each.fault * (not passed), curve=curve)
-        )
+        detail = "" if passed else each.fault
+        found.append(Check(each.name, passed, float(value), limit, int(frame), region, detail, curve=curve))
     return found
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workflows.driver.resolve import ResolvedConfig
-from workflows.driver.typed_keys import TEACHER
+from workflows.driver.typed_keys import TEACHER_SOLVER
 from workflows.sampling.model import SHIFT, STEPS, ResolvedModel
 from workflows.sampling.names import ModelRef
 
@@ -22,9 +22,9 @@ def refuse_unused_for_names(resolved: ResolvedConfig, named: Sequence[ModelRef])
 def refuse_unused_for_sampling(resolved: ResolvedConfig, model: ResolvedModel) -> None:
     """For a command that samples one model."""
     typed = resolved.typed_keys
-    if not model.is_teacher:
-        typed.refuse(TEACHER, f"{model.name} is a student, which takes {STEPS} steps with no guidance")
-        return
-    typed.refuse([SHIFT], f"{model.name} is sampled as a teacher, with its own scheduler, unless {STEPS} is given")
+    if model.is_teacher:
+        typed.refuse([SHIFT], f"{model.name} is sampled as a teacher, with its own scheduler, unless {STEPS} is given")
+    else:
+        typed.refuse(TEACHER_SOLVER, f"{model.name} is a student, which takes {STEPS} steps with no guidance")
     if model.guidance <= 1:
-        typed.refuse(["generation.negative_prompt"], "there is no guidance")
+        typed.refuse(["generation.negative_prompt"], f"{model.name} is sampled with no guidance")

@@ -37,7 +37,8 @@ _SAMPLING = (
 )
 _PROMPTS = ("generation.prompt", "generation.prompt_file", "generation.image")
 _DATA = ("data.raw_dir", "data.preprocessed_dir", "data.prompts", "data.buckets")
-TEACHER = ("evaluation.teacher_steps", "evaluation.teacher_guidance", "generation.negative_prompt")
+TEACHER_SOLVER = ("evaluation.teacher_steps", "evaluation.teacher_guidance")
+TEACHER = (*TEACHER_SOLVER, "generation.negative_prompt")
 _ANY_MODEL = (*TEACHER, "model.init_from", "export.weights")
 _COMPARING = (
     *TEACHER,

@@ -1,149 +1,184 @@
-"""From a command line to a summary: settle the benchmark, find the pipeline, start the ranks."""
+"""From resolved keys to a summary: find the model, start the ranks, and write what they measured."""
 
 import argparse
-import json
 import logging
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from oracle.files import say
 from workflows import models
-from workflows.core import logs, records
-from workflows.core.chain import MADE_BY, PIPELINES
-from workflows.core.config import rules
-from workflows.core.config.compose import with_settings
+from workflows.core import logs, records, sampling_record
+from workflows.core.chain import MADE_BY, PIPELINES, SCHEDULE
+from workflows.core.config.compose import settings_of
+from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import RunFolder
-from workflows.core.torchrun import local_ranks, under_torchrun
+from workflows.core.logs import counted
+from workflows.core.torchrun import local_ranks, refuse_lone_tasks
 from workflows.datasets import sample
-from workflows.driver import threads
+from workflows.datasets.prompts import Request
+from workflows.driver import named_models, threads
 from workflows.driver.launch import launch
-from workflows.driver.preflight import hardware, machine
-from workflows.driver.resolve import Command, settle
-from workflows.models import hub, source
+from workflows.driver.preflight import backends, hardware, machine
+from workflows.driver.resolve import ResolvedConfig
+from workflows.models import hub
 from workflows.models.protocol import with_weights
-from workflows.runtime import attention, offloading
+from workflows.runtime import offloading
 from workflows.runtime.world import join
+from workflows.sampling import names
+from workflows.sampling.model import STEPS, ResolvedModel, check, fetch, renoises, resolve_model
+from workflows.sampling.names import ModelRef
 from workflows.stages import prompts
 from workflows.stages.base import build_mini
-from workflows.tools.benchmark import fastvideo
+from workflows.stages.plan import Plan
+from workflows.tools.benchmark.fastvideo import BenchmarkFile
 from workflows.tools.benchmark.measure import Benchmark, measure
 from workflows.tools.benchmark.summary import as_text, summarise
 
 log = logging.getLogger(__name__)
 
+WARMUP_RUNS = 1
 
-def run(command: Command, arguments: argparse.Namespace) -> int:
-    benchmark = _from_file(command, arguments) if arguments.config else _from_recipe(command, arguments.model)
-    _check(benchmark, arguments)
-    with join(benchmark.config.device) as world, ExitStack() as held:
-        benchmark = world.on_main(lambda: _prepare(command, benchmark, arguments.output_dir, held))
-        ranks = (
-            measure(benchmark, world)
-            if world.size == benchmark.config.distributed.nproc
-            else launch(measure, benchmark)
-        )
+
+def run(resolved: ResolvedConfig, file: BenchmarkFile, arguments: argparse.Namespace) -> int:
+    refuse_lone_tasks()
+    config = _on_device(resolved, file)
+    with join(config.device) as world, ExitStack() as held:
+        benchmark = world.on_main(lambda: _prepare(resolved, config, file, arguments, held))
+        if world.size == config.distributed.nproc:
+            ranks = measure(benchmark, world)
+        else:
+            ranks = launch(measure, benchmark)
         if world.is_main:
-            summary, path = (
-                summarise(benchmark, ranks),
-                arguments.summary_path or Path(benchmark.output, "summary.json"),
-            )
+            summary = summarise(benchmark, ranks)
+            path = arguments.summary_path or benchmark.output / "summary.json"
             records.write_record(path, summary)
             say(f"{as_text(summary)}\nSummary: {path}")
     return 0
 
 
-def _from_recipe(command: Command, wanted: str | None) -> Benchmark:
-    """The root's student, or what --model names. Before any run, the pipeline that one would start from."""
-    resolved = settle(command)
-    config = machine.on_device(resolved.config, resolved.config.distributed.nproc)
-    resolved.announce(config.device)
+def _on_device(resolved: ResolvedConfig, file: BenchmarkFile) -> Config:
+    config = backends.with_canonical_name(resolved.config)
+    models.outline(config.model.family).check_geometry(config.video)
+    ranks = config.distributed.nproc
+    if file.path and config.device == "auto" and not hardware.gpus():
+        model = str(config.generation.pipeline or config.model.init_from)
+        if ranks > 1 or not hub.is_folder(model):
+            raise Refusal(
+                f"{file.path} requires {counted(ranks, 'GPU')} for {model}, and there is no GPU here "
+                f"({hardware.why_no_gpu()}).\nTo run it on the CPU, however slowly, add device=cpu."
+            )
+    config = machine.on_device(config, ranks)
+    if not file.path:
+        resolved.announce(config.device)
+    return config
+
+
+def _prepare(
+    resolved: ResolvedConfig, config: Config, file: BenchmarkFile, arguments: argparse.Namespace, held: ExitStack
+) -> Benchmark:
+    warmup_runs = _warmup_runs(file, arguments.warmup)
+    if arguments.summary_path and arguments.summary_path.is_dir():
+        raise Refusal(f"--summary-path {arguments.summary_path} is a folder. Name a file.")
+    request = _request(resolved, config)
+    notes = offloading.check(config, with_weights(models.outline(config.model.family)), distilling=False)
+    if file.ignored:
+        notes.append(f"These keys of {file.path} have no effect here: {', '.join(file.ignored)}.")
+    logs.quieten_libraries()
+
+    short_name, named = _named_model(resolved, file, arguments.model)
+    model_path = str(named.path) if named else None
+    if named is None:
+        log.info("root=%s holds no pipeline, so an untrained one is built. Its speed is a trained one's.", config.root)
+        named = ModelRef("root", Path(held.enter_context(tempfile.TemporaryDirectory(prefix="distillgate-"))))
+        build_mini(config, named.path)
+    architecture = check(named, config)
+    output = arguments.output_dir or _claim_root(config, held)
+    output.mkdir(parents=True, exist_ok=True)
+    model = _model(resolved, config, file, named)
+
+    plan = Plan(replace(config, root=str(output)), ["generate"], False, architecture=architecture)
+    if backends.choose(plan):
+        backends.try_triton(plan)
+    plan.threads, why = threads.choose(resolved.command.load, local_ranks(config.distributed.nproc), None)
+    for note in (why, *notes):
+        log.info("%s", note)
+    after = f"after {counted(warmup_runs, 'warm-up run')}, on {counted(config.distributed.nproc, 'rank')}"
+    log.info("Profiling %s: %s, %s, %s.", model.title if model_path else "it", config.video, model.method, after)
+    if not file.path:
+        file = replace(file, benchmark_id=f"{config.name}-{config.scale}-{short_name}", model_short_name=short_name)
+    return Benchmark(plan, model, model_path, request, warmup_runs, file, output)
+
+
+def _warmup_runs(file: BenchmarkFile, typed: int | None) -> int:
+    if typed is None:
+        return WARMUP_RUNS if file.warmup_runs is None else file.warmup_runs
+    if typed < 0:
+        raise Refusal(f"--warmup {typed} must not be negative.")
+    return typed
+
+
+def _request(resolved: ResolvedConfig, config: Config) -> Request:
+    """With no prompt given, the run's first caption, or the embedded sample's."""
+    request = prompts.to_generate(config)[0]
+    if request.image:
+        prompts.require_images(config, [request], (), "")
+    caption = resolved.saved.first_caption if resolved.saved else ""
+    return request._replace(prompt=request.prompt or caption or sample.SHOTS[0].caption)
+
+
+def _named_model(resolved: ResolvedConfig, file: BenchmarkFile, wanted: str | None) -> tuple[str, ModelRef | None]:
+    """A short name, and the model. There is none before a run that builds its own."""
+    config = resolved.config
+    if config.generation.pipeline:
+        if wanted:
+            raise Refusal("--model picks a pipeline of a run, and generation.pipeline names its own. Keep one.")
+        named = names.with_base(names.to_generate_from(config), config, resolved.composed.chosen)
+        named_models.refuse_unused_for_names(resolved, [named])
+        return named.path.name, named
+
+    resolved.typed_keys.refuse(["export.weights"], "it chooses among a checkpoint's weights, and none is named")
+    start = config.model.init_from
+    before_any_run = ("base", ModelRef("model.init_from", Path(start).expanduser()) if start else None)
+    is_another_start = "model.init_from" in resolved.composed.typed and start != resolved.run_settings.get("model.init_from")
+    if file.path or (is_another_start and wanted in (None, "base")):
+        return before_any_run
+
     run = RunFolder(Path(config.root))
     finished = [name for name in PIPELINES if run.manifest(MADE_BY[name]) and (run / name).is_dir()]
     if wanted not in (None, "base", *finished):
         raise Refusal(f"root={run.root} has no finished {wanted}/. Run `python -m workflows.e2e` first.")
     name = wanted or ["base", *finished][-1]
-    path = str(run / name) if name in finished else config.model.init_from
-    benchmark = Benchmark(config, f"{config.name}-{config.scale}-{name}", path, name)
-    benchmark.prompt = resolved.memory.first_caption if resolved.memory else ""
-    if name == "student":
-        benchmark.steps, benchmark.guidance = run.student_steps, 1.0
-    return benchmark
+    if name not in finished:
+        return before_any_run
+    resolved.typed_keys.refuse(["model.init_from"], f"--model names the root's {name}/")
+    return name, ModelRef("root", run / name)
 
 
-def _from_file(command: Command, arguments: argparse.Namespace) -> Benchmark:
-    """The file lies over the recipe's own numbers, and no scale is chosen."""
-    if arguments.model:
-        raise Refusal("--model picks a pipeline of a run, and --config names its own. Keep one.")
-    composed, typed = command.at(), {each.lstrip("+").partition("=")[0] for each in command.overrides}
-    benchmark, launched = Benchmark(composed.config), composed.config.distributed.nproc
-    fastvideo.read(arguments.config, benchmark, typed)
-    benchmark.model_path, ranks = benchmark.config.model.init_from, benchmark.config.distributed.nproc
-    if under_torchrun() and ranks > launched:
-        raise Refusal(f"{arguments.config} requires {ranks} GPUs, and torchrun started {launched} ranks.")
-    config = with_settings(benchmark.config, {"distributed.nproc": launched if under_torchrun() else ranks})
-    rules.check(config, trained=())
-    if config.device == "auto" and not hardware.gpus() and (ranks > 1 or not hub.is_folder(str(benchmark.model_path))):
-        raise Refusal(
-            f"{arguments.config} requires {ranks} GPU(s) for {benchmark.model_path}, and there is no GPU here "
-            f"({hardware.why_no_gpu()}).\nTo run it on the CPU, however slowly, add device=cpu."
-        )
-    benchmark.config = machine.on_device(config, config.distributed.nproc)
-    return benchmark
+def _claim_root(config: Config, held: ExitStack) -> Path:
+    run = RunFolder(Path(config.root))
+    scale = run.scale or ("mini" if config.scale == "auto" else config.scale)
+    held.enter_context(run.claim(scale, clear=False))
+    return run / "benchmark"
 
 
-def _check(benchmark: Benchmark, arguments: argparse.Namespace) -> None:
-    config, outline = benchmark.config, models.outline(benchmark.config.model.family)
-    outline.check_geometry(config.video)
-    attention.check_name(config.attention.sampling or config.attention.backend)
-    given, benchmark.image = request = prompts.to_generate(config)[0]
-    prompts.require_images(config, [request] * bool(request.image), (), "")
-    benchmark.prompt = given or benchmark.prompt or sample.SHOTS[0].caption
-    benchmark.warmup_runs = benchmark.warmup_runs if arguments.warmup is None else arguments.warmup
-    if benchmark.warmup_runs < 0:
-        raise Refusal(f"--warmup {arguments.warmup} must not be negative.")
-    if arguments.summary_path and arguments.summary_path.is_dir():
-        raise Refusal(f"--summary-path {arguments.summary_path} is a folder. Name a file.")
-    for note in offloading.check(config, with_weights(outline), distilling=False):
-        log.info(note)
-    if benchmark.ignored:
-        log.info("These keys of %s have no effect here: %s.", benchmark.config_path, ", ".join(benchmark.ignored))
+def _model(resolved: ResolvedConfig, config: Config, file: BenchmarkFile, named: ModelRef) -> ResolvedModel:
+    given = set(resolved.composed.given)
+    if named.key == "root":  # The run's own steps, typed again, do not make a student of its teacher.
+        given -= {key for key, value in settings_of(config, *SCHEDULE).items() if resolved.run_settings.get(key) == value}
+    pipeline = fetch(named, config)
+    if not named.base and renoises(pipeline) and not sampling_record.of_pipeline(pipeline):
+        given.add(STEPS)  # Another tool's student does not say its steps. For a timing, the recipe's will do.
+    model = resolve_model(named, config, given)
 
-
-def _prepare(command: Command, benchmark: Benchmark, output: Path | None, held: ExitStack) -> Benchmark:
-    config, outline, run = (
-        benchmark.config,
-        models.outline(benchmark.config.model.family),
-        RunFolder(Path(benchmark.config.root)),
-    )
-    if benchmark.model_path:
-        source.inspect(benchmark.model_path, outline)
-    if not output:
-        held.enter_context(run.claim(run.scale or ("mini" if config.scale == "auto" else config.scale), clear=False))
-    (output := output or run / "benchmark").mkdir(parents=True, exist_ok=True)
-    benchmark.threads, why = threads.choose(command.load, local_ranks(config.distributed.nproc), None)
-    log.info(why)
-    logs.quieten_libraries()
-    if benchmark.model_path:
-        pipeline = source.fetch(benchmark.model_path, outline)
-    else:
-        log.info("root=%s holds no pipeline, so an untrained one is built. Its speed is a trained one's.", run.root)
-        pipeline = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="mini-", dir=output)))
-        build_mini(config, pipeline)
-    benchmark.pipeline, benchmark.output = str(pipeline), str(output)
-    try:  # A scheduler that re-noises is a student's.
-        is_student = json.loads((pipeline / "scheduler/scheduler_config.json").read_bytes()).get("stochastic_sampling")
-    except ValueError as error:
-        raise Refusal(f"{pipeline} has no readable scheduler: {error}") from None
-    benchmark.steps = benchmark.steps or (
-        config.method.student_steps if is_student else config.evaluation.teacher_steps
-    )
-    if benchmark.guidance is None:
-        benchmark.guidance = 1.0 if is_student else config.evaluation.teacher_guidance[0]
-    log.info(
-        "Profiling %s: %s, %d steps at guidance %g, after %d warm-up run(s), on %d rank(s).",
-        *(benchmark.model_path or "it", config.video, benchmark.steps, benchmark.guidance),
-        *(benchmark.warmup_runs, config.distributed.nproc),
-    )
-    return benchmark
+    typed = resolved.composed.typed
+    if file.steps and not typed & {STEPS, "evaluation.teacher_steps"}:
+        schedule = model.schedule._replace(steps=file.steps) if model.schedule else None
+        model = replace(model, steps=file.steps, schedule=schedule)
+    if file.guidance is not None and "evaluation.teacher_guidance" not in typed:
+        model = replace(model, guidance=file.guidance)
+    named_models.refuse_unused_for_sampling(resolved, model)
+    names.warn_if_outdated(named)
+    return model

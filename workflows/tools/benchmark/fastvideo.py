@@ -1,15 +1,15 @@
-"""Reads a FastVideo benchmark file onto a benchmark."""
+"""Reads a FastVideo benchmark file."""
 
 import json
-from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workflows import models
-from workflows.core.config.compose import flatten, with_settings
+from workflows.core.config.compose import flatten
+from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.datasets.text import read_text, tidy
-from workflows.tools.benchmark.measure import Benchmark
 
 PRECISIONS = {"bf16": "bfloat16", "fp32": "float32"}
 KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
@@ -29,7 +29,23 @@ OFFLOADS = {"dit": "transformer", "vae": "vae", "text_encoder": "text_encoder"}
 SECTIONS = ("model", "init_kwargs", "generation_kwargs", "run_config")
 
 
-class _File:
+@dataclass(frozen=True)
+class BenchmarkFile:
+    """The defaults stand for no file."""
+
+    path: Path | None = None
+    benchmark_id: str = ""
+    model_short_name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What it says that we have keys for."""
+    steps: int | None = None
+    guidance: float | None = None
+    flow_shift: float | None = None
+    warmup_runs: int | None = None
+    ignored: list[str] = field(default_factory=list)
+
+
+class _Reader:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         try:
@@ -48,7 +64,11 @@ class _File:
         if value is None:
             return None
         is_number = type(value) in (int, float) and abs(value) < 2**63
-        if not (is_number and kind(value) == value if kind in (int, float) else isinstance(value, kind)):
+        if kind in (int, float):
+            fits = is_number and kind(value) == value
+        else:
+            fits = isinstance(value, kind)
+        if not fits:
             raise Refusal(f"{self.path}: {key} must be {KINDS[kind]}, not {json.dumps(value, ensure_ascii=False)}.")
         if is_number and value < least:
             raise Refusal(f"{self.path}: {key} is {value}, and must be at least {least}.")
@@ -63,33 +83,51 @@ class _File:
         return found
 
 
-def read(path: Path, benchmark: Benchmark, typed: Collection[str]) -> None:
-    """`typed` are the keys given on the command line, which beat the file's."""
-    file = _File(path, benchmark.config.data.encoding)
-    settings = {ours: value for key, (ours, kind) in SETTINGS.items() if (value := file.take(key, kind)) is not None}
-    benchmark.benchmark_id, benchmark.config_path = file.take("benchmark_id", str), str(path)
-    if not benchmark.benchmark_id or not settings.get("model.init_from"):
-        raise Refusal(f"{path} has no {'model.model_path' if benchmark.benchmark_id else 'benchmark_id'}. Add one.")
-    for key, ours in DTYPES.items():
-        if (precision := file.take(key, str)) is not None:
-            if precision not in PRECISIONS:
-                raise Refusal(f"{path}: {key} is {precision!r}. Use {' or '.join(PRECISIONS)}.")
-            settings[ours] = PRECISIONS[precision]
-    if offloaded := [kind for name, kind in OFFLOADS.items() if file.take(f"init_kwargs.{name}_cpu_offload", bool)]:
-        components = models.outline(benchmark.config.model.family).components
-        settings["offload.components"] = [name for name, kind in components.items() if kind in offloaded]
-    if counts := [n for key in ("run_config.required_gpus", "init_kwargs.num_gpus") if (n := file.take(key, int, 1))]:
-        settings["distributed.nproc"] = max(counts)
-    if prompts := file.unread.pop("test_prompts", None):
-        file.unread["test_prompts[0]"] = prompts[0] if isinstance(prompts, list) else prompts
-        if "generation.prompt_file" not in typed:
-            settings["generation.prompt"] = file.take("test_prompts[0]", str)
+def read(path: Path, config: Config) -> BenchmarkFile:
+    reader = _Reader(path, config.data.encoding)
+    benchmark_id = reader.take("benchmark_id", str)
+    if not benchmark_id:
+        raise Refusal(f"{path} has no benchmark_id. Add one.")
+    settings = _settings(reader, config)
+    if not settings.get("model.init_from"):
+        raise Refusal(f"{path} has no model.model_path. Add one.")
+    return BenchmarkFile(
+        path,
+        benchmark_id,
+        reader.take("model.model_short_name", str) or "",
+        settings,
+        steps=reader.take("generation_kwargs.num_inference_steps", int, least=1),
+        guidance=reader.take("generation_kwargs.guidance_scale", float),
+        flow_shift=reader.take("init_kwargs.flow_shift", float, least=1),
+        warmup_runs=reader.take("run_config.num_warmup_runs", int),
+        ignored=sorted({"thresholds" if key.startswith("thresholds.") else key for key in reader.unread}),
+    )
 
-    benchmark.config = with_settings(benchmark.config, {key: settings[key] for key in settings.keys() - set(typed)})
-    benchmark.model_short_name = file.take("model.model_short_name", str) or ""
-    benchmark.steps = file.take("generation_kwargs.num_inference_steps", int, 1)
-    benchmark.guidance = file.take("generation_kwargs.guidance_scale", float)
-    benchmark.flow_shift = file.take("init_kwargs.flow_shift", float, 1)
-    if (runs := file.take("run_config.num_warmup_runs", int)) is not None:
-        benchmark.warmup_runs = runs
-    benchmark.ignored = sorted({"thresholds" if key.startswith("thresholds.") else key for key in file.unread})
+
+def _settings(reader: _Reader, config: Config) -> dict[str, Any]:
+    settings = {}
+    for theirs, (ours, kind) in SETTINGS.items():
+        value = reader.take(theirs, kind)
+        if value is not None:
+            settings[ours] = value
+    for theirs, ours in DTYPES.items():
+        precision = reader.take(theirs, str)
+        if precision is None:
+            continue
+        if precision not in PRECISIONS:
+            raise Refusal(f"{reader.path}: {theirs} is {precision!r}. Use {' or '.join(PRECISIONS)}.")
+        settings[ours] = PRECISIONS[precision]
+
+    offloaded = [kind for name, kind in OFFLOADS.items() if reader.take(f"init_kwargs.{name}_cpu_offload", bool)]
+    if offloaded:
+        components = models.outline(config.model.family).components
+        settings["offload.components"] = [name for name, kind in components.items() if kind in offloaded]
+    gpus = max(reader.take(key, int, least=1) or 0 for key in ("run_config.required_gpus", "init_kwargs.num_gpus"))
+    if gpus:
+        settings["distributed.nproc"] = gpus
+    prompts = reader.unread.pop("test_prompts", None)
+    if prompts:
+        reader.unread["test_prompts[0]"] = prompts[0] if isinstance(prompts, list) else prompts
+        if not config.generation.prompt_file:
+            settings["generation.prompt"] = reader.take("test_prompts[0]", str)
+    return settings

@@ -5,111 +5,103 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from oracle.files import atomic_path
 from oracle.video import write_video
-from workflows import models
 from workflows.core import logs
 from workflows.core.config.schema import Config
 from workflows.datasets import images, sample
-from workflows.debug.trace import tracing
+from workflows.datasets.prompts import Request
 from workflows.driver.execute import explained
-from workflows.evaluation.samples import to_pixels
-from workflows.models import source
-from workflows.runtime import attention, process
-from workflows.runtime.offloading import Loading
+from workflows.models.protocol import Condition
+from workflows.runtime import process
 from workflows.runtime.world import World
-from workflows.stages.references import starting_at
+from workflows.sampling.model import ResolvedModel
+from workflows.sampling.sampler import open_sampler
+from workflows.stages.job import Job
+from workflows.stages.plan import Plan
+from workflows.tools.benchmark.fastvideo import BenchmarkFile
+from workflows.training.tracking import Tracker
 
 COMPONENTS = ("text_encoder", "dit", "vae_decode")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Benchmark:
     """What is to be measured. Ranks get it whole, and decide nothing again."""
 
-    config: Config
-    benchmark_id: str = ""
-    model_path: str | None = None
-    """A pipeline's folder or hub name. None: an untrained mini pipeline, built for the occasion."""
-    model_short_name: str = ""
-    config_path: str | None = None
-    prompt: str = ""
-    image: str = ""
-    """Without one, a model that needs an image gets a photograph of the embedded sample."""
-    steps: int | None = None
-    guidance: float | None = None
-    flow_shift: float | None = None
-    warmup_runs: int = 1
-    ignored: list[str] = field(default_factory=list)
-    pipeline: str = ""
-    output: str = ""
-    threads: int = 1
+    plan: Plan
+    model: ResolvedModel
+    model_path: str | None
+    """As the user named it. None is an untrained pipeline, built for the occasion."""
+    request: Request
+    warmup_runs: int
+    file: BenchmarkFile
+    output: Path
 
+    @property
+    def config(self) -> Config:
+        return self.plan.config
 
-def _image(benchmark: Benchmark) -> np.ndarray:
-    video, shot = replace(benchmark.config.video, num_frames=1), sample.SHOTS[0]
-    return (
-        images.load(benchmark.image, video)
-        if benchmark.image
-        else sample.film(shot.photograph, shot.start, shot.end, video)[0]
-    )
+    @property
+    def threads(self) -> int:
+        return self.plan.threads
+
+    def image(self) -> np.ndarray:
+        """With none given, a photograph of the embedded sample."""
+        size = replace(self.config.video, num_frames=1)
+        if self.request.image:
+            return images.load(self.request.image, size)
+        shot = sample.SHOTS[0]
+        return sample.film(shot.photograph, shot.start, shot.end, size)[0]
 
 
 class Generation:
     """Text to pixels. All three parts stay loaded, so that no loading is timed."""
 
     def __init__(self, benchmark: Benchmark, world: World, stack: ExitStack) -> None:
-        config, pipeline, self.benchmark, self.device = (
-            benchmark.config,
-            Path(benchmark.pipeline),
-            benchmark,
-            world.device,
+        config, model = benchmark.config, benchmark.model
+        self.benchmark = benchmark
+        self.device = world.device
+        stack.enter_context(process.tuned(self.device, config.model.dtype, benchmark.threads, config.deterministic))
+        job = Job(benchmark.plan, world, Tracker(benchmark.output, {}, "disabled", "", False))
+        self.texts: dict[str, Condition] = {}
+        self.encode = stack.enter_context(job.family.text_encoder(model.pipeline, job.loading))
+        self.sampler = stack.enter_context(
+            open_sampler(job.loader, model, self.texts, job.student_attention(), traced=True)
         )
-        family, loading = models.family(config.model.family), Loading.of(config, self.device, Path(benchmark.output))
-        stack.enter_context(process.tuned(self.device, config.model.dtype, benchmark.threads))
-        head_dim = family.shapes(source.describe(pipeline, family, benchmark.pipeline), config.video).head_dim
-        name = config.attention.sampling or config.attention.backend
-        self.backend = attention.resolve(name, False, self.device, loading.dtype, head_dim)
-        attend = None if self.backend.name == "TORCH_SDPA" else self.backend.attend
-        self.encode = stack.enter_context(family.text_encoder(pipeline, loading))
-        self.sampler = stack.enter_context(family.sampler(pipeline, loading, attend))
-        self.decode = stack.enter_context(family.video_decoder(pipeline, loading))
-        self.tracer = stack.enter_context(tracing(self.sampler.transformer))
-        if benchmark.flow_shift is not None:
-            scheduler = self.sampler.scheduler
+        self.decode = stack.enter_context(job.loader.decoder(model.pipeline))
+        if benchmark.file.flow_shift is not None:
+            scheduler = self.sampler.own_scheduler
             shift = "flow_shift" if "flow_shift" in scheduler.config else "shift"
-            self.sampler.scheduler = scheduler.from_config(scheduler.config, **{shift: benchmark.flow_shift})
-        for block in family.blocks(self.sampler.transformer) if config.model.compile else []:
-            block.compile()
-        self.sampler.transformer.register_forward_pre_hook(self._count)
-        self.image = _image(benchmark) if family.image_keys else None
+            self.sampler.own_scheduler = scheduler.from_config(scheduler.config, **{shift: benchmark.file.flow_shift})
+        if config.model.compile:
+            for block in job.family.blocks(self.sampler.pipeline.transformer):
+                block.compile()
+        self.image = benchmark.image() if job.family.image_keys else None
         self.seconds: dict[str, float] = {}
         self.model_calls = 0
 
-    def __call__(self) -> Tensor:
-        benchmark, generation = self.benchmark, self.benchmark.config.generation
-        steps, guidance = benchmark.steps or 1, benchmark.guidance or 1.0
-        self.model_calls = 0
-        torch.manual_seed(generation.seed)
+    def __call__(self) -> np.ndarray:
+        generation = self.benchmark.config.generation
+        prompt = self.benchmark.request.prompt
         with self._timed("generation"):
             with self._timed("text_encoder"):
-                text = starting_at(self.image, self.encode(benchmark.prompt))
-                negative = starting_at(self.image, self.encode(generation.negative_prompt)) if guidance > 1 else text
+                self.texts[prompt] = self.encode(prompt)
+                if self.benchmark.model.guidance > 1:
+                    self.texts[generation.negative_prompt] = self.encode(generation.negative_prompt)
             with self._timed("dit"):
-                latents = self.sampler(text, negative, benchmark.config.video, steps, guidance, self.tracer.begin_step)
+                drawn = self.sampler.sample(prompt, self.image, [generation.seed])
             with self._timed("vae_decode"):
-                return self.decode(latents)[0]
-
-    def _count(self, *_: object) -> None:
-        self.model_calls += 1
+                (video,) = self.decode(drawn.latents, "The video")
+        self.model_calls = drawn.model_calls
+        return video
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -148,7 +140,7 @@ def measure(benchmark: Benchmark, world: World) -> list[dict[str, Any]]:
     """Every rank's figures. Each rank makes the whole clip."""
     device = world.device
     events: list[str] = []
-    trace = Path(benchmark.output, f"trace-rank{world.rank}.json")
+    trace = benchmark.output / f"trace-rank{world.rank}.json"
     logs.quieten_libraries()
 
     def on_all(step: str, work: Callable[[], object]) -> None:
@@ -161,7 +153,7 @@ def measure(benchmark: Benchmark, world: World) -> list[dict[str, Any]]:
         world.on_all(named)
 
     made: list[Generation] = []
-    videos: list[Tensor] = []
+    videos: list[np.ndarray] = []
     with ExitStack() as stack:
         on_all("loading", lambda: made.append(Generation(benchmark, world, stack)))
         generate = made[0]
@@ -171,8 +163,8 @@ def measure(benchmark: Benchmark, world: World) -> list[dict[str, Any]]:
             torch.cuda.reset_peak_memory_stats(device)
         with profiler_range(device, trace, events.append):
             on_all("the profiled generation", lambda: videos.append(generate()))
-    video = Path(benchmark.output, "video.mp4")
-    world.on_main(lambda: write_video(video, to_pixels(videos[0], "The video"), benchmark.config.video.fps))
+    video = benchmark.output / "video.mp4"
+    world.on_main(lambda: write_video(video, videos[0], benchmark.config.video.fps))
     return world.gather(
         {
             "rank": world.rank,
@@ -181,7 +173,6 @@ def measure(benchmark: Benchmark, world: World) -> list[dict[str, Any]]:
             "seconds": generate.seconds,
             "model_calls": generate.model_calls,
             "peak_memory_mb": round(_peak_memory(device) / 2**20, 1),
-            "attention": generate.backend.to_dict(),
             "trace": None if device.type == "cuda" else str(trace),
         }
     )

@@ -21,20 +21,20 @@ def summarise(benchmark: Benchmark, ranks: list[dict[str, Any]]) -> dict[str, An
         return [{"pid": rank["pid"], "rank": rank["rank"], "event": rank["events"][index]} for rank in ranks]
 
     return {
-        "benchmark_id": benchmark.benchmark_id,
-        "model_short_name": benchmark.model_short_name,
+        "benchmark_id": benchmark.file.benchmark_id,
+        "model_short_name": benchmark.file.model_short_name,
         "model_path": benchmark.model_path,
-        "config_path": benchmark.config_path,
+        "config_path": str(benchmark.file.path) if benchmark.file.path else None,
         "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
-        "prompt": benchmark.prompt,
+        "prompt": benchmark.request.prompt,
         "generation_kwargs": asdict(config.video)
         | {
-            "num_inference_steps": benchmark.steps,
-            "guidance_scale": benchmark.guidance,
+            "num_inference_steps": benchmark.model.steps,
+            "guidance_scale": benchmark.model.guidance,
             "seed": config.generation.seed,
             "neg_prompt": config.generation.negative_prompt,
         },
-        "ignored_keys": benchmark.ignored,
+        "ignored_keys": benchmark.file.ignored,
         "device": config.device,
         "dtype": config.model.dtype,
         "device_names": [torch.cuda.get_device_name(card) for card in cards],
@@ -45,7 +45,7 @@ def summarise(benchmark: Benchmark, ranks: list[dict[str, Any]]) -> dict[str, An
         "torch_cuda_version": torch.version.cuda,
         "cuda_arch_list": torch.cuda.get_arch_list(),
         "fastvideo_attention_backend": os.environ.get("DISTILLGATE_ATTENTION_BACKEND"),
-        "attention": slowest["attention"],
+        "attention": benchmark.plan.attention["sampling"],
         "num_warmup_runs": benchmark.warmup_runs,
         "num_profiled_runs": 1,
         "model_calls": slowest["model_calls"],
@@ -60,7 +60,8 @@ def summarise(benchmark: Benchmark, ranks: list[dict[str, Any]]) -> dict[str, An
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    times, kind = summary["component_times_s"], "in tensors" if summary["device"] == "cuda" else "for the process"
+    times = summary["component_times_s"]
+    kind = "in tensors" if summary["device"] == "cuda" else "for the process"
     return "\n".join(
         [
             f"text encoders  {times['text_encoder_time_s']:9.3f} s",

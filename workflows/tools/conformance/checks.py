@@ -49,61 +49,61 @@ def _recording(transformer: nn.Module) -> Iterator[list[Call]]:
         return {keystr(path): x.clone() for path, x in tree_leaves_with_path(tree) if isinstance(x, Tensor)}
 
     def record(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        calls.append(
-            (
-                tensors({**dict(enumerate(args)), **kwargs}),
-                (output if isinstance(output, Tensor) else output[0]).clone(),
-            )
-        )
+        first_output = output if isinstance(output, Tensor) else output[0]
+        calls.append((tensors({**dict(enumerate(args)), **kwargs}), first_output.clone()))
 
     with transformer.register_forward_hook(record, with_kwargs=True), torch.no_grad():
         yield calls
 
 
-def shapes_are_true(tiny_pipeline: TinyPipeline) -> None:
-    shapes, family, (condition, _) = tiny_pipeline.shapes, tiny_pipeline.family, tiny_pipeline.conditions()
-    _require(
-        tiny_pipeline.latent.shape == shapes.latent,
-        f"a latent is {list(tiny_pipeline.latent.shape)}, not {shapes.latent}",
-    )
+def shapes_are_true(pipeline: TinyPipeline) -> None:
+    shapes, family = pipeline.shapes, pipeline.family
+    condition = pipeline.conditions()[0]
+    _require(pipeline.latent.shape == shapes.latent, f"a latent is {list(pipeline.latent.shape)}, not {shapes.latent}")
     keys = {*family.text_keys, *family.image_keys}
     _require(condition.keys() == keys == shapes.condition.keys(), f"a condition has {[*condition]}, not {sorted(keys)}")
     for key, most in shapes.condition.items():
         rows, *rest = condition[key].shape
         _require(rows <= most[0] and tuple(rest) == most[1:], f"{key} is {[rows, *rest]}, and `shapes` says {most}")
     with torch.no_grad():
-        _, features = tiny_pipeline.denoiser(tiny_pipeline.transformer()).with_features(
-            tiny_pipeline.noise(1), torch.ones(1), [condition]
+        _, features = pipeline.denoiser(pipeline.transformer()).with_features(
+            pipeline.noise(1), torch.ones(1), [condition]
         )
     wanted = (1, *shapes.token_grid, shapes.width)
     _require(features.shape == wanted, f"the features are {list(features.shape)}, not {wanted}")
-    long, short = family.count_tokens(tiny_pipeline.folder, CAPTIONS)
+    long, short = family.count_tokens(pipeline.folder, CAPTIONS)
     _require(long > short > 0, f"a sentence has {long} tokens, and a word {short}")
-    _require(min(family.flops(tiny_pipeline.architecture, shapes)) > 0, "`flops` counts no work")
+    _require(min(family.flops(pipeline.architecture, shapes)) > 0, "`flops` counts no work")
 
 
-def latents_decode_to_their_clip(tiny_pipeline: TinyPipeline) -> None:
+def latents_decode_to_their_clip(pipeline: TinyPipeline) -> None:
     """A small VAE loses detail, but a wrong scale or order of axes loses the colours."""
-    with tiny_pipeline.family.video_decoder(tiny_pipeline.folder, loading()) as decode:
-        video = to_pixels(decode(tiny_pipeline.latent[None])[0], "The decoded clip")
-    _require(video.shape == tiny_pipeline.clip.shape, f"they decode to {video.shape}, not {tiny_pipeline.clip.shape}")
-    ours, theirs = (x.reshape(len(x), 2, x.shape[1] // 2, 2, -1, 3).mean((2, 4)) for x in (video, tiny_pipeline.clip))
-    error = float(np.abs(ours - theirs).mean())
+    with pipeline.family.video_decoder(pipeline.folder, loading()) as decode:
+        video = to_pixels(decode(pipeline.latent[None])[0], "The decoded clip")
+    _require(video.shape == pipeline.clip.shape, f"they decode to {video.shape}, not {pipeline.clip.shape}")
+    error = float(np.abs(_quarter_colours(video) - _quarter_colours(pipeline.clip)).mean())
     _require(error < 10, f"the mean colour of each quarter is off by {error:.0f} levels")
 
 
-def training_feeds_what_sampling_does(tiny_pipeline: TinyPipeline, dtype: torch.dtype) -> None:
-    with tiny_pipeline.family.sampler(tiny_pipeline.folder, loading(dtype), None) as sampler:
-        sampler.scheduler, (request, _) = few_step_scheduler(*SCHEDULE), tiny_pipeline.requests()
+def _quarter_colours(video: np.ndarray) -> np.ndarray:
+    frames, height, width, channels = video.shape
+    return video.reshape(frames, 2, height // 2, 2, width // 2, channels).mean(axis=(2, 4))
+
+
+def training_feeds_what_sampling_does(pipeline: TinyPipeline, dtype: torch.dtype) -> None:
+    with pipeline.family.sampler(pipeline.folder, loading(dtype), None) as sampler:
+        sampler.scheduler = few_step_scheduler(*SCHEDULE)
+        request = pipeline.requests()[0]
         with _recording(sampler.transformer) as calls:
-            sampler(request, request, tiny_pipeline.video, SCHEDULE.steps, 1.0, seeds=[0])
+            sampler(request, request, pipeline.video, SCHEDULE.steps, 1.0, seeds=[0])
     _require(len(calls) == SCHEDULE.steps, f"{SCHEDULE.steps} steps without guidance take {len(calls)} calls")
-    (theirs, expected), conditions = calls[1], tiny_pipeline.conditions(dtype)[:1]
-    noisy, axis = _noisy_among(theirs, tiny_pipeline.shapes.latent)
-    noisy[:, : tiny_pipeline.shapes.given_frames] = 0  # The denoiser must put the image there itself.
+    theirs, expected = calls[1]
+    conditions = pipeline.conditions(dtype)[:1]
+    noisy, axis = _noisy_among(theirs, pipeline.shapes.latent)
+    noisy[:, : pipeline.shapes.given_frames] = 0  # The denoiser must put the image there itself.
     # A frozen role is loaded in the run's dtype; one that learns has float32 weights, and computes in that dtype.
-    for transformer in map(tiny_pipeline.transformer, {dtype, torch.float32}):
-        denoiser = tiny_pipeline.denoiser(transformer, dtype)
+    for transformer in map(pipeline.transformer, {dtype, torch.float32}):
+        denoiser = pipeline.denoiser(transformer, dtype)
         with _recording(transformer) as calls:
             velocity = denoiser(noisy, torch.tensor(SCHEDULE.sigmas[1:2]), conditions)
         ((ours, _),) = calls
@@ -111,11 +111,10 @@ def training_feeds_what_sampling_does(tiny_pipeline: TinyPipeline, dtype: torch.
         for name, given in theirs.items():
             # One timestep for a sample is the same as that one for each of its tokens.
             mine = ours[name][:, None].expand_as(given) if (ours[name].ndim, given.ndim) == (1, 2) else ours[name]
-            is_exact = (
-                given.ndim < 5 or not tiny_pipeline.family.image_keys
-            )  # A pipeline may round its image, or sample it.
+            # A pipeline may round its image, or sample it.
+            is_exact = given.ndim < 5 or not pipeline.family.image_keys
             _same(mine, given, f"the input {name}", 1e-6 if is_exact else TOLERANCE[dtype])
-        made = slice(tiny_pipeline.shapes.given_frames, None)
+        made = slice(pipeline.shapes.given_frames, None)
         _same(velocity[:, made], expected.movedim(axis, -1)[:, made], "the velocity", TOLERANCE[dtype])
 
 
@@ -123,46 +122,51 @@ def _noisy_among(inputs: dict[str, Tensor], latent: tuple[int, ...]) -> tuple[Te
     """And the axis of its channels. They come first on that axis."""
     for tensor in (each for each in inputs.values() if each.ndim == 5):
         for axis in (4, 1, 2):
-            if (found := tensor.movedim(axis, -1)[..., : latent[-1]]).shape[1:] == latent:
+            found = tensor.movedim(axis, -1)[..., : latent[-1]]
+            if found.shape[1:] == latent:
                 return found.float().clone(), axis
     raise Breach(f"no input of the transformer holds latents of {list(latent)}")
 
 
 @torch.no_grad()
-def samples_are_independent(tiny_pipeline: TinyPipeline) -> None:
-    denoiser, conditions = tiny_pipeline.denoiser(tiny_pipeline.transformer()), tiny_pipeline.conditions()
-    noisy, sigma = tiny_pipeline.noise(2), torch.tensor([0.3, 0.8])
+def samples_are_independent(pipeline: TinyPipeline) -> None:
+    denoiser = pipeline.denoiser(pipeline.transformer())
+    conditions = pipeline.conditions()
+    noisy = pipeline.noise(2)
+    sigma = torch.tensor([0.3, 0.8])
     alone = torch.cat([denoiser(noisy[n, None], sigma[n, None], [conditions[n]]) for n in range(2)])
-    _same(together := denoiser(noisy, sigma, conditions), alone, "a batch of unequal captions, against each alone,")
+    together = denoiser(noisy, sigma, conditions)
+    _same(together, alone, "a batch of unequal captions, against each alone,")
     _require(not torch.allclose(denoiser(noisy, sigma, conditions[::-1]), together), "the caption changes nothing")
-    if given := tiny_pipeline.shapes.given_frames:
-        first = tiny_pipeline.latent[:given].expand_as(noisy[:, :given])
+    if given := pipeline.shapes.given_frames:
+        first = pipeline.latent[:given].expand_as(noisy[:, :given])
         _same(to_clean(noisy, together, sigma)[:, :given], first, "the given frame, against the clip's first,", 1e-3)
 
     drawn = []
     for attend, batches in ((None, [[3], [4]]), (SDPA, [[3, 4]])):
-        with tiny_pipeline.family.sampler(tiny_pipeline.folder, loading(), attend) as sampler:
-            sampler.scheduler, (wanted, unwanted) = few_step_scheduler(2, 1.0), tiny_pipeline.requests()
-            drawn.append(torch.cat([sampler(wanted, unwanted, tiny_pipeline.video, 2, 2.0, seeds=x) for x in batches]))
-    _require(drawn[0].shape[1:] == tiny_pipeline.shapes.latent, f"a sample is {list(drawn[0].shape[1:])}")
+        with pipeline.family.sampler(pipeline.folder, loading(), attend) as sampler:
+            sampler.scheduler = few_step_scheduler(2, 1.0)
+            wanted, unwanted = pipeline.requests()
+            drawn.append(torch.cat([sampler(wanted, unwanted, pipeline.video, 2, 2.0, seeds=x) for x in batches]))
+    _require(drawn[0].shape[1:] == pipeline.shapes.latent, f"a sample is {list(drawn[0].shape[1:])}")
     _same(drawn[1], drawn[0], "a batch of seeds with our attention, against each alone with the pipeline's,", 1e-3)
 
 
-def adapters_train_and_load(tiny_pipeline: TinyPipeline) -> None:
-    family, transformer = tiny_pipeline.family, tiny_pipeline.transformer()
+def adapters_train_and_load(pipeline: TinyPipeline) -> None:
+    family, transformer = pipeline.family, pipeline.transformer()
     add_lora(transformer, family, adapters.Lora(2))
-    tiny_pipeline.denoiser(transformer)(
-        tiny_pipeline.noise(1), torch.tensor([0.5]), tiny_pipeline.conditions()[:1]
-    ).square().sum().backward()
-    idle = [n for n, x in transformer.named_parameters() if "lora_B" in n and (x.grad is None or not x.grad.any())]
+    velocity = pipeline.denoiser(transformer)(pipeline.noise(1), torch.tensor([0.5]), pipeline.conditions()[:1])
+    velocity.square().sum().backward()
+    gradients = {name: weight.grad for name, weight in transformer.named_parameters() if "lora_B" in name}
+    idle = [name for name, gradient in gradients.items() if gradient is None or not gradient.any()]
     _require(not idle, f"no gradient reaches {', '.join(idle[:3])}")
 
-    transformer, random = tiny_pipeline.transformer(), partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    transformer = pipeline.transformer()
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     before = {name: transformer.get_submodule(name).weight.clone() for name in adapters.linear_layers(transformer)}
     layers = {name: adapters.Factors(random(len(x), 2), random(2, x.shape[1])) for name, x in before.items()}
-    save_file(
-        adapters.as_tensors(family, layers, torch.float32), file := tiny_pipeline.place.with_name("lora.safetensors")
-    )
+    file = pipeline.place.with_name("lora.safetensors")
+    save_file(adapters.as_tensors(family, layers, torch.float32), file)
     adapters.attach(family, transformer, file)
     adapters.merge(transformer)
     for name, (up, down) in layers.items():

@@ -20,9 +20,10 @@ from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import UNSPLIT
 from workflows.stages.base import build_mini
 from workflows.stages.pipelines import copy_components
-from workflows.stages.references import starting_at
+from workflows.sampling.sampler import with_image
 
-CPU, SDPA = torch.device("cpu"), through_diffusers("native")
+CPU = torch.device("cpu")
+SDPA = through_diffusers("native")
 CAPTIONS = ("A kite &amp; a  cloud, drifting slowly over a long, empty beach", "rain")
 
 
@@ -36,7 +37,8 @@ class TinyPipeline:
     place: Path
 
     def __post_init__(self) -> None:
-        self.family, self.video = models.family(self.config.model.family), self.config.video
+        self.family = models.family(self.config.model.family)
+        self.video = self.config.video
         shot = sample.SHOTS[0]
         self.clip = sample.film(shot.photograph, shot.start, shot.end, self.video)
 
@@ -50,13 +52,15 @@ class TinyPipeline:
             copy_components(source.fetch(given, self.family), self.place, self.family.components)
         else:
             build_mini(self.config, self.place)
-        skeleton, generator = weights.empty(self.family, self.place, torch.float32), torch.Generator().manual_seed(0)
+        skeleton = weights.empty(self.family, self.place, torch.float32)
+        generator = torch.Generator().manual_seed(0)
 
         def random(name: str) -> Tensor:
             like = skeleton.state_dict()[name]
             bound = (like[0].numel() if like.ndim > 1 else like.numel()) ** -0.5
+            values = torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
             is_gain = like.ndim == 1 and name.endswith("weight")
-            return torch.empty(like.shape).uniform_(-bound, bound, generator=generator) + is_gain
+            return values + 1 if is_gain else values
 
         records.remove(self.place / TRANSFORMER)  # Its files may be links to the user's.
         weights.write(self.place, skeleton, random)
@@ -73,12 +77,13 @@ class TinyPipeline:
     @cached_property
     def texts(self) -> list[Condition]:
         with self.family.text_encoder(self.folder, loading()) as encode, torch.no_grad():
-            return [*map(encode, CAPTIONS)]
+            return [encode(caption) for caption in CAPTIONS]
 
     @cached_property
     def latent(self) -> Tensor:
         with self.family.video_encoder(self.folder, loading()) as encode, torch.no_grad():
-            return self.family.normaliser(self.folder)(encode(torch.stack([*map(images.as_input, self.clip)], 1)))
+            pixels = torch.stack([images.as_input(frame) for frame in self.clip], dim=1)
+            return self.family.normaliser(self.folder)(encode(pixels))
 
     def conditions(self, dtype: torch.dtype = torch.float32) -> list[Condition]:
         """As training has them."""
@@ -88,11 +93,13 @@ class TinyPipeline:
 
     def requests(self) -> list[Condition]:
         """As a sampler is given them."""
-        return [starting_at(self.clip[0] if self.family.image_keys else None, text) for text in self.texts]
+        image = self.clip[0] if self.family.image_keys else None
+        return [with_image(text, image) for text in self.texts]
 
     def transformer(self, dtype: torch.dtype = torch.float32) -> Any:
-        weights.SafetensorsWeights(self.folder).fill(made := weights.empty(self.family, self.folder, dtype), CPU)
-        return made
+        transformer = weights.empty(self.family, self.folder, dtype)
+        weights.SafetensorsWeights(self.folder).fill(transformer, CPU)
+        return transformer
 
     def denoiser(self, transformer: Any, dtype: torch.dtype = torch.float32) -> Denoiser:
         return self.family.denoiser(transformer, SDPA, dtype, UNSPLIT)
