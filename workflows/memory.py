@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from oracle.files import say
 from workflows.core import gpus
-from workflows.driver import cli
 from workflows.core.config.schema import Config
+from workflows.driver import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:

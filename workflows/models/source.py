@@ -8,12 +8,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, RunError, first_line
 from workflows.models import hub
-from workflows.models.protocol import Architecture, Outline, with_weights
+from workflows.models.protocol import TRANSFORMER, Architecture, Outline, with_weights
 
 # Everything but pickles.
 PATTERNS = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")

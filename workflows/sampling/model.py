@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records, sampling_record, saved_settings
 from workflows.core.chain import LORA, SCHEDULE
@@ -21,7 +20,7 @@ from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, completeness, hub, source
 from workflows.models.adapters import Lora
-from workflows.models.protocol import Architecture
+from workflows.models.protocol import TRANSFORMER, Architecture
 from workflows.sampling.names import ModelRef
 from workflows.training import checkpoints
 
@@ -146,7 +145,9 @@ def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[
     asked = {STEPS: steps, SHIFT: shift}
     for key, value in trained.items():
         if asked[key] != value:
-            log.warning("%s was trained with %s=%g, and is sampled with %g as asked.", model.path, key, value, asked[key])
+            log.warning(
+                "%s was trained with %s=%g, and is sampled with %g as asked.", model.path, key, value, asked[key]
+            )
     student = ResolvedModel(str(model.path), pipeline, int(steps))
     if not model.base and (asked == trained or shift is None):
         # The pipeline's own scheduler will do. Ours is built for one number of steps.

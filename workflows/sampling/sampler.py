@@ -47,7 +47,9 @@ class Sampler:
     texts: Mapping[str, Condition]
     tracer: Tracer
 
-    def sample(self, prompt: str, image: np.ndarray | None, seeds: Sequence[int], solver: Solver | None = None) -> Drawn:
+    def sample(
+        self, prompt: str, image: np.ndarray | None, seeds: Sequence[int], solver: Solver | None = None
+    ) -> Drawn:
         """One sample for each seed. `image` is uint8 [H, W, 3], for a model that starts from one."""
         config, device = self.loader.config, self.loader.device
         steps, guidance, scheduler = solver or Solver(self.model.steps, self.model.guidance)

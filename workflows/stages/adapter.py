@@ -90,7 +90,9 @@ def _sample(job: Job, model: ResolvedModel) -> Tensor:
     image = image_of(job, request)
     texts = encode_prompts(job.loader, model, [request.prompt])
     with open_sampler(job.loader, model, texts, attend=None) as sampler:
-        return torch.cat([sampler.sample(request.prompt, image, [seed]).latents for seed in range(first, first + SEEDS)])
+        return torch.cat(
+            [sampler.sample(request.prompt, image, [seed]).latents for seed in range(first, first + SEEDS)]
+        )
 
 
 def _in_words(found: dict[str, Any]) -> str:

@@ -96,7 +96,9 @@ class Evaluator:
         if job.family.image_keys:
             requests = [request for request in requests if request in self.images]
             if skipped := len(job.plan.evaluation_requests) - len(requests):
-                log.warning("Leaving out %s whose clips were skipped, and so give no image.", counted(skipped, "prompt"))
+                log.warning(
+                    "Leaving out %s whose clips were skipped, and so give no image.", counted(skipped, "prompt")
+                )
         if not requests:
             raise Refusal("No prompt of the evaluation has an image. Give evaluation.prompt_file a column, image.")
         self.requests = prompts.labelled(requests)

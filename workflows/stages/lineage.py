@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.core.chain import PIPELINES, STAGES, downstream, reads
 from workflows.core.config.compose import changes
 from workflows.core.folder import RunFolder
 from workflows.datasets import images
 from workflows.models import source
+from workflows.models.protocol import TRANSFORMER
 from workflows.stages import resume
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints

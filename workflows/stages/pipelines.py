@@ -11,18 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.models import weights
-from workflows.models.adapters import Factors, Lora
+from workflows.models.protocol import TRANSFORMER
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
-from workflows.training.checkpoints import Checkpoint
-from workflows.training.roles import add_lora
-from workflows.training.train_state import trainable
 
 log = logging.getLogger(__name__)
-
 
 
 def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:

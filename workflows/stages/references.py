@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
@@ -16,9 +15,8 @@ from workflows.datasets.clips import cover, load_clip
 from workflows.datasets.manifests import read_dataset
 from workflows.datasets.prompts import Request
 from workflows.datasets.sample import sample_of
-from workflows.evaluation.samples import Video, to_pixels
+from workflows.evaluation.samples import Video
 from workflows.evaluation.workload import CLIPS_PER_CAPTION
-from workflows.models.protocol import IMAGE, Condition
 from workflows.stages.job import Job
 
 log = logging.getLogger(__name__)

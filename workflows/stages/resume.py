@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workflows.models.protocol import TRANSFORMER
 from workflows.core import records
 from workflows.core.chain import LORA, SCHEDULE, STAGES
 from workflows.core.config.compose import changes, settings_of
@@ -13,6 +12,7 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.ownership import unused_name
 from workflows.debug import precision
+from workflows.models.protocol import TRANSFORMER
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records
 from workflows.core.logs import counted
@@ -14,6 +13,7 @@ from workflows.debug import precision
 from workflows.models import weights
 from workflows.models.adapters import Lora
 from workflows.models.loading import release_memory
+from workflows.models.protocol import TRANSFORMER
 from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
 from workflows.sampling.checkpoint_weights import CheckpointWeights

@@ -102,9 +102,7 @@ class Loop:
                 if is_last and not stop_signal:  # No later step would see a signal that came during validation.
                     stop_signal = self._stop_signal(signals)
                 if stop_signal:
-                    raise Stopped(
-                        f"Stopped by {stop_signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}"
-                    )
+                    raise Stopped(f"Stopped by {stop_signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}")
         return dict(updates)
 
     def step(self, step: int, phases: Iterable[Phase]) -> dict[str, float]:

@@ -31,11 +31,16 @@ def write(folder: Path, summary: Summary, prompts: Sequence[str], is_gated: bool
     for number, prompt in enumerate(prompts, 1):
         parts.append(f'<div class="strip">{html.titled(Videos("", {prompt: strip_of(folder, number)}))}</div>')
 
-    parts += ["<h2>The words on this page</h2>", html.definitions(words.MODELS | (words.CHECKER if has_checker else {}))]
+    parts += [
+        "<h2>The words on this page</h2>",
+        html.definitions(words.MODELS | (words.CHECKER if has_checker else {})),
+    ]
     parts.append(words.of_measures(table.header))
     for name, found in _distinct(summary).items():
         measures = found["measures"]
-        parts.append(html.folded(f"{name}: every measure", [tables.measures_table(measures), words.of_measures(measures)]))
+        parts.append(
+            html.folded(f"{name}: every measure", [tables.measures_table(measures), words.of_measures(measures)])
+        )
     html.write_page(folder / "report.html", f"Students of {summary['teacher']}", None, parts)
 
 

@@ -62,7 +62,9 @@ def run(resolved: ResolvedConfig) -> Generated:
         videos = _describe(config, model, wanted)
         missing = gallery.plan(videos)
         about = f"{config.video}; {model.method}."
-        log.info("%s: %s %d of %d videos are there already.", model.title, about, len(videos) - len(missing), len(videos))
+        log.info(
+            "%s: %s %d of %d videos are there already.", model.title, about, len(videos) - len(missing), len(videos)
+        )
         if missing:
             with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
                 plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
@@ -93,12 +95,16 @@ def _seeds(resolved: ResolvedConfig) -> Sequence[int]:
         return range(first, first + seeds)
     is_list = isinstance(seeds, list) and seeds and all(type(seed) is int for seed in seeds)
     if not is_list or len(set(seeds)) < len(seeds):
-        raise Refusal(f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7].")
+        raise Refusal(
+            f"generation.seeds={seeds} must be a count, such as 5, or a list of distinct seeds, such as [0,7]."
+        )
     resolved.typed_keys.refuse(["seed", "generation.seed"], "generation.seeds lists the seeds")
     return list(seeds)
 
 
-def _model(resolved: ResolvedConfig, config: Config, requests: Mapping[str, Request]) -> tuple[ResolvedModel, Architecture]:
+def _model(
+    resolved: ResolvedConfig, config: Config, requests: Mapping[str, Request]
+) -> tuple[ResolvedModel, Architecture]:
     """All that can be refused is, before any weights are downloaded."""
     named = names.with_base(names.to_generate_from(config), config, resolved.composed.chosen)
     named_models.refuse_unused_for_names(resolved, [named])

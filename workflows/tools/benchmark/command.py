@@ -142,7 +142,9 @@ def _named_model(resolved: ResolvedConfig, file: BenchmarkFile, wanted: str | No
     resolved.typed_keys.refuse(["export.weights"], "it chooses among a checkpoint's weights, and none is named")
     start = config.model.init_from
     before_any_run = ("base", ModelRef("model.init_from", Path(start).expanduser()) if start else None)
-    is_another_start = "model.init_from" in resolved.composed.typed and start != resolved.run_settings.get("model.init_from")
+    is_another_start = "model.init_from" in resolved.composed.typed and start != resolved.run_settings.get(
+        "model.init_from"
+    )
     if file.path or (is_another_start and wanted in (None, "base")):
         return before_any_run
 
@@ -167,7 +169,9 @@ def _claim_root(config: Config, held: ExitStack) -> Path:
 def _model(resolved: ResolvedConfig, config: Config, file: BenchmarkFile, named: ModelRef) -> ResolvedModel:
     given = set(resolved.composed.given)
     if named.key == "root":  # The run's own steps, typed again, do not make a student of its teacher.
-        given -= {key for key, value in settings_of(config, *SCHEDULE).items() if resolved.run_settings.get(key) == value}
+        given -= {
+            key for key, value in settings_of(config, *SCHEDULE).items() if resolved.run_settings.get(key) == value
+        }
     pipeline = fetch(named, config)
     if not named.base and renoises(pipeline) and not sampling_record.of_pipeline(pipeline):
         given.add(STEPS)  # Another tool's student does not say its steps. For a timing, the recipe's will do.

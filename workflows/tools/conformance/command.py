@@ -12,7 +12,6 @@ from pathlib import Path
 from oracle.files import say
 from workflows import models
 from workflows.core import logs, records
-from workflows.core.config.compose import NO_RECIPE
 from workflows.core.errors import JudgedBad, RunError, first_line
 from workflows.driver import cli
 from workflows.driver.command import Command

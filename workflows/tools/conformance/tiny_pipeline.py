@@ -8,19 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workflows.models.protocol import TRANSFORMER
 from workflows import models
 from workflows.core import records
 from workflows.core.config.schema import Config
 from workflows.datasets import images, sample
 from workflows.models import source, weights
-from workflows.models.protocol import Architecture, Condition, Denoiser, Shapes
+from workflows.models.protocol import TRANSFORMER, Architecture, Condition, Denoiser, Shapes
 from workflows.runtime.attention.external import through_diffusers
 from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import UNSPLIT
+from workflows.sampling.sampler import with_image
 from workflows.stages.base import build_mini
 from workflows.stages.pipelines import copy_components
-from workflows.sampling.sampler import with_image
 
 CPU = torch.device("cpu")
 SDPA = through_diffusers("native")
