@@ -9,9 +9,24 @@ import pytest
 
 import oracle
 
+CHANGED = "changed_golden"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--update-goldens", action="store_true", help="record the clips given to video_golden as goldens")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """A test passes against the golden that it has just recorded, so only this list shows what to review."""
+    changes = []
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if getattr(report, "when", None) == "teardown":
+                changes += [text for name, text in report.user_properties if name == CHANGED]
+    if changes:
+        terminalreporter.section("goldens that changed")
+        for text in sorted(changes):
+            terminalreporter.write_line(text)
 
 
 @pytest.fixture
@@ -27,7 +42,11 @@ def video_golden(request: pytest.FixtureRequest) -> Callable[..., Any]:
         test = request.node.nodeid.partition("::")[2].replace("::", ".")
         golden = request.path.parent / "goldens" / request.path.stem / _file_name(f"{test}.{name}" if name else test)
         if request.config.getoption("--update-goldens"):
-            print(oracle.accept(clip, golden, tolerance=tolerance).text())
+            accepted = oracle.accept(clip, golden, tolerance=tolerance, fps=expected.get("fps"))
+            print(accepted.text())
+            if accepted.outcome != "unchanged":
+                # A report carries these from a worker of pytest-xdist too.
+                request.node.user_properties.append((CHANGED, accepted.text()))
         elif not golden.exists():
             pytest.fail(f"There is no golden at {golden}. Record it with `pytest --update-goldens`.", pytrace=False)
         return oracle.assert_video(clip, golden, tolerance=tolerance, **expected)
@@ -38,4 +57,6 @@ def video_golden(request: pytest.FixtureRequest) -> Callable[..., Any]:
 def _file_name(test: str) -> str:
     """A test's name may hold a whole prompt. Where it has to change, a hash keeps it distinct."""
     safe = re.sub(r"[^\w.\[\]=-]+", "_", test, flags=re.ASCII)[:120]
-    return f"{safe}{f'-{hashlib.sha256(test.encode()).hexdigest()[:8]}' * (safe != test)}.mp4"
+    if safe == test:
+        return f"{test}.mp4"
+    return f"{safe}-{hashlib.sha256(test.encode()).hexdigest()[:8]}.mp4"

@@ -1,5 +1,6 @@
 """`accept`: make reviewed clips the goldens, one or a folder at a time."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from oracle.errors import DegenerateClip, OracleError, UndecodableVideo
 from oracle.files import StrPath
 from oracle.golden import previous_path, record
 from oracle.goldens import sidecar
-from oracle.judge.clip import check, require_tolerance
+from oracle.judge.clip import check, mismatches, require_tolerance
 from oracle.media import folders
 from oracle.media.stills import as_source, is_file
 from oracle.video import probe, read_video, write_video
@@ -35,27 +36,40 @@ class Acceptance:
         return "\n".join([f"{self.outcome.upper():9} {self.golden}", *(f"  {remark}" for remark in self.remarks)])
 
 
-def accept(clip: Any, reference: StrPath, *, tolerance: str | None = None) -> Acceptance:
-    """Record `clip` at `reference`, calibrated. `tolerance` defaults to the old sidecar's, or else to `rerun`."""
+def accept(clip: Any, reference: StrPath, *, tolerance: str | None = None, fps: float | None = None) -> Acceptance:
+    """Record `clip` at `reference`, calibrated. `tolerance` defaults to the old sidecar's, or else to `rerun`.
+
+    `fps` is the rate of frames that have none of their own, such as an array's.
+    """
+    if fps is not None and not 0 < fps < math.inf:
+        raise OracleError(f"fps must be a positive number; it is {fps!r}.")
     require_tolerance(tolerance)
     source, golden = as_source(clip), Path(reference)
     if golden.is_dir() or golden.suffix.lower() not in folders.VIDEO_SUFFIXES:
         raise OracleError(f"The golden of one clip is a video file, such as golden.mp4, and {golden} is not.")
     old = sidecar.replaceable(golden)
-    tolerance = tolerance or ("exact" if old and old.get("tolerance") != "rerun" else "rerun")
+    if tolerance is None:
+        was_exact = old and old.get("tolerance") != "rerun"
+        tolerance = "exact" if was_exact else "rerun"
     with tempfile.TemporaryDirectory() as scratch:
+        video = source
         try:
-            geometry, video = probe(source), source
+            geometry = probe(source)
+            if faults := mismatches(geometry, None, None, None, fps):
+                raise OracleError(f"{source} has {faults[0]}. It was not recorded as the golden.")
             if not is_file(source):
-                write_video(video := Path(scratch, "clip.mp4"), read_video(source), geometry.fps or PLAYBACK_FPS)
+                video = Path(scratch, "clip.mp4")
+                write_video(video, read_video(source), geometry.fps or fps or PLAYBACK_FPS)
         except UndecodableVideo as error:
             raise DegenerateClip(f"{error} It was not recorded as the golden.") from None
-        digest, remarks = sidecar.digest(Path(str(video))), []
+        digest = sidecar.digest(Path(str(video)))
+        remarks = []
         is_same = golden.exists() and digest == sidecar.digest(golden)
         if is_same and (old.get("sha256"), old.get("tolerance", "exact")) == (digest, tolerance):
             return Acceptance(golden, "unchanged", [])
-        outcome = "unchanged" if is_same else "updated" if golden.exists() else "new"
-        if outcome == "updated":
+        outcome = "unchanged" if is_same else "new"
+        if golden.exists() and not is_same:
+            outcome = "updated"
             with suppress(OracleError):  # the old golden may be stale or broken, which is a reason to replace it
                 failed = ", ".join(each.name for each in check(source, golden).failures)
                 remarks.append(f"Against the old golden it {f'fails {failed}' if failed else 'passes'}.")

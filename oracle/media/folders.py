@@ -13,6 +13,7 @@ VIDEO_SUFFIXES = frozenset(
 READ_SUFFIXES = VIDEO_SUFFIXES | FRAME_SUFFIXES | {".json"}
 # What lies beside clips, and is worth no remark.
 _BYSTANDERS = FRAME_SUFFIXES | {".json", ".jsonl", ".txt", ".csv", ".md", ".html", ".xml", ".log", ".yaml"}
+_TOOL_FOLDERS = ("__MACOSX", "__pycache__")
 
 
 def is_one_clip(path: Path) -> bool:
@@ -58,12 +59,17 @@ def golden_suffix(clip: Path) -> str:
 
 
 def passed_over_note(files: list[Path]) -> list[str]:
-    more = f" and {len(files) - 3} more" * (len(files) > 3)
-    return [f"Passed over, as no video has such a suffix: {', '.join(map(str, files[:3]))}{more}."] * bool(files)
+    if not files:
+        return []
+    named = ", ".join(str(file) for file in files[:3])
+    if len(files) > 3:
+        named += f" and {len(files) - 3} more"
+    return [f"Passed over, as no video has such a suffix: {named}."]
 
 
 def _visible(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__"))]
+    names = sorted(os.listdir(folder))
+    return [folder / name for name in names if not name.startswith(".") and name not in _TOOL_FOLDERS]
 
 
 def _is_animated(path: Path) -> bool:

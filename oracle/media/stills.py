@@ -128,9 +128,19 @@ def _is_pillows(path: Path) -> bool:
 
 
 def rgb(image: Any) -> np.ndarray:
-    if image.mode.startswith("I;16"):  # `convert` would clip these, not scale them
-        return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, 2)
-    return np.asarray(image.convert("RGB"))
+    """Pillow's `convert` would clip a deep grey picture, and not scale it."""
+    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
+        return np.asarray(image.convert("RGB"))
+    grey = np.asarray(image)
+    if image.mode == "F":
+        if not -0.5 < grey.min() <= grey.max() < 2:
+            raise ValueError(f"its floats must lie in 0..1, and run from {grey.min():.3g} to {grey.max():.3g}")
+        grey = quantise(grey, 0)
+    elif image.mode == "I" and image.format != "PPM":  # Pillow scales a deep PPM to 16 bits.
+        raise ValueError("it holds 32-bit whole numbers, whose range is unknown. Save it with 8 or 16 bits")
+    else:
+        grey = (grey >> 8).astype(np.uint8)
+    return grey[..., None].repeat(3, axis=2)
 
 
 def _numpy(given: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import oracle
+from oracle.video import probe
 from tests.oracle.clips import encode, pan
 from tests.oracle.test_command import run
 
@@ -103,7 +104,7 @@ from tests.oracle.clips import pan
 
 @pytest.mark.parametrize("prompt", ["a/b", "a:b"])
 def test_model(video_golden, prompt):
-    video_golden(pan(os.environ["PHOTO"], 9, (64, 64)))
+    video_golden(pan(os.environ["PHOTO"], 9, (64, 64)), fps=16)
 """
 
 
@@ -121,7 +122,11 @@ def test_the_fixture_fails_without_a_golden_records_on_request_and_then_judges(t
         return subprocess.run(command, cwd=tmp_path, env=os.environ | ours, capture_output=True, text=True).stdout
 
     assert "Record it with `pytest --update-goldens`" in pytest_run("coffee")
-    assert "2 passed" in pytest_run("coffee", "--update-goldens")
+    recorded = pytest_run("coffee", "--update-goldens", "-q")
+    assert "2 passed" in recorded and recorded.partition("goldens that changed")[2].count("NEW") == 2
+    assert {probe(golden).fps for golden in tmp_path.glob("goldens/test_mine/*.mp4")} == {16}
     assert len(list(tmp_path.glob("goldens/test_mine/*.mp4"))) == 2
     assert "2 passed" in pytest_run("coffee")
     assert "2 failed" in pytest_run("rocket")
+    replaced = pytest_run("rocket", "--update-goldens", "-q").partition("goldens that changed")[2]
+    assert replaced.count("UPDATED") == replaced.count("Against the old golden it fails") == 2

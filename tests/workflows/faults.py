@@ -12,7 +12,8 @@ from workflows.datasets.sample import SHOTS
 from workflows.datasets.store import Store
 from workflows.methods import dmd2
 from workflows.models import weights
-from workflows.stages import export, generate
+from workflows.sampling import loader
+from workflows.stages import export
 from workflows.training.roles import Roles
 
 STAGES = {"pretrain": "stage1", "distill": "stage2", "export": "student", "generate": "generated"}
@@ -81,9 +82,9 @@ FAULTS = {
         "__getitem__",
         lambda real, store, i: real(store, i)._replace(condition=real(store, i - 1).condition),
     ),
-    "swapped colour channels": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[..., ::-1]),
+    "swapped colour channels": Fault("generate", loader, "to_pixels", lambda real, *a: real(*a)[..., ::-1]),
     "two frames out of order": Fault(
-        "generate", generate, "to_pixels", lambda real, *a: real(*a)[[0, 1, 2, 3, 4, 8, 6, 7, 5, 9, 10, 11, 12]]
+        "generate", loader, "to_pixels", lambda real, *a: real(*a)[[0, 1, 2, 3, 4, 8, 6, 7, 5, 9, 10, 11, 12]]
     ),
-    "the last frames cut": Fault("generate", generate, "to_pixels", lambda real, *a: real(*a)[:-4]),
+    "the last frames cut": Fault("generate", loader, "to_pixels", lambda real, *a: real(*a)[:-4]),
 }

@@ -13,10 +13,11 @@ def refuse_unused_for_names(resolved: ResolvedConfig, named: Sequence[ModelRef])
     typed = resolved.typed_keys
     if not any(model.is_checkpoint for model in named):
         typed.refuse(["export.weights"], "it chooses among a checkpoint's weights, and no checkpoint is named")
-    if not any(model.is_adapter or model.is_checkpoint for model in named):
-        if str(resolved.config.model.init_from) not in (str(model.path) for model in named):
-            reason = f"it names the base of an adapter or a checkpoint, and {named[0].path} is a whole pipeline"
-            typed.refuse(["model.init_from"], reason)
+    needs_a_base = any(model.is_adapter or model.is_checkpoint for model in named)
+    repeats_a_name = any(str(model.path) == resolved.config.model.init_from for model in named)
+    if not needs_a_base and not repeats_a_name:
+        reason = f"it names the base of an adapter or a checkpoint, and {named[0].path} is a whole pipeline"
+        typed.refuse(["model.init_from"], reason)
 
 
 def refuse_unused_for_sampling(resolved: ResolvedConfig, model: ResolvedModel) -> None:
