@@ -51,7 +51,8 @@ class Geometry:
 
     def __str__(self) -> str:
         rate = f" at {self.fps:.5g} fps" if self.fps else ""
-        return f"{self.frames} frame{'s' * (self.frames != 1)} of {self.width}x{self.height}{rate}"
+        frames = "1 frame" if self.frames == 1 else f"{self.frames} frames"
+        return f"{frames} of {self.width}x{self.height}{rate}"
 
 
 def probe(clip: StrPath | Source) -> Geometry:

@@ -63,7 +63,7 @@ class Calibration:
     def summary(self) -> str:
         blind = f" It cannot expose: {', '.join(self.blind)}." if self.blind else ""
         power = f"This golden exposes {len(self.exposed)} of {len(self.exposed) + len(self.blind)} defects"
-        drifting = " at `rerun`, and fewer in a clip that has drifted from it" * (self.tolerance == "rerun")
+        drifting = " at `rerun`, and fewer in a clip that has drifted from it" if self.tolerance == "rerun" else ""
         return " ".join([f"{power}{drifting}.{blind}", *(f"Warning: {warning}" for warning in self.warnings)])
 
     def sidecar(self, golden: Path, provenance: dict[str, Any] | None) -> sidecar.Sidecar:
@@ -199,9 +199,14 @@ def _inspect(golden: Path, frames: Sequence[Frame]) -> list[str]:
     if fault:
         raise DegenerateClip(f"{golden} cannot be a golden: {fault}. Use a clip with a picture that moves.")
     edges = looks.edges(np.stack([frames[index] for index in {len(frames) * part // 8 for part in (1, 3, 5, 7)}]))
-    hazy = f"it is hazy or blurred (its strongest edges are {edges:.0f} levels). Is that what a good run gives?"
-    noisy = "it is noisy or dithered. Is that what a good run gives?"
-    return [hazy] * (edges < HAZY_EDGES) + [noisy] * bool(np.percentile(measured.curve("static"), 90) > NOISY_STATIC)
+    doubts = []
+    if edges < HAZY_EDGES:
+        doubts.append(
+            f"it is hazy or blurred (its strongest edges are {edges:.0f} levels). Is that what a good run gives?"
+        )
+    if np.percentile(measured.curve("static"), 90) > NOISY_STATIC:
+        doubts.append("it is noisy or dithered. Is that what a good run gives?")
+    return doubts
 
 
 def _failures(measured: Measurement, limits: dict[str, float], tolerance: str) -> list[str]:

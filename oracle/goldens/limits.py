@@ -83,7 +83,7 @@ def fit_rerun_limits(
         MARGIN * worst["ms_ssim"], max(1 - scores(each)["ms_ssim"] for each in core.values()) / _CLEAR_GAP
     )
     widened = [name for name in limits if needed[name] > limits[name]]
-    notes = [f"Widened for this golden's good clips: {', '.join(widened)}."] * bool(widened)
+    notes = [f"Widened for this golden's good clips: {', '.join(widened)}."] if widened else []
     return _rounded(_distances(limits | {name: needed[name] for name in widened})), _rounded(_distances(worst)), notes
 
 

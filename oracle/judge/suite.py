@@ -24,7 +24,8 @@ class Case:
     result: Result | None = None
 
     def line(self) -> str:
-        return f"{self.verdict.upper():7} {self.name}{f': {self.why}' * bool(self.why)}"
+        line = f"{self.verdict.upper():7} {self.name}"
+        return f"{line}: {self.why}" if self.why else line
 
     def to_dict(self) -> dict[str, Any]:
         judged = {} if self.result is None else self.result.to_dict()
@@ -95,5 +96,5 @@ def _judged(name: str, clip: Path, golden: Path | None, expected: dict[str, Any]
     except OracleError as error:
         return Case(name, "refused", str(error))
     why = ", ".join(each.name for each in result.failures) if result["decode"].passed else result["decode"].detail
-    hint = " (it would pass with `--tolerance rerun`)" * result.passes_as_rerun
+    hint = " (it would pass with `--tolerance rerun`)" if result.passes_as_rerun else ""
     return Case(name, result.verdict, why + hint, result)

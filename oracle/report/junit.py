@@ -19,7 +19,8 @@ def write_junit(result: Result, path: StrPath) -> None:
     for check in result.checks:
         name, status, value, limit, place, detail = check.cells()
         case = xml.SubElement(suite, "testcase", classname="oracle", name=name)
-        message = "; ".join(filter(None, [detail, f"value {value}, limit {limit}" * (check.limit is not None), place]))
+        figures = "" if check.limit is None else f"value {value}, limit {limit}"
+        message = "; ".join(part for part in (detail, figures, place) if part)
         if status == "FAIL":
             xml.SubElement(case, "failure", message=message).text = message
         elif status == "skip":

@@ -59,4 +59,6 @@ def _notes(notes: Sequence[str]) -> list[str]:
 
 
 def _rest(count: int) -> list[str]:
-    return _notes([f"The videos of {count - MAX_SHOWN} more are not shown."] * (count > MAX_SHOWN))
+    if count <= MAX_SHOWN:
+        return []
+    return _notes([f"The videos of {count - MAX_SHOWN} more are not shown."])

@@ -61,9 +61,10 @@ class Comparison:
 
     def headline(self) -> str:
         faults = [f.measure.faults[f.is_above] for f in self.findings.values() if f.status == "FAIL"]
-        faults += [f"{len(self.broken)} clip(s) are broken"] * bool(self.broken)
+        if self.broken:
+            faults.append("1 clip is broken" if len(self.broken) == 1 else f"{len(self.broken)} clips are broken")
         unclear = [f"{name} is unclear" for name, found in self.findings.items() if found.status == "unclear"]
-        why = f": {', '.join(faults or unclear)}" * bool(faults or unclear)
+        why = f": {', '.join(faults or unclear)}" if faults or unclear else ""
         return f"{self.verdict.upper()} {self.folder} against {self.reference}, on {len(self.pairs)} prompts{why}"
 
     def table(self) -> str:

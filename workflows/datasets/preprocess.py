@@ -152,7 +152,10 @@ class _Run:
 
     def _latent_key(self, digest: str, geometry: Geometry, start: int) -> str:
         size = (geometry.num_frames, geometry.height, geometry.width, float(geometry.fps))
-        return content_key("video", self.encoders.video_key, DECODING_VERSION, size, digest, *[start] * bool(start))
+        parts = ["video", self.encoders.video_key, DECODING_VERSION, size, digest]
+        if start:  # Without it, a clip's first window keeps the key that stored data has.
+            parts.append(start)
+        return content_key(*parts)
 
     def _text_key(self, caption: str) -> str:
         return content_key("text", self.encoders.text_key, caption)

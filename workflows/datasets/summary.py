@@ -126,7 +126,8 @@ def _section(clips: Sequence[tuple[Entry, KeptClip]], geometry: Geometry, most: 
         except UnusableClip as error:
             label(f"{entry.id}: {error}", top)
             continue
-        label(f"{entry.id}{f' (1 of {len(use.starts)} samples)' * (len(use.starts) > 1)}: {entry.caption}", top)
+        which = f" (1 of {len(use.starts)} samples)" if len(use.starts) > 1 else ""
+        label(f"{entry.id}{which}: {entry.caption}", top)
         for column, frame in enumerate(frames):
             sheet.paste(Image.fromarray(clip[frame]).resize(size), (MARGIN + column * (size[0] + 2), top + LABEL))
     return sheet

@@ -371,13 +371,16 @@ def _json_records(file: Path, text: str, kind: TableKind) -> list[Record]:
 class _YamlLoader(yaml.SafeLoader):
     """Gives documents in the form of `json_documents`."""
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node))
+
     def construct_fields(self, node: yaml.MappingNode) -> tuple[tuple[str, Any], ...]:
         return tuple((str(name), value) for name, value in self.construct_pairs(node, deep=True))
 
 
 _YamlLoader.add_constructor("tag:yaml.org,2002:map", _YamlLoader.construct_fields)
 for _type in ("bool", "int", "float", "timestamp"):
-    _YamlLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _YamlLoader.construct_yaml_str)
+    _YamlLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _YamlLoader.construct_text)
 
 
 def _yaml_records(file: Path, text: str, kind: TableKind) -> list[Record]:

@@ -30,7 +30,7 @@ def require(pipeline: Path, outline: Outline, name: str) -> None:
         try:
             module = import_module(library)
             with _silenced(module):
-                report = REPORTERS[library](getattr(module, class_name), folder)
+                report = REPORTERS[library](getattr(module, str(class_name)), folder)
         except (AttributeError, OSError, ValueError, RuntimeError) as error:
             raise Refusal(f"{name} is not whole: {component} does not load: {first_line(error)}") from None
         # A text encoder that was saved with its vision tower has tensors to spare, and loses nothing by it.

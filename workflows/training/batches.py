@@ -98,4 +98,4 @@ class Batches:
 
     def _row_number(self, rows: Sequence[int], step: int, sample: int) -> int:
         epoch, place = divmod((step - 1) * self.config.global_batch + sample, len(rows))
-        return rows[_order(self.seed, self.stream, epoch, len(rows))[place]]
+        return rows[int(_order(self.seed, self.stream, epoch, len(rows))[place])]

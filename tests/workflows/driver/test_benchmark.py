@@ -1,14 +1,16 @@
 import json
+from argparse import Namespace
 
 import pytest
 import torch
 
-from tests.workflows import rig, tiny
+from tests.workflows import tiny
 from workflows import benchmark
 from workflows.core.errors import Refusal
+from workflows.driver.command import Command
+from workflows.driver.resolve import resolve
 from workflows.models.kandinsky5.pipeline import KandinskySampler
-from workflows.tools.benchmark import fastvideo
-from workflows.tools.benchmark.measure import Benchmark, profiler_range
+from workflows.tools.benchmark.measure import profiler_range
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +32,9 @@ def write(folder, model="folder", **changes):
 
 
 def read(path, *typed):
-    wanted = Benchmark(rig.configure(*typed), "")
-    fastvideo.read(path, wanted, {each.partition("=")[0] for each in typed})
-    return wanted
+    """The keys that the command would use."""
+    tool = benchmark._Tool(Namespace(config=path, model=None))
+    return resolve(tool.add_file(Command("benchmark", typed)))
 
 
 def test_a_fastvideo_file_gives_a_summary_and_a_trace(tiny_base, tmp_path):
@@ -99,7 +101,7 @@ def test_every_rank_is_profiled(tiny_base, tmp_path, monkeypatch):
 def test_too_few_gpus_and_a_missing_student_are_refused(tiny_base, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("workflows.driver.preflight.hardware.gpus", list)
     assert benchmark.main(["--config", str(write(tmp_path, tiny_base, run_config={"required_gpus": 2}))]) == 2
-    assert "requires 2 GPU(s)" in capsys.readouterr().err
+    assert "requires 2 GPUs" in capsys.readouterr().err
     assert benchmark.main([*tiny.overrides(tiny_base, tmp_path / "run"), "--model", "student"]) == 2
     assert "no finished student/" in capsys.readouterr().err
 

@@ -7,11 +7,11 @@ import pytest
 
 from tests.workflows import tiny
 from workflows.core.config.compose import settings_of
-from workflows.driver.resolve import Command, settle
+from workflows.driver.resolve import Command, resolve
 
 
 def keys(entry, root, *given, config_dir=None):
-    return settings_of(settle(Command(entry, [f"root={root}", *given], config_dir)).config)
+    return settings_of(resolve(Command(entry, [f"root={root}", *given], config_dir)).config)
 
 
 def rewrite(root, **changes):

@@ -39,7 +39,8 @@ def prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
         _check(plan, command.config_dir)
     except OracleError as error:
         raise Refusal(str(error)) from None
-    plan.threads, why = threads.choose(command.load, local_ranks(command.ranks(config)), saved and saved.threads)
+    saved_threads = saved.threads if saved else None
+    plan.threads, why = threads.choose(command.load, local_ranks(command.ranks(config)), saved_threads)
     for note in (why, *plan.notes):
         log.info(note)
 

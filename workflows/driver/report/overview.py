@@ -48,7 +48,8 @@ def account(config: Config, rows: Mapping[str, Any] | None) -> list[str]:
     if student["accuracy"] is not None:
         said.append(
             f"It is right {student['accuracy']:.0%} of the time. The teacher is right {teacher['accuracy']:.0%} of "
-            f"the time, and {baseline['accuracy']:.0%} when it too gets only {counted(baseline['model_calls'], 'call')}."
+            f"the time, and {baseline['accuracy']:.0%} when it too gets only "
+            f"{counted(baseline['model_calls'], 'call')}."
         )
     return said
 
