@@ -167,11 +167,17 @@ def _limits(golden: Source | None, tolerance: str | None) -> tuple[str | None, d
                 f"This golden cannot expose: {', '.join(map(str, blind)) if isinstance(blind, list) else blind}."
             )
         return tolerance, calibrated.limits, notes
-    why = f"The golden's sidecar is for `{calibrated.tolerance}`" if calibrated else "The golden has no sidecar"
-    which = "FastVideo's limits apply to the core checks and wide defaults to the others"
-    which = which if tolerance == "exact" else "the default limits of `rerun` apply"
-    fit = f" `python -m oracle calibrate {golden} --tolerance {tolerance}` fits them to it." * is_file(golden)
-    return tolerance, defaults, [f"{why}, so {which}.{fit}"]
+    if calibrated:
+        why = f"The golden's sidecar is for `{calibrated.tolerance}`"
+    else:
+        why = "The golden has no sidecar"
+    if tolerance == "exact":
+        note = f"{why}, so FastVideo's limits apply to the core checks and wide defaults to the others."
+    else:
+        note = f"{why}, so the default limits of `rerun` apply."
+    if is_file(golden):
+        note += f" `python -m oracle calibrate {golden} --tolerance {tolerance}` fits them to it."
+    return tolerance, defaults, [note]
 
 
 def _tolerance_notes(measured: Measurement, checks: list[Check], tolerance: str | None) -> list[str]:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.workflows import rig
 from tests.workflows.families import forms
-from workflows.tools.conformance.command import SMALL
+from workflows.conformance import SMALL_AND_BRIEF
 from workflows.tools.conformance.tiny_pipeline import TinyPipeline
 
 FORMS = {"14B": forms.like_14b_i2v, "5B": forms.like_5b}
@@ -18,6 +18,6 @@ def tiny_pipeline_of(tmp_path_factory):
     def made(name):
         (recipe, *form), folder = name.split(), tmp_path_factory.mktemp("specimen")
         keys = [f"model.init_from={FORMS[form[0]](made('wan').folder, folder / 'form')}"] if form else []
-        return TinyPipeline(rig.configure(f"+recipe={recipe}", *SMALL, *keys), folder / "pipeline")
+        return TinyPipeline(rig.configure(f"+recipe={recipe}", *SMALL_AND_BRIEF, *keys), folder / "pipeline")
 
     return made
