@@ -15,7 +15,7 @@ RECIPE := kandinsky5
 # With these variables unset, the raw and the preprocessed data lie under the root.
 OWN_DATA := env -u DISTILLGATE_DATA_DIR -u DISTILLGATE_PREPROCESSED_DIR -u KANDINSKY5_OVERFIT_DATA_DIR -u KANDINSKY5_OVERFIT_OUTPUT_DIR
 
-.PHONY: demo e2e nightly test test-quick test-cuda gpu-check lint bench studies install constraints
+.PHONY: demo e2e nightly goldens test test-quick test-cuda gpu-check lint bench studies install constraints
 
 # With CAPTION="green and blue dots drift up", it draws that too, and trains only if it has not yet.
 ifdef CAPTION
@@ -24,27 +24,27 @@ export CAPTION
 OWN_CAPTION := resume=true oracle.reference=null 'generation.prompt=$${oc.env:CAPTION}'
 endif
 demo: install
-	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=toy $(OWN_CAPTION)
+	@$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=toy $(OWN_CAPTION)
 
 e2e: install
-	$(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE)
+	@$(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE)
 
 # The scale is pinned, so a runner that lost its GPU fails instead of passing on mini.
 nightly: install
-	$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=$(SCALE) root=data/$(RECIPE)_nightly
+	@$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=$(SCALE) root=data/$(RECIPE)_nightly
 
 test: install
-	$(WITH_ARGS) -m pytest -n 2 -m 'not long'
+	@$(WITH_ARGS) -m pytest -n 2 --dist loadfile -m 'not long'
 
 test-quick: install
-	$(WITH_ARGS) -m pytest -n 2 -m 'not slow and not long'
+	@$(WITH_ARGS) -m pytest -n 2 --dist loadfile -m 'not slow and not long'
 
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-cuda needs an NVIDIA GPU")'
-	$(WITH_ARGS) -m pytest -m cuda
+	@$(WITH_ARGS) -m pytest -m cuda
 
 gpu-check: install
-	$(WITH_ARGS) -m tests.gpu_check
+	@$(WITH_ARGS) -m tests.gpu_check
 
 lint: install
 	$(BIN)/ruff check .
@@ -53,23 +53,26 @@ lint: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.dmd_step
-	$(BIN)/python -m tests.benchmarks.dmd_step model.compile=true
 	$(BIN)/python -m tests.benchmarks.data
 	$(BIN)/python -m tests.benchmarks.loading
 	$(BIN)/python -m tests.benchmarks.attention
 	$(BIN)/python -m tests.benchmarks.debug_logging
 	$(BIN)/python -m tests.benchmarks.oracle_speed
 
-# What the gate catches. Slower than the benchmarks, and needs a finished `make demo` and `make e2e`.
+# Each run has a root of its own, which the studies go on to use.
+goldens: install
+	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v; do \
+		$(MAKE) --no-print-directory demo RECIPE=$$recipe; \
+		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=mini; \
+	done
+
+# What the gate catches. It takes hours.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md.
-studies: install
+studies: goldens
 	$(BIN)/python -m pytest -n 2 -m long
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
-	$(MAKE) demo RECIPE=wan
-	$(MAKE) demo RECIPE=wan_i2v
-	$(MAKE) demo RECIPE=kandinsky5_i2v
 	$(BIN)/python -m tests.benchmarks.verdicts data/wan_i2v_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_i2v_toy
 	$(BIN)/python -m tests.benchmarks.real_wan

@@ -40,7 +40,7 @@ validation: {every: 130, prompts: 8, seeds: 4, patience: 1}
 generation: {negative_prompt: "", seed: 0}
 evaluation: {samples_per_clip: 20, teacher_steps: 30, teacher_guidance: [1.75], feature_model: null, checker: true}
 
-# docs/method.md has the ablation behind these.
+# docs/results.md has the ablation behind these.
 when:
   two_steps:
     stage2: {steps: 700, student: {lr: 7.0e-4}, critic: {name: muon, lr: 3.0e-3}}

@@ -42,9 +42,9 @@ def start(command, log):
         return subprocess.Popen(command, stdout=file, stderr=file, env=tiny.environment(OMP_NUM_THREADS="1"))
 
 
-def finish(process, log, statuses=(0, 1)):
+def finish(process, log, status=1):
     try:
-        assert process.wait(600) in statuses, log.read_text()
+        assert process.wait(600) == status, log.read_text()
     finally:
         process.kill()
     return log.read_text()
@@ -72,6 +72,13 @@ def assert_same_student(one, other):
 @pytest.fixture(scope="module")
 def alone(tiny_base, tmp_path_factory):
     return tiny.finish("e2e", tiny_base, tmp_path_factory.mktemp("alone"), *EVERYTHING).root
+
+
+def test_two_data_parallel_ranks_train_the_student_of_one(tiny_base, alone, tmp_path):
+    root, log = tmp_path / "run", tmp_path / "log"
+    finish(start(tiny.command("e2e", tiny_base, root, *EVERYTHING, "distributed.nproc=2"), log), log)
+    assert len(list((root / "stage2" / "checkpoint-4").glob("*.safetensors"))) == 2
+    assert_same_student(root, alone)
 
 
 @pytest.mark.long
@@ -117,7 +124,7 @@ def test_adapters_train_alike_on_a_split_sample_and_save_on_sigusr1(tiny_base, t
     while not (root / "stage2" / "checkpoint-2").exists() and parent.poll() is None:
         time.sleep(0.01)
     parent.send_signal(signal.SIGUSR1)
-    assert "Stopped by SIGUSR1, after saving stage2" in finish(parent, log, [3])
+    assert "Stopped by SIGUSR1, after saving stage2" in finish(parent, log, status=3)
     tiny.finish("e2e", tiny_base, root, *keys, "distributed.nproc=1", "distributed.sequence_parallel=1")
     assert_same_student(root, tiny.finish("e2e", tiny_base, tmp_path / "alone", *keys).root)
 
@@ -125,7 +132,7 @@ def test_adapters_train_alike_on_a_split_sample_and_save_on_sigusr1(tiny_base, t
 @pytest.mark.parametrize(
     ("keys", "undivided", "fitting"),
     [
-        (("distributed.nproc=3", "distributed.sequence_parallel=2"), "the 3 rank(s) of distributed.nproc.", "1."),
+        (("distributed.nproc=3", "distributed.sequence_parallel=2"), "the 3 ranks of distributed.nproc.", "1."),
         (("distributed.nproc=4", "distributed.sequence_parallel=4"), "the 2 attention heads.", "1, 2."),
         (("distributed.nproc=2", "distributed.sequence_parallel=2", "data.buckets=[48x48x9]"), "the 27 tokens", "1."),
     ],
@@ -186,7 +193,7 @@ def test_a_dead_rank_stops_all_and_the_run_resumes_with_lora_on_one_clip(tiny_ba
     assert parent.poll() is None, log.read_text()
     ranks = {child.environ().get("RANK"): child for child in psutil.Process(parent.pid).children()}
     ranks["1"].send_signal(signal.SIGKILL)
-    said = finish(parent, log, [3])
+    said = finish(parent, log, status=3)
     assert "Rank 1 was killed by SIGKILL" in said
     assert "they repeat" in said
     assert not ranks["0"].is_running()

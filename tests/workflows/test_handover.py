@@ -22,7 +22,7 @@ from workflows.core import sampling_record
 from workflows.core.folder import RunFolder
 from workflows.models import adapters
 from workflows.sampling.gallery import stems
-from workflows.stages import evaluate
+from workflows.stages.evaluator import Evaluator
 
 PROMPTS = ["A kite rises.", "風が吹く", "a/b: <c>", "A dog runs.", "Rain falls.", "A bell swings."]
 FAMILY = models.family("kandinsky5")
@@ -188,14 +188,14 @@ def test_a_file_of_the_users_is_never_replaced(finished_run, tmp_path):
     st.lists(st.text(min_size=1) | st.sampled_from(["A", "a", "é", "e\u0301", "..", "語" * 200, "語" * 201, "nul.x"]))
 )
 def test_any_prompts_give_safe_and_distinct_names(prompts):
-    names = list(stems(prompts).values())
+    names = list(stems(prompts, keeps_case=False).values())
     assert len({name.casefold() for name in names}) == len(set(prompts))
     assert all(len(name.encode()) <= 240 and not re.search(r"[/\\\0\n:]|^[.-]", name) for name in names)
 
 
 def test_evaluate_samples_the_teacher_once_for_any_number_of_students(lora_run, prompt_file, tmp_path, monkeypatch):
-    drawn, real = [], evaluate.Evaluation._draw
-    monkeypatch.setattr(evaluate.Evaluation, "_draw", lambda *given: drawn.append(given[1:]) or real(*given))
+    drawn, real = [], Evaluator._draw
+    monkeypatch.setattr(Evaluator, "_draw", lambda *given: drawn.append(given[1:]) or real(*given))
     keys = (f"root={tmp_path}", f"evaluation.prompt_file={prompt_file}", "evaluation.max_prompts=2", *EVALUATE)
     keys += ("evaluation.gate=false",)
     outcome = tiny.call("evaluate", [f"evaluation.student=[{lora_run.root}/stage2,{lora_run.root}/lora]", *keys])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from workflows import benchmark
 from workflows.driver import cli
 from workflows.training.tracking import read_metrics
 
@@ -62,7 +63,7 @@ def call(entry, arguments, root=None):
     before = logger.handlers, logger.propagate, logger.level
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = cli.main(entry, argv=arguments)
+            status = benchmark.main(arguments) if entry == "benchmark" else cli.main(entry, argv=arguments)
     finally:
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])
@@ -73,10 +74,11 @@ def run(entry, base, root, *extra, without=()):
     return call(entry, overrides(base, root, *extra, without=without), root)
 
 
-def finish(entry, base, root, *extra, without=()):
+def finish(entry, base, root, *extra, status=1, without=()):
     """The chain reached the oracle. Four steps make no passable video; test_goldens.py has a student that does."""
     outcome = run(entry, base, root, *extra, without=without)
-    assert outcome.status == 0 or (outcome.status == 1 and outcome.summary["oracle"]), outcome.out + outcome.err
+    assert outcome.status == status, outcome.out + outcome.err
+    assert status == 0 or outcome.summary["oracle"], outcome.out + outcome.err
     return outcome
 
 

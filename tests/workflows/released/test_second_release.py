@@ -29,6 +29,7 @@ def test_a_stopped_run_resumes_and_uses_all_that_it_had_stored():
     # Thirty steps of stage 1 make no sound video, as in the release.
     assert (outcome.status, outcome.summary["proves"]) == (1, ["trained"]), outcome.out + outcome.err
     assert "Continuing from run/stage2/checkpoint-5" in outcome.out
+    assert not Path("run/kept").exists()
     assert "Prompts: 0 encoded, 3 cached." in outcome.out and "Images: 0 encoded, 3 cached." in outcome.out
     reused = [path for path, time in samples.items() if path.exists() and path.stat().st_mtime_ns == time]
     assert len(reused) >= 8  # Two prompts, by the teacher and by its three samplers that re-noise.
