@@ -3,6 +3,7 @@ import re
 from dataclasses import FrozenInstanceError, asdict
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests.workflows.tiny import REPOSITORY
 from workflows.core.config import compose as composing
@@ -105,3 +106,19 @@ def test_a_variable_and_its_alias_do_the_same_and_may_not_differ(monkeypatch, ne
     monkeypatch.setenv(first, other)
     with pytest.raises(Refusal, match=f"{neutral} and {first} both set"):
         compose(["+recipe=wan"])
+
+
+def test_the_manual_gives_every_keys_default():
+    page = (REPOSITORY / "docs" / "configuration.md").read_text()
+    stated = {}
+    for names, *defaults, _ in (
+        row.split(" | ") for row in page.partition("## The run\n")[2].splitlines() if "| `" in row
+    ):
+        keys = re.findall(r"`([\w.]+)`", names)
+        sections = ["stage1.optimizer.", "stage2.student.", "stage2.critic."] if len(defaults) == 3 else [""]
+        for section, cell in zip(sections, defaults, strict=True):
+            values = [OmegaConf.from_dotlist([f"value={text}"]).value for text in re.findall(r"`(.*?)`", cell)]
+            stated |= {section + key: value for key, value in zip(keys, values, strict=False)}
+    actual = composing.settings_of(compose(["+recipe=kandinsky5", "scale=full"])) | {"scale": "auto"}
+    del actual["generation.negative_prompt"]  # Too long for the table.
+    assert stated == actual

@@ -167,4 +167,4 @@ def test_every_variable_sets_its_key(key, monkeypatch):
 def test_every_make_target_and_benchmark_is_there():
     assert set(TARGETS.split()) <= set(re.findall(r"(?m)^([\w-]+):", (tiny.REPOSITORY / "Makefile").read_text()))
     for name in BENCHMARKS.split():
-        assert pkgutil.resolve_name(f"tests.benchmarks.{name}").__doc__
+        assert pkgutil.resolve_name(f"tests.benchmarks.{name}:").__doc__
