@@ -142,6 +142,6 @@ def test_the_benchmark_times_a_student_at_its_own_steps(copied_run, tmp_path):
     assert tiny.call("distill", [f"root={copied_run}", *keys]).status == 0
     assert tiny.call("export", [f"root={copied_run}"]).status == 0
     student = RunFolder(copied_run) / "student"
-    outcome = tiny.run("benchmark", student, tmp_path / "out", "--warmup=0")
+    outcome = tiny.call("benchmark", [*tiny.SMALL[:6], f"model.init_from={student}", f"root={tmp_path / 'out'}"])
     assert outcome.status == 0, outcome.err
     assert json.loads((tmp_path / "out/benchmark/summary.json").read_text())["model_calls"] == 2

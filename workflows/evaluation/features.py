@@ -23,8 +23,9 @@ class _Pretrained:
         import transformers
 
         try:
-            self.processor: Any = getattr(transformers, processor).from_pretrained(name, trust_remote_code=False)
-            self.model = transformers.AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+            source = hub.name_to_load(name)
+            self.processor: Any = getattr(transformers, processor).from_pretrained(source, trust_remote_code=False)
+            self.model = transformers.AutoModel.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
             try_out(np.zeros((1, 64, 64, 3), np.uint8))
         except Exception as error:  # A missing file, the network, or a model of another kind.
             raise Refusal(

@@ -36,14 +36,30 @@ def download(source: str, patterns: Sequence[str], **options: Any) -> Any:
 
 def reach(source: str, patterns: Sequence[str]) -> tuple[Path, Exception | None]:
     """A folder with the small files that match: the hub's, or else the cache's, with the reason."""
+    return _from_hub_or_cache(source, patterns[0], lambda: Path(download(source, patterns)))
+
+
+def name_to_load(name: str) -> str:
+    """For `from_pretrained`, which would wait for a silent hub for ever: `name`, or the folder of its cached copy.
+
+    One file is asked for by its name, as a mirror may serve files and no listing.
+    """
+    if is_folder(name):
+        return name
+    file = "config.json"
+    folder, failure = _from_hub_or_cache(name, file, lambda: Path(huggingface_hub.hf_hub_download(name, file)).parent)
+    return str(folder) if failure else name
+
+
+def _from_hub_or_cache(source: str, file: str, ask: Callable[[], Path]) -> tuple[Path, Exception | None]:
     had_bars = not huggingface_hub.utils.are_progress_bars_disabled()
     if had_bars:
         huggingface_hub.utils.disable_progress_bars()
     try:
-        return Path(promptly(lambda: download(source, patterns))), None
+        return promptly(ask), None
     except Exception as error:  # The client raises its own, httpx's and the system's.
         name, revision = split(source)
-        cached = huggingface_hub.try_to_load_from_cache(name, patterns[0], revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
         if not isinstance(cached, str):
             raise
         log.warning("The hub does not serve %s (%s), so its cached copy is used.", source, first_line(error))

@@ -102,7 +102,7 @@ def test_too_few_gpus_and_a_missing_student_are_refused(tiny_base, tmp_path, mon
     monkeypatch.setattr("workflows.driver.preflight.hardware.gpus", list)
     assert benchmark.main(["--config", str(write(tmp_path, tiny_base, run_config={"required_gpus": 2}))]) == 2
     assert "requires 2 GPUs" in capsys.readouterr().err
-    assert benchmark.main([*tiny.overrides(tiny_base, tmp_path / "run"), "--model", "student"]) == 2
+    assert benchmark.main(["+recipe=kandinsky5", "scale=mini", f"root={tmp_path / 'run'}", "--model", "student"]) == 2
     assert "no finished student/" in capsys.readouterr().err
 
 

@@ -12,7 +12,8 @@ import torch
 
 from tests.workflows import rig, tiny
 from workflows.core.errors import Refusal
-from workflows.driver import resolve as settling
+from workflows.driver.command import Command
+from workflows.driver.resolve import resolve
 from workflows.driver.preflight import hardware, machine
 from workflows.driver.verdict import goldens
 from workflows.evaluation.features import FeatureModel
@@ -46,13 +47,13 @@ def cards(total, count=1, free=None):
     return [hardware.Gpu("Test Card", total * GIB, (free or total) * GIB)] * count
 
 
-def settle(*overrides):
-    config = settling.settle(settling.Command("e2e", ["+recipe=kandinsky5", *overrides])).config
+def resolved(*overrides):
+    config = resolve(Command("e2e", ["+recipe=kandinsky5", *overrides])).config
     return machine.on_device(config, config.distributed.nproc)
 
 
 def checked(*overrides):
-    config = settle("scale=nightly", *overrides)
+    config = resolved("scale=nightly", *overrides)
     plan = Plan(config, CHAIN, True, architecture=source.architecture(config))
     machine.check(plan, source.PipelineInfo(plan.architecture, 24 * GIB, 24 * GIB))
     return "\n".join(plan.notes)
@@ -68,19 +69,19 @@ def test_no_gpu_is_the_first_refusal(asked, tmp_path):
 
 
 def test_the_cpu_can_be_asked_for(here):
-    assert settle("scale=nightly", "device=cpu").device == "cpu"
-    assert settle("scale=mini", "distributed.nproc=2").device == "cpu"
+    assert resolved("scale=nightly", "device=cpu").device == "cpu"
+    assert resolved("scale=mini", "distributed.nproc=2").device == "cpu"
     here.gpus = cards(80)
-    assert settle("scale=mini").device == "cuda"
+    assert resolved("scale=mini").device == "cuda"
 
 
 def test_too_few_gpus(here, monkeypatch):
     here.gpus = cards(80, count=2)
     with pytest.raises(Refusal, match=r"(?s)4 ranks .* sees 2.*distributed.nproc=2"):
-        settle("scale=nightly", "distributed.nproc=4")
+        resolved("scale=nightly", "distributed.nproc=4")
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}.items():
         monkeypatch.setenv(name, value)
-    assert settle("scale=nightly").distributed.nproc == 4
+    assert resolved("scale=nightly").distributed.nproc == 4
 
 
 @pytest.mark.parametrize(
@@ -105,14 +106,14 @@ def test_why_not_nightly(here, gpus, overrides, reason):
 @pytest.mark.long
 def test_auto_follows_the_golden_and_the_estimate(here, tmp_path):
     here.gpus = cards(80)
-    assert settle().scale == "mini"
+    assert resolved().scale == "mini"
     golden = tmp_path / "data/references/kandinsky5/nightly/test-card/video.mp4"
     golden.parent.mkdir(parents=True)
     golden.touch()
-    assert settle().scale == "nightly"
+    assert resolved().scale == "nightly"
     here.gpus = cards(24)
-    assert settle().scale == "mini"
-    assert settle("model.lora_rank=64").scale == "nightly"
+    assert resolved().scale == "mini"
+    assert resolved("model.lora_rank=64").scale == "nightly"
 
 
 def test_gpu_memory(here):
@@ -137,7 +138,7 @@ def test_host_memory(here):
 
 def test_frozen_models_that_pass_the_hosts_memory_are_named(here):
     here.gpus, here.memory = cards(80, count=2), 24 * GIB
-    config = settle("scale=nightly", "model.lora_rank=64", "distributed.nproc=2")
+    config = resolved("scale=nightly", "model.lora_rank=64", "distributed.nproc=2")
     plan = Plan(config, CHAIN[:2], True, architecture=source.architecture(config))
     machine.check(
         plan, source.PipelineInfo(plan.architecture, 0, 0, {"text_encoder": 15 * GIB, "transformer": 4 * GIB})
@@ -158,13 +159,13 @@ def test_an_old_driver_and_an_old_card_are_named(here, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(hardware, "_nvidia_smi", lambda fields: ["550.54.15"])
     with pytest.raises(Refusal, match=r"driver is 550.54.15, .* CUDA 13.0, which needs 580 .*oldest.txt"):
-        settle("scale=nightly")
+        resolved("scale=nightly")
     here.gpus = cards(32)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 0))
     with pytest.raises(Refusal, match=r"it is sm_70, .* needs sm_75"):
-        settle("scale=nightly")
+        resolved("scale=nightly")
 
 
 def test_a_triton_kernel_that_cannot_run_is_refused_before_any_work(tiny_base, tmp_path, monkeypatch):
@@ -217,7 +218,8 @@ def test_last_nights_files_count_as_room(here, tmp_path):
 def silent_hub(monkeypatch):
     ended = threading.Event()
     monkeypatch.setattr(hub, "SECONDS", 0.05)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: ended.wait())
+    for name in ("snapshot_download", "hf_hub_download"):
+        monkeypatch.setattr(huggingface_hub, name, lambda *_, **__: ended.wait())
     yield
     ended.set()
 
@@ -250,7 +252,7 @@ def test_cached_weights_need_no_hub_and_a_cached_config_is_not_enough(silent_hub
     snapshot = shutil.copytree(tiny_base, repository / "snapshots" / ("0" * 40))
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
-    assert source.inspect(HUB, rig.FAMILY) == source.survey(str(tiny_base), rig.FAMILY)
+    assert source.inspect(HUB, rig.FAMILY) == source.inspect(str(tiny_base), rig.FAMILY)
     assert source.fetch(HUB, rig.FAMILY) == snapshot
     next(snapshot.glob("vae/*.safetensors")).unlink()
     with pytest.raises(Refusal, match="does not serve it"):

@@ -59,7 +59,9 @@ def test_a_key_that_follows_another_still_does_but_a_begun_stage_keeps_its_batch
     assert keys("distill", copied_run, "distributed.nproc=2")["stage2.global_batch"] == 2
     assert keys("export", copied_run, "distributed.nproc=2")["stage2.global_batch"] == 1
     rewrite(copied_run, settings={"generation.seed": 3})
-    assert keys("generate", copied_run, "seed=5")["generation.seed"] == 3
+    assert keys("distill", copied_run, "seed=5")["generation.seed"] == 3
+    with pytest.raises(Refusal, match=r"samples with generation\.seed, which is 3"):
+        keys("generate", copied_run, "seed=5")
 
 
 def test_another_kind_of_student_brings_its_own_defaults(copied_run):

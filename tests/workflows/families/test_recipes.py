@@ -36,7 +36,7 @@ def run_of(tmp_path_factory):
     def made(recipe):
         root = tmp_path_factory.mktemp(recipe) / "run"
         outcome = tiny.call("e2e", [f"+recipe={recipe}", f"root={root}", *SHORT], root)
-        assert outcome.status in (0, 1) and outcome.summary["oracle"], outcome.out + outcome.err
+        assert outcome.status == 1 and outcome.summary["oracle"], outcome.out + outcome.err
         return outcome
 
     with mock.patch.dict(SAMPLES, dots=few):
