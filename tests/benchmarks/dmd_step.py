@@ -27,7 +27,7 @@ from workflows.models.kandinsky5.denoiser import unpack
 from workflows.models.kandinsky5.outline import COMPONENTS, TEXT
 from workflows.models.kandinsky5.pipeline import KandinskySampler
 from workflows.models.schedulers import few_step_scheduler
-from workflows.runtime.process import tune
+from workflows.runtime.process import tuned
 
 CYCLE = 5
 TARGET_SPEED_UP = 2.2
@@ -232,11 +232,10 @@ def main():
         parser.error("--cycles must be at least 1.")
     config = rig.configure(*SETTINGS, *arguments.overrides)
     torch.manual_seed(0)
-    tune(torch.device(config.device), config.model.dtype, threads=1)
     print(f"{config.video}, {config.model.dtype} on {config.device}, {arguments.cycles} cycles of {CYCLE} steps")
-    with tempfile.TemporaryDirectory() as folder:
+    with tuned(torch.device(config.device), config.model.dtype, threads=1), tempfile.TemporaryDirectory() as folder:
         plain = race(config, source.architecture(config), arguments.cycles, folder)
-    sampling(plain)
+        sampling(plain)
 
 
 if __name__ == "__main__":

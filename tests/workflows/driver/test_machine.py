@@ -13,8 +13,8 @@ import torch
 from tests.workflows import rig, tiny
 from workflows.core.errors import Refusal
 from workflows.driver.command import Command
-from workflows.driver.resolve import resolve
 from workflows.driver.preflight import hardware, machine
+from workflows.driver.resolve import resolve
 from workflows.driver.verdict import goldens
 from workflows.evaluation.features import FeatureModel
 from workflows.models import hub, source

@@ -7,7 +7,9 @@ import pytest
 
 from tests.workflows import tiny
 from workflows.core.config.compose import settings_of
-from workflows.driver.resolve import Command, resolve
+from workflows.core.errors import Refusal
+from workflows.driver.command import Command
+from workflows.driver.resolve import resolve
 
 
 def keys(entry, root, *given, config_dir=None):
