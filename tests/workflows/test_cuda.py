@@ -112,7 +112,7 @@ def test_two_gpus_train_the_student_of_one(tiny_base, tmp_path):
     one = tiny.finish("e2e", tiny_base, tmp_path / "one", *keys).root
     command = tiny.command("e2e", tiny_base, tmp_path / "two", *keys, "distributed.nproc=2")
     done = subprocess.run(command, env=tiny.environment(), capture_output=True, text=True, timeout=900)
-    assert done.returncode == 1, done.stderr
+    assert done.returncode == 0, done.stderr
 
     # Adam turns the rounding of a gradient near zero into a whole step, so the largest difference says little.
     def flat(root, pipeline="student"):

@@ -42,7 +42,7 @@ def start(command, log):
         return subprocess.Popen(command, stdout=file, stderr=file, env=tiny.environment(OMP_NUM_THREADS="1"))
 
 
-def finish(process, log, status=1):
+def finish(process, log, status=0):
     try:
         assert process.wait(600) == status, log.read_text()
     finally:

@@ -42,7 +42,7 @@ def test_two_calls_give_the_commands_student_and_leave_the_process_as_it_was(tin
             before = state_of_the_process()
             run = distillgate.distil("kandinsky5", keys)
             assert state_of_the_process() == before
-        assert (run.passed, run.verdict, run.student, run.lora) == (False, "fail", tmp_path / name / "student", None)
+        assert (run.passed, run.verdict, run.student, run.lora) == (True, "pass", tmp_path / name / "student", None)
         assert run.report.is_file() and run.summary["stage2"]["student_updates"] == 2
         assert tiny.largest_difference(tiny.weights(run.root), tiny.weights(finished_run)) == 0
 

@@ -54,7 +54,7 @@ def run_until(processes, base, root, pattern, then=None, delay=0.0):
 @pytest.fixture(scope="module")
 def unbroken(processes, tiny_base, tmp_path_factory):
     root = tmp_path_factory.mktemp("unbroken")
-    assert run_until(processes, tiny_base, root, "") == 1
+    assert run_until(processes, tiny_base, root, "") == 0
     return root
 
 
@@ -72,7 +72,7 @@ def test_sigkill_in_every_stage_and_in_the_middle_of_saves(processes, tiny_base,
         delay = chance.uniform(0, 0.004 if "." in pattern[:8] or moment == "base" else 0.08)
         assert run_until(processes, tiny_base, tmp_path, pattern, signal.SIGKILL, delay) == -signal.SIGKILL, moment
         assert not (tmp_path / "summary.json").exists(), moment
-    assert run_until(processes, tiny_base, tmp_path, "") == 1
+    assert run_until(processes, tiny_base, tmp_path, "") == 0
     assert_same_run(tmp_path, unbroken)
 
 
@@ -83,7 +83,7 @@ def test_a_signal_saves_and_exits(processes, tiny_base, unbroken, tmp_path, sent
     assert (
         f"{sent}, after saving stage2/checkpoint-{reached}" in records.read_record(tmp_path / "summary.json")["message"]
     )
-    assert run_until(processes, tiny_base, tmp_path, "") == 1
+    assert run_until(processes, tiny_base, tmp_path, "") == 0
     assert_same_run(tmp_path, unbroken)
 
 

@@ -74,8 +74,8 @@ def run(entry, base, root, *extra, without=()):
     return call(entry, overrides(base, root, *extra, without=without), root)
 
 
-def finish(entry, base, root, *extra, status=1, without=()):
-    """The chain reached the oracle. Four steps make no passable video; test_goldens.py has a student that does."""
+def finish(entry, base, root, *extra, status=0, without=()):
+    """The chain ran to its end. With status 1, it was the gate that failed."""
     outcome = run(entry, base, root, *extra, without=without)
     assert outcome.status == status, outcome.out + outcome.err
     assert status == 0 or outcome.summary["oracle"], outcome.out + outcome.err
