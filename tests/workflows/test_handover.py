@@ -93,7 +93,7 @@ def test_stock_diffusers_alone_gives_the_judged_video_from_the_adapter(lora_run,
 
 
 def test_the_adapter_holds_stage_1s_change_too(tiny_base, tmp_path):
-    root = tiny.finish("e2e", tiny_base, tmp_path, "model.lora_rank=2").root
+    root = tiny.finish("e2e", tiny_base, tmp_path, "model.lora_rank=2", "stage2.student.lr=1e-2").root
     student = tiny.weights(root)
     assert tiny.largest_difference(tiny.weights(root, "teacher"), tiny.weights(root, "base")) > 1e-4
     assert tiny.largest_difference(merged(tiny_base, RunFolder(root).adapter), student) < 1e-6

@@ -11,7 +11,7 @@ from workflows.core.folder import RunFolder
 from workflows.sampling.gallery import Gallery
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-BRIEF = ("evaluation.teacher_steps=2", "evaluation.max_prompts=1", "evaluation.teacher_guidance=[1.0]")
+BRIEF = ("evaluation.teacher_steps=2", "evaluation.teacher_guidance=[1.0]")
 
 
 def generate(model, folder, *keys):
@@ -119,7 +119,7 @@ def test_the_baseline_follows_stage_1s_shift(finished_run, tmp_path):
     tried = []
     for shift in (3, 7):
         keys = [f"evaluation.student={finished_run}", f"root={tmp_path}", "evaluation.gate=false", *BRIEF]
-        assert tiny.call("evaluate", [*keys, f"stage1.shift={shift}"]).status == 0
+        assert tiny.call("evaluate", [*keys, "evaluation.max_prompts=1", f"stage1.shift={shift}"]).status == 0
         summary = json.loads((tmp_path / "comparison" / "summary.json").read_text())
         tried.append(set(summary["evaluation"]["teacher-4"]["tried"]))
     assert tried[0] != tried[1]
@@ -131,7 +131,7 @@ def test_a_comparison_is_sorted_and_shows_equal_weights_once(finished_run, tmp_p
     save_file({name: weight * 0.1 for name, weight in load_file(spoilt / WEIGHTS).items()}, spoilt / WEIGHTS)
     students = f"evaluation.student=[{spoilt},{finished_run / 'student'},{twin}]"
     keys = [f"evaluation.teacher={finished_run}", f"root={tmp_path / 'out'}", "evaluation.gate=false", *BRIEF]
-    assert tiny.call("evaluate", [students, *keys, "evaluation.samples_per_clip=3"]).status == 0
+    assert tiny.call("evaluate", [students, *keys, "evaluation.max_prompts=6"]).status == 0
     found = json.loads((tmp_path / "out/comparison/summary.json").read_text())["students"]
     assert list(found) == [str(finished_run / "student"), str(twin), str(spoilt)]
     assert [each["same_as"] for each in found.values()] == [None, str(finished_run / "student"), None]

@@ -73,7 +73,7 @@ def test_no_recipe(refused):
 
 
 def test_a_batch_that_does_not_divide_over_the_ranks(refused):
-    assert "does not divide over 2 rank(s)" in refused("distributed.nproc=2", "stage1.global_batch=3")
+    assert "does not divide over 2 ranks" in refused("distributed.nproc=2", "stage1.global_batch=3")
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,8 @@ class TypedKeys:
     def _check_sampling_command(self) -> None:
         name = self.command.name
         is_standalone = self.command.is_standalone(self.config)
+        if not is_standalone and not self.run_settings and name != "benchmark":
+            return  # There is no run to sample, and preflight names that as the cause.
         read = (*_SAMPLING, *(READ_STANDALONE if is_standalone else READ_AS_A_STAGE)[name])
         unread = [key for key in self._typed if not is_under(key, read) and key != "resume"]
         if not self.run_settings:  # Nothing says how the model was trained, so these may well be true of it.
