@@ -22,7 +22,7 @@ from workflows.evaluation.features import (
 from workflows.evaluation.rows import row
 from workflows.evaluation.samples import Measurer, recall, to_pixels
 from workflows.evaluation.scores import score
-from workflows.stages import evaluate
+from workflows.stages import evaluator
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def pan(photograph="coffee", distance=0.04):
 
 def figures(videos, teachers, clips=None):
     clips = {"p": clips or {}}
-    ours, theirs = ({"p": [Measurer(clips)(video, "p") for video in each]} for each in (videos, teachers))
+    ours, theirs = ({"p": [Measurer()(video, "p", clips=list(clips.get("p", {}).values())) for video in each]} for each in (videos, teachers))
     return row((ours, score(ours, theirs)), (theirs, score(theirs, theirs)), clips)
 
 
@@ -97,22 +97,22 @@ def test_a_batch_samples_what_each_seed_does_alone(tiny_base, copied_run, monkey
         return len(files), sorted(float(sample["motion"]) for path in files for sample in recall(path))
 
     together = motions()
-    monkeypatch.setattr(evaluate, "TOKENS_TOGETHER", 1)
+    monkeypatch.setattr(evaluator, "TOKENS_TOGETHER", 1)
     alone = motions()
     assert together[0] < alone[0] and together[1] == pytest.approx(alone[1], rel=0.02)
 
 
 def test_a_broken_evaluation_resumes_and_costs_no_more_than_it_said(tiny_base, copied_run, monkeypatch):
-    real, drawn = evaluate.Evaluation._draw, []
+    real, drawn = evaluator.Evaluator._draw, []
 
-    def draw(evaluation, candidate, prompt, seeds):
+    def draw(evaluation, candidate, batch):
         if len(drawn) == 5:
             drawn.append(None)
             raise KeyboardInterrupt
-        drawn.extend((candidate.name, candidate.steps, seed) for seed in seeds)
-        return real(evaluation, candidate, prompt, seeds)
+        drawn.extend((candidate.name, candidate.steps, seed) for seed in batch.seeds)
+        return real(evaluation, candidate, batch)
 
-    monkeypatch.setattr(evaluate.Evaluation, "_draw", draw)
+    monkeypatch.setattr(evaluator.Evaluator, "_draw", draw)
     assert tiny.run("evaluate", tiny_base, copied_run).status == 3
     outcome = tiny.run("evaluate", tiny_base, copied_run)
     assert (outcome.status, len(set(drawn))) == (0, len(drawn))
@@ -123,7 +123,7 @@ def test_a_real_model_is_asked_on_our_held_out_prompts(tiny_base, copied_run):
     keys = ("evaluation.prompts=held_out", "evaluation.max_prompts=16", "evaluation.samples_per_clip=2")
     outcome = tiny.run("evaluate", tiny_base, copied_run, *keys, "evaluation.teacher_guidance=[1]")
     result = json.loads((copied_run / "manifests" / "evaluate.json").read_text())["result"]
-    assert ("32 samples of 16 prompt(s)" in outcome.out, "cannot prove" in outcome.out) == (True, False)
+    assert ("32 samples of 16 prompts" in outcome.out, "cannot prove" in outcome.out) == (True, False)
     assert {"edges", "motion", "saturation", "colour_distance"} <= result["distillation"]["measures"].keys()
 
 

@@ -1,6 +1,6 @@
 """Whether a student is good, and the watch on it, from clips of the toy world that stand in for samples."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from oracle.sets.paired import MEASURES, compare
 from workflows.evaluation import early_stopping, good
 from workflows.evaluation.samples import Measurer
 from workflows.evaluation.scores import score
-from workflows.toy import dots
+from workflows.toy import checker, dots
 
 SCENES, SEEDS = dots.HELD_OUT[:8], 3
 
@@ -38,7 +38,7 @@ MODELS = {
 
 @cache
 def samples(model, seed, checks, scenes):
-    random, measure = np.random.default_rng(seed), Measurer(checks=checks)
+    random, measure = np.random.default_rng(seed), Measurer(checker=checker.check if checks else None)
     return {s.caption: [measure(MODELS[model](s, random), s.caption) for _ in range(SEEDS)] for s in SCENES[:scenes]}
 
 
@@ -117,7 +117,7 @@ def test_nearness_to_training_clips_counts_only_for_a_teacher_that_memorises(tea
 def test_which_of_a_captions_clips_a_memorising_model_picks_is_no_fault():
     sharp = SCENES[0].draw(np.random.default_rng(0))
     clips = {"sharp": sharp, "soft": gaussian_filter(SCENES[1].draw(np.random.default_rng(1)), (0, 2, 2, 0)) // 2}
-    measure, random = Measurer({"two": clips}), np.random.default_rng(0)
+    measure, random = partial(Measurer(), clips=list(clips.values())), np.random.default_rng(0)
 
     def drawn(*names, noise=14):
         videos = ((clips[name] + random.normal(0, noise, sharp.shape)).clip(0, 255).astype(np.uint8) for name in names)
@@ -143,7 +143,7 @@ def looks(*models):
     return [early_stopping.look(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
 
 
-def test_the_watch_stops_only_what_is_worse_than_its_start_twice_running():
+def test_validation_stops_only_what_is_worse_than_its_start_twice_running():
     assert early_stopping.reason_to_stop(looks("hazy", "hazy", "hazy"), 2) is None
     assert early_stopping.reason_to_stop(looks("collapsed", "right", "collapsed"), 2) is None
     assert early_stopping.reason_to_stop(looks("collapsed", "collapsed"), 0) is None

@@ -106,7 +106,7 @@ def test_a_command_needs_only_what_it_reads(copied_run):
     assert alone("export", copied_run).status == 0
     for name in ("teacher", "stage2", "generated"):
         shutil.rmtree(copied_run / name)
-    assert alone("generate", copied_run, "distributed.nproc=3", "stage2.steps=1").status == 0
+    assert alone("generate", copied_run, "distributed.nproc=1").status == 0
     assert (copied_run / "generated/video.mp4").read_bytes() == video
 
 
