@@ -33,7 +33,10 @@ def pan(photograph="coffee", distance=0.04):
 
 def figures(videos, teachers, clips=None):
     clips = {"p": clips or {}}
-    ours, theirs = ({"p": [Measurer()(video, "p", clips=list(clips.get("p", {}).values())) for video in each]} for each in (videos, teachers))
+    ours, theirs = (
+        {"p": [Measurer()(video, "p", clips=list(clips.get("p", {}).values())) for video in each]}
+        for each in (videos, teachers)
+    )
     return row((ours, score(ours, theirs)), (theirs, score(theirs, theirs)), clips)
 
 

@@ -15,7 +15,7 @@ from workflows import models
 from workflows.core.config.compose import compose
 from workflows.datasets import sample
 from workflows.driver.verdict import goldens
-from workflows.stages import generate
+from workflows.sampling import loader
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def copied_run(trained_run, tmp_path):
 def attempt(tiny_base, copied_run, tmp_path):
     def run(*extra, pixels=None):
         """`pixels` breaks the video that is generated."""
-        golden, fault = tmp_path / "gold" / "video.mp4", Fault("generate", generate, "to_pixels", pixels)
+        golden, fault = tmp_path / "gold" / "video.mp4", Fault("generate", loader, "to_pixels", pixels)
         keys = (*tiny.TRAINED, "resume=true", f"oracle.reference={golden}", *extra)
         if pixels:
             fault.reopen(copied_run)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oracle.files import atomic_path
 from workflows.core.errors import RunError
-from workflows.core.logs import progress
+from workflows.core.logs import counted, progress
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Bucket, Row
 
@@ -63,7 +63,7 @@ class EncodedTexts(Mapping[str, Tensors]):
         spare = [path for path in self.folder.glob("*") if SHARD_NAME.fullmatch(path.name) and path not in used]
         for path in spare:
             path.unlink()
-        log.info("Deleted %d shard(s) of prompts that are not used now.", len(spare))
+        log.info("Deleted %s of prompts that are not used now.", counted(len(spare), "shard"))
 
     def __getitem__(self, text: str) -> dict[str, Tensor]:
         key = content_key(text)

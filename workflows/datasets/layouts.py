@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workflows.core.errors import Refusal
+from workflows.core.logs import counted
 from workflows.datasets import archives
 from workflows.datasets.paths import list_folder, names_image, names_video
 from workflows.datasets.tables import (
@@ -27,7 +28,7 @@ from workflows.datasets.tables import (
     sentence_columns,
     warn_of_wrong_column,
 )
-from workflows.datasets.text import NotText, counted, decode, fold, read_text, tidy
+from workflows.datasets.text import NotText, decode, fold, read_text, tidy
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workflows.core.errors import Refusal
-from workflows.core.logs import plain
+from workflows.core.logs import counted, plain
 from workflows.datasets.archives import COMPRESSED_SUFFIXES, clip_hash, shard_of
 from workflows.datasets.layouts import ListedClip, Manifest, ManifestSearch
 from workflows.datasets.paths import IMAGE_SUFFIXES, FileFinder, names_image, names_video
-from workflows.datasets.text import NotText, counted, fold, readable, require_short, tidy
+from workflows.datasets.text import NotText, fold, readable, require_short, tidy
 
 log = logging.getLogger(__name__)
 

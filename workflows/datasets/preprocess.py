@@ -17,7 +17,7 @@ from oracle.files import write_text
 from oracle.threads import read_ahead
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
-from workflows.core.logs import progress
+from workflows.core.logs import counted, progress
 from workflows.datasets.archives import clip_hash
 from workflows.datasets.clips import UnreadableClip, UnusableClip, open_footage
 from workflows.datasets.folder import CONTACT_SHEET, INDEX, VALIDATION_PROMPTS, WORK, Index, check_output, read_index
@@ -281,9 +281,11 @@ def _tell(out: Path, account: Summary) -> None:
 def _tend(spare: list[Path], prune: bool) -> None:
     if not spare:
         return
-    held = (
-        f"{len(spare)} encoded tensor(s) that no row uses now ({sum(x.stat().st_size for x in spare) / 2**20:,.1f} MiB)"
-    )
-    for file in spare if prune else ():
-        file.unlink()
-    log.info("Deleted %s." if prune else "The cache keeps %s. data.prune=true deletes them.", held)
+    mebibytes = sum(file.stat().st_size for file in spare) / 2**20
+    held = f"{counted(len(spare), 'encoded tensor')} that no row uses now ({mebibytes:,.1f} MiB)"
+    if prune:
+        for file in spare:
+            file.unlink()
+        log.info("Deleted %s.", held)
+    else:
+        log.info("The cache keeps %s. data.prune=true deletes them.", held)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workflows.core.errors import Refusal
+from workflows.core.logs import counted
 from workflows.datasets.paths import FileFinder, names_image, names_video
 from workflows.datasets.tables import (
     CAPTION_COLUMNS,
@@ -18,7 +19,7 @@ from workflows.datasets.tables import (
     read_table,
     warn_of_wrong_column,
 )
-from workflows.datasets.text import counted, readable, require_short
+from workflows.datasets.text import readable, require_short
 
 log = logging.getLogger(__name__)
 

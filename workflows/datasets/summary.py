@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from oracle.files import atomic_path
 from workflows.core.geometry import Geometry
-from workflows.core.logs import plain
+from workflows.core.logs import counted, plain
 from workflows.datasets.clips import UnusableClip, load_clip
 from workflows.datasets.manifests import Entry, Skipped
 from workflows.datasets.windows import Cutting, KeptClip
@@ -69,12 +69,14 @@ def of_footage(uses: Mapping[str, KeptClip], cutting: Cutting) -> dict[str, Any]
     notes = [plain(f"{name} is used only in part: {use.damage}.") for name, use in uses.items() if use.damage]
     room = {name: int(use.seconds * use.geometry.fps + 0.01) // use.geometry.num_frames for name, use in uses.items()}
     if long := [count for count in room.values() if count > cutting.windows]:
-        notes.append(f"{len(long)} clip(s) have room for more samples. data.windows={max(long)} would take them all.")
+        notes.append(
+            f"There is room for more samples in {counted(len(long), 'clip')}. data.windows={max(long)} would take them all."
+        )
     if cropped := [name for name, use in uses.items() if use.cropped > MUCH_CROPPED]:
         worst = max(cropped, key=lambda name: uses[name].cropped)
         notes.append(
-            f"{len(cropped)} clip(s) lose over {MUCH_CROPPED:.0%} of their picture to the crop, and {plain(worst)} "
-            f"{uses[worst].cropped:.0%}. A geometry of their shape in data.buckets would keep it."
+            f"The crop takes over {MUCH_CROPPED:.0%} of the picture from {counted(len(cropped), 'clip')}, and "
+            f"{uses[worst].cropped:.0%} from {plain(worst)}. A geometry of that shape in data.buckets would keep it."
         )
     return {
         "samples": buckets.total(),

@@ -74,8 +74,3 @@ def readable(name: str) -> str:
         return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
     except UnicodeEncodeError:
         return name.encode("utf-8", "backslashreplace").decode()
-
-
-def counted(count: int, noun: str) -> str:
-    """As in "1 clip" and "2 clips"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -96,7 +96,10 @@ UNSPLIT = Split()
 
 def check(degree: int, ranks: int, heads: int, tokens: Iterable[int]) -> None:
     """Refuse a degree that does not divide the ranks, the heads and `tokens`, a sample's count for each geometry."""
-    counts = [(ranks, "rank(s) of distributed.nproc"), (heads, "attention heads")]
+    counts = [
+        (ranks, "rank of distributed.nproc" if ranks == 1 else "ranks of distributed.nproc"),
+        (heads, "attention heads"),
+    ]
     counts += [(count, "tokens of a sample") for count in dict.fromkeys(tokens)]
     undivided = [f"the {count:,} {what}" for count, what in counts if count % degree != 0]
     if not undivided:

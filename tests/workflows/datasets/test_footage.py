@@ -304,7 +304,7 @@ def test_encoded_work_survives_a_slip_until_it_is_pruned(raw, out, slip, caplog)
     before = rows_of(out)
     with caplog.at_level(logging.INFO):
         run(raw, out, **slip)
-    assert "The cache keeps 3 encoded tensor(s)" in caplog.text and "data.prune=true" in caplog.text
+    assert "The cache keeps 3 encoded tensors" in caplog.text and "data.prune=true" in caplog.text
     assert (run(raw, out, prune=True)[1].opened, rows_of(out)) == ([], before)
     assert len(run(raw, out, **slip)[1].opened) == 1
 
