@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import oracle
-from oracle.video import probe
+from oracle.video import probe, write_video
 from tests.oracle.clips import encode, pan
 from tests.oracle.test_command import run
 
@@ -130,3 +131,10 @@ def test_the_fixture_fails_without_a_golden_records_on_request_and_then_judges(t
     assert "2 failed" in pytest_run("rocket")
     replaced = pytest_run("rocket", "--update-goldens", "-q").partition("goldens that changed")[2]
     assert replaced.count("UPDATED") == replaced.count("Against the old golden it fails") == 2
+
+
+def test_a_clip_whose_name_starts_with_underscores_is_judged(tmp_path):
+    write_video(tmp_path / "good.mp4", pan("coffee", 9, (64, 64)), 12)
+    write_video(tmp_path / "__Scene-0.mp4", np.zeros((9, 64, 64, 3), np.uint8), 12)
+    verdicts = {case.name: case.verdict for case in oracle.check_suite(tmp_path).cases}
+    assert verdicts == {"__Scene-0": "fail", "good": "pass"}

@@ -69,9 +69,8 @@ def of_footage(uses: Mapping[str, KeptClip], cutting: Cutting) -> dict[str, Any]
     notes = [plain(f"{name} is used only in part: {use.damage}.") for name, use in uses.items() if use.damage]
     room = {name: int(use.seconds * use.geometry.fps + 0.01) // use.geometry.num_frames for name, use in uses.items()}
     if long := [count for count in room.values() if count > cutting.windows]:
-        notes.append(
-            f"There is room for more samples in {counted(len(long), 'clip')}. data.windows={max(long)} would take them all."
-        )
+        clips = counted(len(long), "clip")
+        notes.append(f"There is room for more samples in {clips}. data.windows={max(long)} would take them all.")
     if cropped := [name for name, use in uses.items() if use.cropped > MUCH_CROPPED]:
         worst = max(cropped, key=lambda name: uses[name].cropped)
         notes.append(

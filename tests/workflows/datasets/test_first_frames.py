@@ -2,11 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
+from skimage.io import imsave
 
 from tests.workflows import rig, tiny
 from tests.workflows.datasets.helpers import ALONE, CountingEncoders, noise, open_store, write_clip
+from workflows.core.errors import Refusal
+from workflows.core.geometry import Geometry
+from workflows.datasets import images
 from workflows.datasets.manifests import STILL, Skipped, read_dataset
 from workflows.datasets.preprocess import preprocess
 from workflows.datasets.windows import Cutting, require_first_frame
@@ -60,3 +65,16 @@ def test_a_prompt_whose_clips_are_all_skipped_is_refused_before_any_work(raw, ke
 def test_one_usable_clip_is_enough(raw, captions):
     (raw / "blink.txt").write_text("A walk.")
     require_first_frame(read_dataset(raw, stills=True), cutting("wan_i2v"), captions, "")
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_tiff_of_floats_gives_its_picture_or_a_refusal(tmp_path, colour):
+    levels = np.tile(np.linspace(0, 255, 48).round(), (32, 1))
+    picture = np.stack([levels] * 3, axis=-1)
+    floats = ((picture if colour else levels) / 255).astype(np.float32)
+    imsave(tmp_path / "start.tiff", floats, check_contrast=False)
+    if colour:
+        with pytest.raises(Refusal, match=r"start\.tiff"):
+            images.load(str(tmp_path / "start.tiff"), Geometry(32, 48, 5, 12))
+    else:
+        assert np.array_equal(images.load(str(tmp_path / "start.tiff"), Geometry(32, 48, 5, 12)), picture)

@@ -113,3 +113,14 @@ def test_damaged_settings_are_refused_with_a_way_out(copied_run, text):
     assert (outcome.status, "settings.json is damaged" in outcome.err) == (2, True)
     (copied_run / "settings.json").unlink()
     assert keys("export", copied_run) == before
+
+
+def test_a_recipe_whose_key_follows_a_typed_one_resumes(tiny_base, tmp_path):
+    (tmp_path / "recipe").mkdir()
+    recipe = "# @package _global_\ndefaults: [kandinsky5, _self_]\ngeneration:\n  prompt_file: ${data.prompts}\n"
+    (tmp_path / "recipe" / "mine.yaml").write_text(recipe)
+    (tmp_path / "prompts.txt").write_text("A kite rises.\n")
+    typed = ("+recipe=mine", f"--config-dir={tmp_path}", f"data.prompts={tmp_path / 'prompts.txt'}", "resume=true")
+    for _ in range(2):
+        outcome = tiny.finish("e2e", tiny_base, tmp_path / "run", *typed)
+    assert "distill: already finished" in outcome.out and outcome.summary["generation"]["prompt"] == "A kite rises."

@@ -14,6 +14,7 @@ from oracle.metrics import ms_ssim
 from oracle.video import read_video, write_video
 from tests.benchmarks import verdicts
 from tests.workflows import rig, tiny
+from workflows.core.folder import RunFolder
 from workflows.datasets.sample import SAMPLES
 
 pytestmark = pytest.mark.slow
@@ -87,3 +88,10 @@ def test_a_recipes_numbers_for_a_scale_give_way_to_the_users():
     assert rig.configure("+recipe=kandinsky5_i2v", "scale=toy").video.num_frames == 17
     assert rig.configure("+recipe=kandinsky5_i2v", "scale=full").video.num_frames == 121
     assert rig.configure("+recipe=kandinsky5_i2v", "scale=toy", "video.num_frames=9").video.num_frames == 9
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_fresh_run_takes_nothing_of_the_last_one_for_the_users(run_of, recipe, tmp_path):
+    root = shutil.copytree(run_of(recipe).root, tmp_path / "run")
+    with RunFolder(root).claim("toy", clear=True):
+        assert not (root / "kept").exists() and not (root / "generated").exists()
