@@ -8,6 +8,7 @@ from tests.workflows import tiny
 from workflows.core.errors import Refusal
 from workflows.datasets.sample import SAMPLES
 from workflows.evaluation.samples import to_pixels
+from workflows.evaluation.scores import entropy
 from workflows.models.kandinsky5.mini.codec import fit_codec
 from workflows.toy import checker, dots
 
@@ -44,8 +45,8 @@ def test_real_clips_are_accepted_and_have_the_entropy_of_three_choices():
     assert [checker.check(scene.draw(random), scene.caption).fault for scene in EVERY] == [None] * len(EVERY)
     scene = dots.HELD_OUT[0]
     sites = [checker.check(scene.draw(random), scene.caption).sites for _ in range(60)]
-    assert checker.entropy(sites) == pytest.approx(np.log2(3), abs=0.05)
-    assert checker.entropy(sites[:1] * 60) == 0
+    assert entropy(sites) == pytest.approx(np.log2(3), abs=0.05)
+    assert entropy(sites[:1] * 60) == 0
 
 
 @pytest.mark.parametrize("scene", dots.HELD_OUT[:6], ids=lambda scene: scene.caption)

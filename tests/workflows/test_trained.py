@@ -28,8 +28,9 @@ def signed(tmp_path):
     def sign(first, second=0.0, draws=SHORT, loss=1.0):
         moved = start + first * directions[0] + second * directions[1]
         for name, weight in (("teacher", start), ("student", moved)):
-            (tmp_path / name).mkdir(exist_ok=True)
-            save_file({"matrix": weight, "bias": torch.full((4,), 1000.0)}, tmp_path / name / "w.safetensors")
+            file = tmp_path / name / "transformer" / "diffusion_pytorch_model.safetensors"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            save_file({"matrix": weight, "bias": torch.full((4,), 1000.0)}, file)
         return signature.sign(tmp_path / "teacher", tmp_path / "student", [{"student/loss": loss}] * 3, draws)
 
     return sign
