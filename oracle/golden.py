@@ -93,7 +93,8 @@ def _keep_older(previous: Path, held: set[str]) -> None:
     """Two recordings in a row must not lose the last golden that someone looked at."""
     if previous.exists() and sidecar.digest(previous) not in held:
         stem = previous.stem.removesuffix(".previous")
-        older = next(path for n in count(1) if not (path := previous.with_stem(f"{stem}.{n}.previous")).exists())
+        numbered = (previous.with_stem(f"{stem}.{number}.previous") for number in count(1))
+        older = next(path for path in numbered if not path.exists())
         if sidecar.sidecar_path(previous).exists():
             _copy(sidecar.sidecar_path(previous), sidecar.sidecar_path(older))
         _copy(previous, older)

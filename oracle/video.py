@@ -57,7 +57,8 @@ class Geometry:
 
 def probe(clip: StrPath | Source) -> Geometry:
     """The geometry, from the packets and the first frame. Refuses a video past the size or length limit."""
-    with open_stills(path := as_source(clip)) as stills:
+    path = as_source(clip)
+    with open_stills(path) as stills:
         if stills:
             return _stills_geometry(path, stills)
     with _open(path) as (container, stream):
@@ -80,10 +81,12 @@ def probe(clip: StrPath | Source) -> Geometry:
 
 def iter_frames(clip: StrPath | Source) -> Generator[Frame, None, None]:
     """Yield each frame as uint8 [H, W, 3]. Raises `UndecodableVideo` at the first damaged one."""
-    with open_stills(path := as_source(clip)) as stills:
+    path = as_source(clip)
+    with open_stills(path) as stills:
         if stills:
             for index in range(stills.count):
-                height, width, _ = (rgb := stills.frame(index)).shape
+                rgb = stills.frame(index)
+                height, width, _ = rgb.shape
                 if (width, height) != stills.size:
                     raise UndecodableVideo(f"{path} changes size to {width}x{height} at frame {index}.")
                 yield rgb

@@ -113,8 +113,14 @@ def trend(pair: FramePair) -> Trend:
         step_shared=_dot(step, pair.step),
         step_clip=_dot(step, step),
         step_golden=_dot(pair.step, pair.step),
-        drift=float(np.partition(errors, rank := errors.size * 19 // 20)[rank]),
+        drift=_95th_percentile(errors),
     )
+
+
+def _95th_percentile(values: np.ndarray) -> float:
+    """One of the values, and not an interpolation between two."""
+    rank = values.size * 19 // 20
+    return float(np.partition(values, rank)[rank])
 
 
 def worst_frame(pair: FramePair) -> Reading:

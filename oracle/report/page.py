@@ -130,7 +130,10 @@ def _worst_frame(result: Result) -> str:
     placed = [check for check in result.failures if check.frame is not None]
     usual = result["ms_ssim"] if result["ms_ssim"].frame is not None else result["luma_std"]
     check = max(placed, key=_excess, default=usual)
-    if check.frame is None or (frame := stills(result.clip, [check.frame]).get(check.frame)) is None:
+    if check.frame is None:
+        return ""
+    frame = stills(result.clip, [check.frame]).get(check.frame)
+    if frame is None:
         return ""
     region = None if check.passed else check.region
     images = {"clip": outlined(frame, region)}

@@ -100,7 +100,8 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
     sides: list[dict[str, list[scoring.Sample]]] = [defaultdict(list), defaultdict(list)]
     for prompt, both in pairs.items():
         for side, clip in ((side, clip) for side, clips in enumerate(both) for clip in clips):
-            if not isinstance(sample := described[clip], str):
+            sample = described[clip]
+            if not isinstance(sample, str):
                 sides[side][prompt].append(sample)
             elif side:
                 raise OracleError(f"The reference is unusable: {sample}")

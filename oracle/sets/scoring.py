@@ -33,7 +33,7 @@ def score(samples: Samples, reference: Samples) -> Values:
 
     descriptors: dict[str, Callable[[Sample], np.ndarray]] = {"colour_distance": lambda sample: sample["palette"]}
     if all("features" in seeds[0] for seeds in samples.values()):
-        descriptors["feature_distance"] = lambda sample: (mean := sample["features"].mean(0)) / np.linalg.norm(mean)
+        descriptors["feature_distance"] = _mean_direction
     theirs = {name: {p: np.stack([*map(f, x)]) for p, x in reference.items()} for name, f in descriptors.items()}
     for prompt, seeds in samples.items():
         for measure in MEASURES:
@@ -62,3 +62,8 @@ def _diversity(seeds: Sequence[Sample]) -> np.ndarray:
 
 def _distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.linalg.norm(one[:, None] - other, axis=2)
+
+
+def _mean_direction(sample: Sample) -> np.ndarray:
+    mean = sample["features"].mean(0)
+    return mean / np.linalg.norm(mean)

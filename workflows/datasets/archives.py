@@ -51,7 +51,8 @@ def read_member(path: Path, shard: Path) -> bytes:
 
 def readable_source(path: Path) -> str | io.BytesIO:
     """What PyAV and Pillow open."""
-    return io.BytesIO(read_member(path, shard)) if (shard := shard_of(path)) else str(path.absolute())
+    shard = shard_of(path)
+    return io.BytesIO(read_member(path, shard)) if shard else str(path.absolute())
 
 
 def clip_hash(path: Path) -> str:

@@ -144,7 +144,8 @@ def _pictures(path: Path, fps: float) -> Iterator[Footage]:
         start = 0.0
         for frame in ImageSequence.Iterator(image):
             copy = frame.copy()
-            yield start, (duration := frame.info.get("duration", 0) / 1000 or 1 / fps), copy
+            duration = frame.info.get("duration", 0) / 1000 or 1 / fps
+            yield start, duration, copy
             start += duration
 
     files = frame_files(path) if path.is_dir() else []
@@ -236,7 +237,8 @@ def _why_undecodable(path: Path, error: Exception) -> str:
     if path.is_dir():
         return f"one of its frames does not decode: {error}"
     try:
-        with open(source, "rb") if isinstance(source := readable_source(path), str) else source as file:
+        source = readable_source(path)
+        with open(source, "rb") if isinstance(source, str) else source as file:
             head = file.read(64)
     except OSError as read_error:
         return f"the file cannot be read: {read_error.strerror}"

@@ -22,7 +22,8 @@ def last_cut(thumbnails: Sequence[np.ndarray]) -> int:
     changes = np.abs(np.diff(frames, axis=0)).mean((1, 2, 3))
     moving = np.flatnonzero(changes)  # A slow clip repeats its frames.
     for place in reversed(range(len(moving))):
-        if changes[step := moving[place]] < LEAST_CHANGE:
+        step = moving[place]
+        if changes[step] < LEAST_CHANGE:
             continue
         near = np.delete(changes[moving[max(place - NEAR, 0) : place + NEAR + 1]], min(place, NEAR))
         colours = np.linalg.norm(_colours(frames[step]) - _colours(frames[step + 1])) / 2**0.5

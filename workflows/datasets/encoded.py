@@ -53,7 +53,8 @@ class EncodedTexts(Mapping[str, Tensors]):
                 for text in texts[start : start + SHARD_PROMPTS]:
                     tensors |= {f"{content_key(text)}.{name}": _compact(x, text) for name, x in encode(text).items()}
                     bar.update()
-                with atomic_path(path := self.folder / f"{self._prefix}-{content_key(*tensors)}.safetensors") as file:
+                path = self.folder / f"{self._prefix}-{content_key(*tensors)}.safetensors"
+                with atomic_path(path) as file:
                     file.write_bytes(save(tensors, {"version": str(VERSION)}))
                 self._files |= {name.partition(".")[0]: path for name in tensors}
 
@@ -107,7 +108,8 @@ class PairRows(PromptRows):
         super().__init__([prompt for prompt, _, _ in pairs], texts, ())
         self._keys, self._images = [key for _, key, _ in pairs], images
         for row, (_, _, empty) in enumerate(pairs):
-            self.bucket_of.append(bucket := self.buckets.setdefault(empty.latent, Bucket(empty.geometry, empty.latent)))
+            bucket = self.buckets.setdefault(empty.latent, Bucket(empty.geometry, empty.latent))
+            self.bucket_of.append(bucket)
             bucket.rows.append(row)
 
     def __getitem__(self, index: int) -> Row:

@@ -112,7 +112,8 @@ class _Run:
         new_clips = list({clip.key: clip for clip in clips if not self._is_settled(clip)}.values())
         for fates in world.on_all(lambda: self._encode_clips(self._share(new_clips))):
             self.fates |= fates
-        kept = {clip: use for clip in clips if isinstance(use := self.fates[clip.key], KeptClip)}
+        outcomes = {clip: self.fates[clip.key] for clip in clips}
+        kept = {clip: use for clip, use in outcomes.items() if isinstance(use, KeptClip)}
         rows = [row for clip, use in kept.items() for row in self._rows(clip, use)]
         captions = {row.text_key: row.caption for row in rows}
         new_captions = [(key, caption) for key, caption in captions.items() if key not in self.cached]

@@ -279,7 +279,8 @@ def _single_column(file: Path, lines: list[str], kind: TableKind) -> _Header:
         is_one_quoted_cell = re.fullmatch(r'"(?:[^"]|"")*+"?', line.strip())
         if not is_one_quoted_cell and re.search(r"[,;](?! )|[\t|]", line):
             raise NotATable(f"{file}, line {number}: no header says which column holds the prompts. Name it prompt.")
-    if re.fullmatch(r"\w{1,40}", word := unquote(lines[first])):
+    word = unquote(lines[first])
+    if re.fullmatch(r"\w{1,40}", word):
         log.warning("%s: its first row, %r, is read as a prompt. If it is a header, rename it to prompt.", file, word)
     return _Header(0, NO_DELIMITER, ["prompt"])
 
