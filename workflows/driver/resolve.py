@@ -71,12 +71,12 @@ def resolve(command: Command) -> ResolvedConfig:
     else:
         resolved = _from_root(command, composed) or _from_recipe(command, composed)
 
+    resolved.typed_keys.check()
     config = resolved.config
     trained = trained_by(command.stages(config), config)
     rules.check(config, trained)
     sample.check(config)
     method_rules.check(config, trained)
-    resolved.typed_keys.check()
     return resolved
 
 

@@ -46,8 +46,8 @@ TABLE = [
 def test_a_typed_key_reaches_the_command_or_is_refused(finished_run, command, typed, obeying, reason):
     entry, *pointing = (each.format(run=finished_run) for each in COMMANDS[command])
     key, _, value = typed.partition("=")
-    if key == "oracle.write_reference":
-        pointing.append("oracle.reference=golden.mp4" if command in SAVING else "device=cpu")
+    if key == "oracle.write_reference" and command in obeying:
+        pointing.append("oracle.reference=golden.mp4")
     outcome = tiny.call(entry, [*pointing, typed, "--cfg", "job"])
     if command in obeying:
         assert outcome.status == 0, outcome.err
