@@ -19,7 +19,9 @@ from workflows.datasets.sample import SAMPLES
 
 pytestmark = pytest.mark.slow
 
-RECIPES = ["wan", "wan_i2v", "kandinsky5_i2v"]
+# So short a run from an image does not yet start at that image.
+STATUS = {"wan": 0, "wan_i2v": 1, "kandinsky5_i2v": 1}
+RECIPES = list(STATUS)
 SHORT = (
     *("scale=toy", "oracle.reference=null", "wandb.mode=disabled", "model.mini.width=64", "model.mini.blocks=2"),
     *(f"stage{n}.{key}" for n in (1, 2) for key in ("steps=4", "global_batch=2", "micro_batch=2")),
@@ -37,7 +39,7 @@ def run_of(tmp_path_factory):
     def made(recipe):
         root = tmp_path_factory.mktemp(recipe) / "run"
         outcome = tiny.call("e2e", [f"+recipe={recipe}", f"root={root}", *SHORT], root)
-        assert outcome.status == 1 and outcome.summary["oracle"], outcome.out + outcome.err
+        assert outcome.status == STATUS[recipe] and outcome.summary["oracle"], outcome.out + outcome.err
         return outcome
 
     with mock.patch.dict(SAMPLES, dots=few):
