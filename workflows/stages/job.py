@@ -1,5 +1,6 @@
 """What a stage is given."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +22,8 @@ from workflows.sampling.names import ModelRef
 from workflows.stages.plan import Plan
 from workflows.training.tracking import Tracker
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Job:
@@ -34,6 +37,12 @@ class Job:
         self.loader = Loader(self.config, self.world.device, self.run.root)
         self.family = self.loader.family
         self.loading = self.loader.loading
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     @cached_property
     def store(self) -> Store:

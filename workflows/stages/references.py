@@ -87,7 +87,7 @@ def _frames(job: Job, rows: list[int], geometry: Geometry) -> dict[int, Video]:
     if all(places.values()):
         return {row: load_clip(place[0], geometry, place[1]) for row, place in places.items() if place}
 
-    log.warning("The raw clips are not here, so the decoded training latents stand for them.")
+    job.warn_once("The raw clips are not here, so the decoded training latents stand for them.")
     normalise = job.family.normaliser(job.plan.pipeline)
     clips = {}
     with job.loader.decoder(job.plan.pipeline) as decode:

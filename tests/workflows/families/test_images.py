@@ -120,7 +120,12 @@ def paired_run(tiny_pipeline_of, tmp_path_factory):
         "evaluation.teacher_steps=2",
     )
     return tiny.finish(
-        "e2e", tiny_pipeline_of("wan_i2v 14B").folder, folder / "run", *keys, "evaluation.teacher_guidance=[1]"
+        "e2e",
+        tiny_pipeline_of("wan_i2v 14B").folder,
+        folder / "run",
+        *keys,
+        "evaluation.teacher_guidance=[1]",
+        status=1,
     )
 
 

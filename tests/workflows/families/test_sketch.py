@@ -36,7 +36,8 @@ def batches(tmp_path, monkeypatch):
 def test_another_family_goes_through_the_whole_chain_on_two_geometries(batches):
     keys = ("stage1.steps=80", "stage2.steps=10", "stage1.global_batch=2", "stage1.micro_batch=2")
     keys += ("method.teacher_guidance=2", "method.gan_weight=0.1", "validation.every=50", "evaluation.enabled=true")
-    outcome = tiny.finish("e2e", "null", "run", *SKETCH, "data.preprocessed_dir=rows", *keys)
+    outcome = tiny.finish("e2e", "null", "run", *SKETCH, "data.preprocessed_dir=rows", *keys, status=1)
+    assert outcome.summary["proves"] == ["trained"] and outcome.err.count("The raw clips are not here") == 1
 
     assert {batch.geometry for batch in batches[:80]} == {batch.geometry for batch in batches[80:]} == {WIDE, TALL}
     for batch in batches:
