@@ -29,7 +29,7 @@ def test_a_run_that_diverges_is_stopped_early_with_its_reason(tiny_base, root):
     assert tiny.call("export", [f"root={root}", "export.checkpoint=best"]).status == 0
 
 
-def test_the_watch_changes_no_weight_and_its_best_student_can_be_the_export(tiny_base, trained_run, root):
+def test_validation_changes_no_weight_and_its_best_student_can_be_the_export(tiny_base, trained_run, root):
     assert tiny.run("distill", tiny_base, root, *WATCHED).status == 0
     assert tiny.run("export", tiny_base, root, *WATCHED).status == 0
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(trained_run)) == 0

@@ -21,7 +21,6 @@ from workflows.evaluation.features import (
 )
 from workflows.evaluation.rows import row
 from workflows.evaluation.samples import Measurer, recall, to_pixels
-from workflows.evaluation.scores import score
 from workflows.stages import evaluator
 
 pytestmark = pytest.mark.slow
@@ -37,7 +36,7 @@ def figures(videos, teachers, clips=None):
         {"p": [Measurer()(video, "p", clips=list(clips.get("p", {}).values())) for video in each]}
         for each in (videos, teachers)
     )
-    return row((ours, score(ours, theirs)), (theirs, score(theirs, theirs)), clips)
+    return row(ours, theirs, clips)
 
 
 def test_half_the_speed_shows_in_the_motion_ratio():

@@ -138,17 +138,17 @@ def test_the_interval_is_students_t_and_a_doubtful_loss_is_not_a_failure():
     assert finding.status == "unclear"
 
 
-def looks(*models):
+def validations(*models):
     teacher, start = scores("right", 0), scores("hazy", 2)
-    return [early_stopping.look(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
+    return [early_stopping.assess(step, scores(model), teacher, start) for step, model in enumerate(models, 1)]
 
 
 def test_validation_stops_only_what_is_worse_than_its_start_twice_running():
-    assert early_stopping.reason_to_stop(looks("hazy", "hazy", "hazy"), 2) is None
-    assert early_stopping.reason_to_stop(looks("collapsed", "right", "collapsed"), 2) is None
-    assert early_stopping.reason_to_stop(looks("collapsed", "collapsed"), 0) is None
-    assert "the same at every seed" in early_stopping.reason_to_stop(looks("right", "collapsed", "collapsed"), 2)
+    assert early_stopping.reason_to_stop(validations("hazy", "hazy", "hazy"), 2) is None
+    assert early_stopping.reason_to_stop(validations("collapsed", "right", "collapsed"), 2) is None
+    assert early_stopping.reason_to_stop(validations("collapsed", "collapsed"), 0) is None
+    assert "the same at every seed" in early_stopping.reason_to_stop(validations("right", "collapsed", "collapsed"), 2)
 
 
 def test_the_best_is_the_latest_of_those_nearest_the_teacher():
-    assert early_stopping.best(looks("hazy", "right", "right", "frozen")).step == 3
+    assert early_stopping.best(validations("hazy", "right", "right", "frozen")).step == 3
