@@ -1,4 +1,4 @@
-"""The one place where a command's keys get their values.
+"""The one resolver, which gives every command its keys.
 
 A key that the user gave always wins. Any other comes from the first of these that applies: a benchmark file, the model
 that the command was given, the run that it continues, or the recipe at a scale.

@@ -29,7 +29,9 @@ class ValidationResult:
     """Of those, in words, the ones on which it is also clearly worse than it began."""
 
     def __str__(self) -> str:
-        state = f"short of the teacher in {', '.join(self.failing)}" if self.failing else "no fault"
+        state = "not clearly behind the teacher in any measure"
+        if self.failing:
+            state = f"still behind the teacher in {', '.join(self.failing)}"
         return f"Validation at step {self.step}: {state}."
 
 

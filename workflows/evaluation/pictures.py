@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from oracle.files import atomic_path
 from oracle.video import write_video
+from workflows.core.folder import ADAPTER
 from workflows.core.logs import counted
 from workflows.evaluation.samples import Video
 
@@ -109,7 +110,8 @@ def write_strip(path: Path, tiles: Mapping[str, Tile], fps: float) -> None:
 
 
 def _fitted(heading: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
-    """Its start is cut, as a path is told apart by its end."""
+    """Its start is cut, as a path is told apart by its end. Every adapter's file has the same name."""
+    heading = heading.removesuffix(f"/{ADAPTER}")
     while font.getlength(heading) > width:
         heading = f"...{heading[4:]}"
     return heading

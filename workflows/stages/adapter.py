@@ -97,7 +97,8 @@ def _sample(job: Job, model: ResolvedModel) -> Tensor:
 
 def _in_words(found: dict[str, Any]) -> str:
     return (
-        f"Rank {found['rank']}, {found['bytes'] / 2**20:,.1f} MiB. Against the student's video it has an MS-SSIM of "
-        f"{found['ms_ssim']:.4f}, and of {found['mean_ms_ssim']:.4f} over {SEEDS} seeds. It leaves "
-        f"{found['distance_left']:.0%} of the distance from the base's latents to the student's."
+        f"Rank {found['rank']}, {found['bytes'] / 2**20:,.1f} MiB. Its video has an MS-SSIM of {found['ms_ssim']:.4f} "
+        f"against the student's, where 1 means equal, and of {found['mean_ms_ssim']:.4f} over {SEEDS} seeds. "
+        f"On that one prompt, its latents are {found['distance_left']:.0%} as far from the student's as they are "
+        f"without the adapter. Up to {LARGE_GAP:.0%} is accepted."
     )

@@ -206,11 +206,12 @@ class Evaluator:
         missing = [batch for batch in batches if not self._path(candidate, batch).exists()]
         label = f"Sampling {self.sampler.model.name} in {counted(candidate.steps, 'step')} ({candidate.name})"
         found: dict[str, list[Sample]] = {prompt: [] for prompt in self.seeds}
-        with progress(label, len(batches), len(batches) - len(missing)) as bar:
+        total = sum(len(batch.seeds) for batch in batches)
+        with progress(label, total, total - sum(len(batch.seeds) for batch in missing)) as bar:
             for batch in batches:
                 found[batch.label] += self._recall_or_draw(candidate, batch)
                 if batch in missing:
-                    bar.update()
+                    bar.update(len(batch.seeds))
         return found
 
     def drop_unused(self) -> None:

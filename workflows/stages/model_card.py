@@ -40,6 +40,8 @@ def of_student(job: Job, checkpoint: Checkpoint) -> str:
 
 def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
     about = "\nIt goes over the pipeline that the call below loads. "
+    if not job.plan.source:
+        about += f"That is the run's copy of {job.config.model.init_from or 'the model that it built'}. "
     if job.config.export.lora_rank:
         about += "It was extracted by SVD over every linear layer. "
     about += f"{found['gap']}\n"
@@ -112,6 +114,9 @@ student. Its scheduler calls it at sigmas {sigmas}, and {between if schedule.ren
 {code}
 ```
 
+To save the video, call `diffusers.utils.export_to_video(frames, "video.mp4", fps={config.video.fps:g})`, which needs
+imageio and imageio-ffmpeg.
+
 ## In ComfyUI
 
 Not run there: these settings come from reading its source. {loading}, and set:
@@ -120,5 +125,6 @@ Not run there: these settings come from reading its source. {loading}, and set:
 |---|---|---|---|---|
 | `{"lcm" if schedule.renoise else "euler"}` | `simple` | {schedule.steps} | 1 | {schedule.shift:g} |
 
-Its default shift gives other sigmas. Its noise is not torch's, so a seed gives another video there.
+Its default shift gives other sigmas. diffusers' scheduler needs another number for the same sigmas, so do not copy one
+shift to the other. ComfyUI's noise is not torch's, so a seed gives another video there.
 """

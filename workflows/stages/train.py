@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 def pretrain(job: Job) -> dict[str, Any]:
     base, steps = job.run / "base", job.config.stage1.steps
     if not steps:
+        log.info("stage1.steps is 0, so the teacher is the base as it is.")
         job.world.on_main(lambda: _take_as_it_is(job))
         return {"updates": 0}
     updates = Training(job, "stage1", "base").run(negative="")

@@ -27,6 +27,10 @@ COLUMNS = {
     "kernel_distance": "kernel distance",
     "subject_consistency": "consistency",
 }
+KEY_TO_THE_TABLE = (
+    "Calls and seconds are for one video. teacher_few_step is the teacher with no distillation, in the student's "
+    "calls. docs/glossary.md explains the other words."
+)
 Rows = Mapping[str, Mapping[str, Any]]
 
 
@@ -48,7 +52,7 @@ def as_lines(table: Table) -> list[str]:
 
 def evaluation_text(result: Mapping[str, Any], with_findings: bool) -> str:
     """From the result of the `evaluate` stage."""
-    lines = ["", *as_lines(evaluation_table(result["rows"]))]
+    lines = ["", *as_lines(evaluation_table(result["rows"])), KEY_TO_THE_TABLE]
     if with_findings:
         lines += ["", *questions.lines({"good": questions.good(result["distillation"], is_gated=True)})]
     return "\n".join(lines)

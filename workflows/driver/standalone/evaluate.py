@@ -65,7 +65,10 @@ def _plan(config: Config, teacher: ModelRef, students: Sequence[ModelRef]) -> Pl
     plan = Plan(config, ["evaluate"], False, architecture=check(teacher, config))
     plan.run.check_ours()
     choose_for_evaluation(plan, prompts.read(config, "evaluation.prompt_file"), TrainingData())
-    plan.notes.append("The prompts count as kept out of training. Nothing here can check that.")
+    if len(students) > 1:
+        plan.notes.append("That cost is for one student. Each other adds its own samples, but not the teacher's.")
+    source = config.evaluation.prompt_file or "distillgate's own list"
+    plan.notes.append(f"The prompts are from {source}. The result holds only if no student was trained on them.")
     for student in students:
         try:
             check(student, config)

@@ -62,9 +62,9 @@ def run(resolved: ResolvedConfig) -> Generated:
         videos = _describe(config, model, wanted)
         missing = gallery.plan(videos)
         about = f"{config.video}; {model.method}."
-        log.info(
-            "%s: %s %d of %d videos are there already.", model.title, about, len(videos) - len(missing), len(videos)
-        )
+        log.info("%s: %s", model.title, about)
+        if len(missing) < len(videos):
+            log.info("%d of %d videos are there already.", len(videos) - len(missing), len(videos))
         if missing:
             with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
                 plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
