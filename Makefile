@@ -61,10 +61,9 @@ bench: install
 
 # Each run has a root of its own, which the studies go on to use.
 goldens: install
-	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v; do \
-		$(MAKE) --no-print-directory demo RECIPE=$$recipe; \
-		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=mini; \
-	done
+	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v; do for scale in toy mini; do \
+		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=$$scale; \
+	done; done
 
 # What the gate catches. It takes hours.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md.
