@@ -240,12 +240,13 @@ def test_a_mixed_folder_trains_alike_on_one_rank_and_two_and_resumes_bit_for_bit
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("recipe", ["wan", "wan_i2v"])
-def test_wan_trains_alike_on_a_split_sample_and_runs_sharded_in_bfloat16(recipe, tmp_path):
+@pytest.mark.parametrize(("recipe", "status"), [("wan", 0), ("wan_i2v", 1)])
+def test_wan_trains_alike_on_a_split_sample_and_runs_sharded_in_bfloat16(recipe, status, tmp_path):
+    """After four steps, a video does not yet start at its image, and so fails."""
     keys, log = (f"+recipe={recipe}", "model.mini.width=64", "model.mini.blocks=2", *EVERYTHING), tmp_path / "log"
     ranks = ("distributed.nproc=2", "distributed.sequence_parallel=2")
-    base = tiny.finish("e2e", "null", tmp_path / "alone", *keys).root / "base"
-    finish(start(tiny.command("e2e", base, tmp_path / "split", *keys, *ranks), log), log)
+    base = tiny.finish("e2e", "null", tmp_path / "alone", *keys, status=status).root / "base"
+    finish(start(tiny.command("e2e", base, tmp_path / "split", *keys, *ranks), log), log, status)
     assert_same_student(tmp_path / "split", tmp_path / "alone")
     nightly = (f"+recipe={recipe}", "scale=nightly", "stage1.steps=2", "stage2.steps=2", "video.fps=12", ranks[0])
-    assert "Verdict:" in finish(start(tiny.command("e2e", base, tmp_path / "nightly", *nightly), log), log)
+    assert "Verdict:" in finish(start(tiny.command("e2e", base, tmp_path / "nightly", *nightly), log), log, status)
