@@ -30,8 +30,9 @@ def student_samples(broken):
     return mock.patch.object(DiffusersSampler, "__call__", call)
 
 
-def collapsed(real, *arguments, seeds=(0,)):
-    return real(*arguments, seeds=[0] * len(seeds))
+def collapsed(real, *arguments):
+    *others, seeds = arguments
+    return real(*others, [0] * max(len(seeds), 1))
 
 
 def frozen(real, *arguments, **named):
