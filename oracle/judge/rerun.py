@@ -21,6 +21,11 @@ MAX_DRIFT = 60.0
 # A VAE treats the first frames apart from the rest, and its versions differ there. A fault lasts most of this many.
 LASTING = 13
 MAX_FLOOR, FLOOR_SHARE = 0.95, 0.25
+# Where few blocks have colour, one small object sets the whole frame's hue and saturation, and a rerun moves it.
+# Their limits are wider by this factor up to the first share of coloured blocks, and as usual from the second.
+GREY_LEEWAY = 1.6
+COLOURED_SHARES = (0.15, 0.35)
+OF_CHROMA = ("saturation", "hue")
 
 Curve = Callable[[Trend, Measurement], np.ndarray]
 
@@ -100,6 +105,7 @@ def scores(measured: Measurement) -> dict[str, float]:
 def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
     trend = measured.trend()
     drifted = min(drift(measured), MAX_DRIFT)
+    leeway = float(np.interp(np.median(trend.coloured), COLOURED_SHARES, (GREY_LEEWAY, 1)))
     found = []
     for each in RERUN_CHECKS:
         if each.name not in limits:
@@ -108,6 +114,8 @@ def checks(measured: Measurement, limits: Mapping[str, float]) -> list[Check]:
         curve = each.curve(trend, measured) if each.curve else measured.curve(each.name)
         value, frame, region = (curve.max(), curve.argmax(), None) if each.curve else measured.peaks[each.name]
         limit = limits[each.name] * (1 + drifted / each.doubles_at)
+        if each.name in OF_CHROMA:
+            limit *= leeway
         if limit > 255:
             found.append(Check(each.name, True, detail="at this drift, any local difference is allowed"))
             continue

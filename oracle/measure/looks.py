@@ -5,6 +5,8 @@ from PIL import Image
 
 MOMENTS, SHORT_SIDE = 8, 192
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# In pixels a step, at a short side of 48. Slower motion has no sure direction.
+_LEAST_SPEED = 0.03
 _NODES = np.linspace(0, 255, 4, dtype=np.float32)
 
 
@@ -27,10 +29,28 @@ def edges(video: np.ndarray) -> float:
 
 def motion(video: np.ndarray) -> float:
     """Mean absolute change between neighbouring frames, on 4x4 block means so that grain does not pass for motion."""
+    if len(video) < 2:
+        return 0.0
     whole = video[:, : video.shape[1] // 4 * 4, : video.shape[2] // 4 * 4]
     rows = np.asarray(np.sum([whole[:, start::4] for start in range(4)], axis=0, dtype=np.int16))
     blocks = np.sum([rows[:, :, start::4] for start in range(4)], axis=0, dtype=np.int16)
     return float(np.abs(np.diff(blocks, axis=0)).mean() / 16)
+
+
+def heading(video: np.ndarray) -> np.ndarray:
+    """Which way the picture moves: right, down and outwards. A unit vector, or a shorter one if little moves.
+
+    Each part is the least-squares speed of that one motion, as in Lucas and Kanade's optical flow.
+    """
+    luma = glance(video, 32, 48) @ _LUMA
+    if len(luma) < 2 or min(luma.shape[1:]) < 2:
+        return np.zeros(3)
+    change = np.diff(luma, axis=0)
+    down, right = np.gradient((luma[1:] + luma[:-1]) / 2, axis=(1, 2))
+    rows, columns = np.meshgrid(*(np.linspace(-1, 1, side) for side in luma.shape[1:]), indexing="ij")
+    slopes = right, down, columns * right + rows * down
+    speeds = np.array([-(slope * change).mean() / (np.square(slope).mean() + 1) for slope in slopes])
+    return speeds / np.hypot(np.linalg.norm(speeds), _LEAST_SPEED)
 
 
 def saturation(video: np.ndarray) -> float:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 BLOCK = 8  # side in pixels of the cells that statistics are kept for
 TILE = 4  # blocks a side
+# In levels of chroma. An 8-bit and a 10-bit copy of one clip decode up to this far apart.
+ROUNDING = 0.7
+COLOURED = 12.0
 
 
 class Region(NamedTuple):
@@ -85,6 +88,8 @@ class Trend(NamedTuple):
     pace: Any
     hue: Any
     """In degrees."""
+    coloured: Any
+    """The share of the golden's blocks that are not nearly grey."""
     step_shared: Any
     step_clip: Any
     step_golden: Any
@@ -97,7 +102,11 @@ def trend(pair: FramePair) -> Trend:
         return math.log((clip + noise) / (golden + noise))
 
     luma, step = pair.content[0] + pair.error[0], pair.step + pair.error[0] - pair.error_before
-    ours, theirs = pair.clip.blocks[1:], pair.golden.blocks[1:]
+    # In a pale scene, so small an offset would read as a turn of hue. `tint` still counts all of it.
+    rounding = pair.offset[1:] * (ROUNDING / max(math.hypot(*pair.offset[1:]), ROUNDING))
+    ours = pair.clip.blocks[1:] - rounding[:, None, None]
+    theirs = pair.golden.blocks[1:]
+    squared_chroma = theirs[0] ** 2 + theirs[1] ** 2
     turn = _dot(ours[1], theirs[0]) - _dot(ours[0], theirs[1])
     errors = np.abs(pair.error[0]).ravel()
     return Trend(
@@ -105,11 +114,12 @@ def trend(pair: FramePair) -> Trend:
         blue=pair.offset[1],
         red=pair.offset[2],
         contrast=log_ratio(_dot(luma, luma), _dot(pair.content[0], pair.content[0]), 25) / 2,
-        saturation=log_ratio(_dot(ours, ours), _dot(theirs, theirs), 10) / 2,
+        saturation=log_ratio(_dot(ours, ours), float(squared_chroma.mean()) / 2, 10) / 2,
         sharpness=_energy_gain(pair),
         grain=_grain(pair),
         pace=log_ratio(float(np.abs(step).mean()), float(np.abs(pair.step).mean()), 0.5),
         hue=math.degrees(math.atan2(turn, 2 * _dot(ours, theirs) + 20)),
+        coloured=np.count_nonzero(squared_chroma > COLOURED**2) / squared_chroma.size,
         step_shared=_dot(step, pair.step),
         step_clip=_dot(step, step),
         step_golden=_dot(pair.step, pair.step),

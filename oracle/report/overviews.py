@@ -38,8 +38,17 @@ def write_comparison(comparison: "Comparison", path: StrPath) -> None:
     rows = comparison.rows()
     parts = [html.paragraph(comparison.headline()), *(html.paragraph(why, "FAIL") for why in comparison.broken)]
     parts += [html.table(HEADER, rows, [row[1] for row in rows]), *_notes(comparison.notes)]
-    for prompt, ((clip, *_), (theirs, *_)) in list(comparison.pairs.items())[:MAX_SHOWN]:
-        parts.append(html.titled(Videos(prompt, {f"clip: {clip.name}": clip, f"reference: {theirs.name}": theirs})))
+    shown = []
+    for prompt, (clips, (theirs, *_)) in comparison.pairs.items():
+        clip = max(clips, key=lambda each: each in comparison.faulty)
+        label = f"clip: {clip.name}"
+        if clip in comparison.faulty:
+            label += f" ({comparison.faulty[clip]})"
+        shown.append(
+            (clip not in comparison.faulty, Videos(prompt, {label: clip, f"reference: {theirs.name}": theirs}))
+        )
+    faulty_first = sorted(shown, key=lambda each: each[0])
+    parts += [html.titled(videos) for _, videos in faulty_first[:MAX_SHOWN]]
     html.write_page(path, comparison.folder.resolve().name, comparison.verdict, [*parts, *_rest(len(comparison.pairs))])
 
 

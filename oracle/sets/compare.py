@@ -1,9 +1,9 @@
 """`compare`: a set of videos against a reference set from the same prompts, with which it is not aligned."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from oracle.judge.result import align
 from oracle.measure import looks
 from oracle.media import folders
 from oracle.sets import paired, scoring
+from oracle.sets.broken import FAULTS, INTACT, Tally, fault_of
+from oracle.sets.samples import Sample, Values
 from oracle.threads import ordered_map, worker_count
 from oracle.video import iter_frames, probe
 
@@ -37,10 +39,22 @@ class Comparison:
     broken: list[str]
     """Why some clips could not be measured."""
     notes: list[str]
+    alone: Tally | None = None
+    """Each clip that decodes, judged with no golden."""
+    faulty: dict[Path, str] = field(default_factory=dict)
+    """The clips that fail that, and how."""
 
     @property
     def passed(self) -> bool:
-        return not self.broken and all(finding.status != "FAIL" for finding in self.findings.values())
+        return not self._faults()
+
+    def _faults(self) -> list[str]:
+        faults = [f.measure.faults[f.is_above] for f in self.findings.values() if f.status == "FAIL"]
+        if self.alone and self.alone.status == "FAIL":
+            faults.append(self.alone.in_words("the reference's"))
+        if self.broken:
+            faults.append("1 clip is broken" if len(self.broken) == 1 else f"{len(self.broken)} clips are broken")
+        return faults
 
     @property
     def verdict(self) -> str:
@@ -53,27 +67,34 @@ class Comparison:
         def cells(found: paired.Finding) -> list[str]:
             limits = zip((">=", "<="), found.measure.limits, strict=True)
             bounds = ", ".join(f"{sign} {found.number(limit)}" for sign, limit in limits if np.isfinite(limit))
-            why = {"FAIL": found.measure.faults[found.is_above], "unclear": "past its limit, but within the error"}
+            why = {"FAIL": found.measure.faults[found.is_above], "unclear": "neither clearly bad nor clearly good"}
             interval = f"{found.number(found.low)} to {found.number(found.high)}"
             return [found.status, found.number(found.mean), interval, bounds, why.get(found.status, "")]
 
-        return [[name, *cells(found)] for name, found in self.findings.items()]
+        rows = [[name, *cells(found)] for name, found in self.findings.items()]
+        if self.alone:
+            shares = self.alone.to_dict()
+            why = "" if self.alone.status == "pass" else ", ".join(sorted(set(self.faulty.values())))
+            limit = f"about {shares['reference_share']:.0%}"
+            rows.append(["broken", self.alone.status, f"{shares['share']:.0%}", "", limit, why])
+        return rows
 
     def headline(self) -> str:
-        faults = [f.measure.faults[f.is_above] for f in self.findings.values() if f.status == "FAIL"]
-        if self.broken:
-            faults.append("1 clip is broken" if len(self.broken) == 1 else f"{len(self.broken)} clips are broken")
-        unclear = [f"{name} is unclear" for name, found in self.findings.items() if found.status == "unclear"]
+        faults = self._faults()
+        unclear = [f"{name} is unclear" for name, status, *_ in self.rows() if status == "unclear"]
         why = f": {', '.join(faults or unclear)}" if faults or unclear else ""
         return f"{self.verdict.upper()} {self.folder} against {self.reference}, on {len(self.pairs)} prompts{why}"
 
     def table(self) -> str:
-        remarks = [*self.broken, *(f"note: {note}" for note in self.notes)]
+        remarks = [*self.broken, *(f"{clip}: {fault}" for clip, fault in self.faulty.items())]
+        remarks += [f"note: {note}" for note in self.notes]
         return "\n".join([*align([HEADER, *self.rows()]), *remarks, self.headline()])
 
     def to_dict(self) -> dict[str, Any]:
         measures = {name: found.to_dict() for name, found in self.findings.items()}
-        rest = {"broken": self.broken, "notes": self.notes}
+        rest: dict[str, Any] = {"broken": self.broken, "notes": self.notes, "alone": None}
+        if self.alone:
+            rest["alone"] = self.alone.to_dict() | {"clips": {str(clip): why for clip, why in self.faulty.items()}}
         return {"verdict": self.verdict, "prompts": list(self.pairs), "measures": measures} | rest
 
 
@@ -97,12 +118,15 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
         notes.append(f"Left out, as only one folder has them: {', '.join(lonely)}.")
     described = _described(clip for sides in pairs.values() for side in sides for clip in side)
     broken: list[str] = []
-    sides: list[dict[str, list[scoring.Sample]]] = [defaultdict(list), defaultdict(list)]
+    sides: list[dict[str, list[Sample]]] = [defaultdict(list), defaultdict(list)]
+    faulty = {}
     for prompt, both in pairs.items():
         for side, clip in ((side, clip) for side, clips in enumerate(both) for clip in clips):
             sample = described[clip]
             if not isinstance(sample, str):
                 sides[side][prompt].append(sample)
+                if not side and sample["fault"] != INTACT:
+                    faulty[clip] = FAULTS[sample["fault"]]
             elif side:
                 raise OracleError(f"The reference is unusable: {sample}")
             else:
@@ -113,10 +137,12 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
             f"Not measured: {', '.join(unasked)}. That takes {MIN_SHARED_PROMPTS} prompts whose clips vary by seed."
         )
     notes.append("These measures read pixels. They do not know what a prompt means, or whether a scene makes sense.")
-    return Comparison(folder, reference, pairs, findings, broken, notes)
+    faults = [Counter(int(sample["fault"]) for seeds in side.values() for sample in seeds) for side in sides]
+    alone = Tally(*faults) if sides[0] else None
+    return Comparison(folder, reference, pairs, findings, broken, notes, alone, faulty)
 
 
-def _findings(ours: scoring.Values, theirs: scoring.Values) -> dict[str, paired.Finding]:
+def _findings(ours: Values, theirs: Values) -> dict[str, paired.Finding]:
     found = {}
     for measure in paired.MEASURES:
         one, other = ours.get(measure.name, {}), theirs.get(measure.name, {})
@@ -133,10 +159,11 @@ def _by_prompt(folder: Path, other: Path, passed_over: list[Path]) -> Groups:
     return dict(groups)
 
 
-def _described(clips: Iterable[Path]) -> dict[Path, scoring.Sample | str]:
+def _described(clips: Iterable[Path]) -> dict[Path, Sample | str]:
     """A sample of each clip, or why it is broken. All are measured at one short side: edges and motion depend on it."""
-    found: dict[Path, scoring.Sample | str] = {}
+    found: dict[Path, Sample | str] = {}
     sizes = {}
+    lengths = {}
     for clip in clips:
         try:
             geometry = probe(clip)
@@ -149,17 +176,27 @@ def _described(clips: Iterable[Path]) -> dict[Path, scoring.Sample | str]:
             found[clip] = f"{clip} is {geometry}, which is no video."
         else:
             sizes[clip] = geometry.width, geometry.height
+            lengths[clip] = geometry.frames
     side = min([looks.SHORT_SIDE, *map(min, sizes.values())])
 
-    def describe(clip: Path) -> scoring.Sample | str:
+    def describe(clip: Path) -> Sample | str:
         size = [round(length * side / min(sizes[clip])) for length in sizes[clip]]
+        small = []
+
+        def frames() -> Iterator[np.ndarray]:
+            """Each is decoded once. The checks read it at its own size, and a small copy is kept."""
+            for frame in iter_frames(clip):
+                small.append(_shrunk([frame], *size))
+                yield frame
+
         try:
-            video = _shrunk(iter_frames(clip), *size)
+            fault = fault_of(frames(), lengths[clip])
         except UndecodableVideo as error:
             return str(error)
+        video = np.concatenate(small)
         # Of one shape, so that clips of any two can be compared.
         thumbnails = _shrunk(video[np.linspace(0, len(video) - 1, 4).astype(int)], 96, 96)
-        return scoring.describe(video) | {"thumbnails": thumbnails}
+        return scoring.describe(video) | {"thumbnails": thumbnails, "fault": np.array(fault)}
 
     workers = worker_count(max((width * height for width, height in sizes.values()), default=1))
     return found | dict(zip(sizes, ordered_map(describe, sizes, workers), strict=True))

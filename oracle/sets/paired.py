@@ -23,6 +23,10 @@ class Measure:
     """Values this small are noise."""
     mean_decides: bool = False
     """Past its limit it fails, however wide the interval. A bad model's prompts scatter, and that is no excuse."""
+    sure: tuple[float, float] = (-math.inf, math.inf)
+    """Outside these it is unclear, and so shows neither that a set is bad nor that it is good."""
+    far: tuple[float, float] = (-math.inf, math.inf)
+    """No single good video lies beyond these. So if all of a set's do, it fails, however few they are."""
 
     @property
     def parity(self) -> float:
@@ -32,21 +36,29 @@ class Measure:
 _INF = math.inf
 # Good students are often sharper, slower, or more or less saturated than their teachers. Only extremes fail those.
 MEASURES = (
-    Measure("accuracy", "difference", (-0.1, _INF), ("wrong more often", "")),
+    Measure("accuracy", "difference", (-0.1, _INF), ("wrong more often", ""), far=(-0.5, _INF)),
     Measure("entropy", "share", (0.8, _INF), ("less varied", ""), floor=0.1),
-    Measure("fidelity", "difference", (-0.05, _INF), ("further from the training clips", "")),
-    Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True),
-    Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), floor=0.05),
-    Measure("saturation", "ratio", (0.4, 2.5), ("washed out", "oversaturated"), (0.6, 1.7), floor=1.0),
-    Measure("diversity", "share", (1 / 3, _INF), ("the same at every seed", ""), (0.6, _INF), floor=0.05),
-    Measure("colour_distance", "difference", (-_INF, 0.25), ("", "of other colours")),
+    Measure("fidelity", "difference", (-0.05, _INF), ("further from the training clips", ""), far=(-0.2, _INF)),
+    # Only where the teacher is at hand. The undistilled teacher gives `correction` its scale, so it has no limit.
+    Measure("correction", "ratio", (-_INF, _INF), ("", ""), (0.5, 2.0), floor=1e-12),
+    Measure("local_correction", "ratio", (-_INF, 2.5), ("", "wrong in places, by the teacher"), sure=(0, 2.0)),
+    Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True, far=(0.35, _INF)),
+    Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), 0.05, far=(0.1, 10)),
+    Measure("heading", "share", (0.0, _INF), ("moving the wrong way", ""), (0.5, _INF), floor=0.4),
+    Measure("saturation", "ratio", (0.4, 2.5), ("washed out", "oversaturated"), (0.6, 1.7), 1.0, far=(0.15, 6)),
+    Measure("diversity", "share", (1 / 3, _INF), ("the same at every seed", ""), floor=0.05, sure=(0.75, _INF)),
+    Measure("distinctness", "share", (1 / 3, _INF), ("repeated from prompt to prompt", ""), (0.6, _INF), floor=0.02),
+    Measure("colour_distance", "difference", (-_INF, 0.25), ("", "of other colours"), far=(-_INF, 0.5)),
     Measure("prompt_following", "share", (1 / 3, _INF), ("the same for every prompt", ""), floor=0.03),
-    Measure("prompt_match", "difference", (-3.5, _INF), ("further from their prompts", "")),
-    Measure("feature_distance", "difference", (-_INF, 0.3), ("", "of other things")),
+    Measure("prompt_match", "difference", (-3.5, _INF), ("further from their prompts", ""), far=(-10, _INF)),
+    Measure("feature_distance", "difference", (-_INF, 0.15), ("", "unlike the teacher's as a set")),
     # Only where videos start from an image.
-    Measure("image_distance", "difference", (-_INF, 0.25), ("", "further from their images")),
-    Measure("departure", "ratio", (1 / 3, _INF), ("copies of their first frames", ""), (0.6, _INF), floor=0.5),
+    Measure("image_distance", "difference", (-_INF, 0.25), ("", "further from their images"), far=(-_INF, 0.6)),
+    Measure(
+        "departure", "ratio", (1 / 3, _INF), ("copies of their first frames", ""), (0.6, _INF), 0.5, far=(0.1, _INF)
+    ),
 )
+BY_NAME = {measure.name: measure for measure in MEASURES}
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class Finding:
     mean: float
     low: float
     high: float
-    """`low` and `high` bound the mean, at 95%."""
+    """`low` and `high` bound the mean, at 95%. With too few videos for that, they are the lowest and the highest."""
 
     @property
     def is_above(self) -> bool:
@@ -76,6 +88,8 @@ class Finding:
     def status(self) -> str:
         if self.shortfall > 1:
             return "FAIL" if self.is_clear or self.measure.mean_decides else "unclear"
+        if not self.measure.sure[0] <= self.mean <= self.measure.sure[1]:
+            return "unclear"
         return "warn" if self.is_clear and not self.measure.usual[0] <= self.mean <= self.measure.usual[1] else "pass"
 
     def number(self, value: float) -> str:
@@ -94,15 +108,36 @@ def compare(measure: Measure, ours: np.ndarray, theirs: np.ndarray) -> Finding |
     """From one value a prompt on each side. None if there are under four, or the reference has nothing to share."""
     if len(ours) < 4 or (measure.kind == "share" and theirs.mean() < measure.floor):
         return None
+    values = _relative(measure, ours, theirs)
+    if not np.isfinite(values).all():
+        return None
     if measure.kind == "ratio":
-        return Finding(measure, *map(math.exp, _interval(np.log((ours + measure.floor) / (theirs + measure.floor)))))
+        mean, margin = float(np.log(values).mean()), margin_of_error(np.log(values))
+        return Finding(measure, math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+    mean, margin = float(values.mean()), margin_of_error(values)
+    return Finding(measure, mean, mean - margin, mean + margin)
+
+
+def far_out(measure: Measure, ours: np.ndarray, theirs: np.ndarray) -> Finding | None:
+    """For videos too few to give an interval. None unless every one lies far past the same limit."""
+    if measure.kind == "share":
+        return None
+    values = _relative(measure, ours, theirs)
+    if (values < measure.far[0]).all() or (values > measure.far[1]).all():
+        return Finding(measure, float(np.median(values)), float(values.min()), float(values.max()))
+    return None
+
+
+def _relative(measure: Measure, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    if measure.kind == "ratio":
+        return (ours + measure.floor) / (theirs + measure.floor)
     scale = theirs.mean() if measure.kind == "share" else 1.0
-    return Finding(measure, *_interval(measure.parity + (ours - theirs) / scale))
+    return measure.parity + (ours - theirs) / scale
 
 
-def _interval(values: np.ndarray) -> tuple[float, float, float]:
-    mean, reach = values.mean(), students_t(len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
-    return float(mean), float(mean - reach), float(mean + reach)
+def margin_of_error(values: np.ndarray) -> float:
+    """Of their mean, at 95%."""
+    return float(students_t(len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5)
 
 
 def students_t(freedom: int) -> float:

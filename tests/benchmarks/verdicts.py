@@ -9,14 +9,32 @@ import shutil
 import sys
 import tempfile
 from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
+
+import numpy as np
 
 from tests.workflows import tiny
 from workflows.core import records
 from workflows.methods import dmd2
 from workflows.methods.flow import per_sample, to_clean
 from workflows.models.diffusers_pipeline import DiffusersSampler
+from workflows.sampling import loader
+
+# No checker, and as few samples as a real run has.
+AS_IF_REAL = ("evaluation.checker=false", "evaluation.samples_per_clip=4")
+
+
+class Case(NamedTuple):
+    reason: str
+    """What the verdict must say."""
+    training: tuple = ()
+    """Keys with which stage 2 is run again."""
+    keys: tuple = ()
+    fault: object = nullcontext
+    """Gives a context in which something is broken."""
 
 
 def student_samples(broken):
@@ -27,7 +45,34 @@ def student_samples(broken):
         is_student = Path(sampler.transformer.config._name_or_path).parent.name == "student"
         return broken(real, sampler, *arguments, **named) if is_student else real(sampler, *arguments, **named)
 
-    return mock.patch.object(DiffusersSampler, "__call__", call)
+    return lambda: mock.patch.object(DiffusersSampler, "__call__", call)
+
+
+def student_videos(broken, every=1):
+    """Changes every so many of the student's videos in the evaluation. The judged video stays sound."""
+    real, numbers = loader.to_pixels, count()
+
+    def to_pixels(frames, name):
+        video = real(frames, name)
+        if name.startswith("A sample of the student (") and next(numbers) % every == 0:
+            return np.ascontiguousarray(broken(video))
+        return video
+
+    return lambda: mock.patch.object(loader, "to_pixels", to_pixels)
+
+
+def noise(video, low=0, high=256):
+    return np.random.default_rng(video.sum()).integers(low, high, video.shape, np.uint8)
+
+
+def four_videos():
+    seen, numbers = [], count()
+
+    def repeat(video):
+        seen.append(video)
+        return seen[next(numbers) % 4]
+
+    return repeat
 
 
 def collapsed(real, *arguments):
@@ -66,43 +111,49 @@ def deaf():
 
 
 def cases(settings):
-    """By name: keys for stage 2, keys for the rest, a fault there or else in sampling, and the reason to give."""
-    barely = ["stage2.steps=2", "stage2.student.lr=1e-8"]
-    wild = [f"stage2.{role}.lr={100 * settings[f'stage2.{role}.lr']}" for role in ("student", "critic")]
-    found = {
-        "one update at 1e-8": (barely, [], None, "hardly differs"),
-        "one update at 1e-8, evaluation off": (barely, ["evaluation.enabled=false"], None, "hardly differs"),
-        "rates 100x too high": (wild, [], None, "videos are"),
-    }
     if settings["model.family"].endswith("i2v"):
-        fast, copy = ["stage2.student.lr=1e-3", "validation.patience=0"], "copies of their first frames"
+        fast = ("stage2.student.lr=1e-3", "validation.patience=0")
         return {
-            "copies its first frame": ([], [], copies_first_frame, "a copy of one frame"),
-            "trained to copy, checker off": (fast, ["evaluation.checker=false"], learns_to_copy, copy),
+            "copies its first frame": Case("a copy of one frame", fault=student_samples(copies_first_frame)),
+            "trained to copy": Case("copies of their first frames", fast, AS_IF_REAL, learns_to_copy),
         }
-    broken = {
-        "collapsed": (collapsed, "the same at every seed"),
-        "frozen": (frozen, "frozen"),
-        "ignores its prompt": (deaf(), "the same for every prompt"),
+    barely = ("stage2.steps=2", "stage2.student.lr=1e-8")
+    wild = tuple(f"stage2.{role}.lr={100 * settings[f'stage2.{role}.lr']}" for role in ("student", "critic"))
+    found = {
+        "one update at 1e-8": Case("hardly differs", barely, ("evaluation.enabled=false",)),
+        "rates 100x too high": Case("videos are", wild),
     }
-    for name, (fault, reason) in broken.items() if settings["evaluation.checker"] else ():
-        found[name] = [], [], fault, reason
-        found[f"{name}, checker off"] = [], ["evaluation.checker=false"], fault, reason
+    if settings["data.sample"] != "dots":
+        few = ("evaluation.max_prompts=2", "evaluation.samples_per_clip=2")
+        return found | {"16 such steps, and 4 samples": Case("videos are", (*wild, "stage2.steps=16"), few)}
+    faults = {
+        "collapsed": ("the same at every seed", student_samples(collapsed)),
+        "frozen": ("frozen", student_samples(frozen)),
+        "ignores its prompt": ("the same for every prompt", student_samples(deaf())),
+        "every sixth is black": ("8 blank", student_videos(np.zeros_like, every=6)),
+        "every twelfth is noise": ("4 noise", student_videos(noise, every=12)),
+        "every second is frozen": ("24 frozen", student_videos(lambda video: video[[0] * len(video)], every=2)),
+        "backwards": ("moving the wrong way", student_videos(lambda video: video[::-1])),
+        "noise on a flat colour": ("48 noise", student_videos(lambda video: noise(video, 100, 140))),
+        "four videos for all prompts": ("repeated from prompt to prompt", student_videos(four_videos())),
+    }
+    found |= {name: Case(reason, (), AS_IF_REAL, fault) for name, (reason, fault) in faults.items()}
+    found["four updates"] = Case("no better than the undistilled", ("stage2.steps=8",), AS_IF_REAL)
+    found["an adapter of rank 32"] = Case("export.lora_rank=128", (), (*AS_IF_REAL, "export.lora_rank=32"))
     return found
 
 
-def attempt(finished, training, keys, fault):
-    injected = nullcontext() if not fault else fault() if training else student_samples(fault)
-    with tempfile.TemporaryDirectory() as scratch, injected:
+def attempt(finished, case):
+    with tempfile.TemporaryDirectory() as scratch, case.fault():
         root = Path(shutil.copytree(finished, Path(scratch, "run")))
-        if training:
+        if case.training:
             shutil.rmtree(root / "stage2")
         else:
-            # Stored samples are known by the weights, which this fault leaves as they are.
+            # Stored samples are known by the weights, which a fault leaves as they are.
             for path in (root / "generated" / "video.mp4", *(root / "evaluation").rglob("*.*")):
                 path.unlink()
-        keys = [f"root={root}", "resume=true", "oracle.reference=null", "wandb.mode=disabled", *training, *keys]
-        outcome = tiny.call("e2e", keys, root)
+        keys = [f"root={root}", "resume=true", "oracle.reference=null", "wandb.mode=disabled"]
+        outcome = tiny.call("e2e", [*keys, *case.training, *case.keys], root)
         if outcome.status == 2:
             sys.exit(outcome.err)
         refusals = [answer["why"] for answer in outcome.summary["questions"].values() if answer["holds"] is False]
@@ -113,11 +164,11 @@ def main(finished, *names):
     known, right = cases(records.read_record(Path(finished, "settings.json"))["settings"]), True
     print("| student | exit status | why |\n|---|---|---|")
     for name in names or known:
-        *how, reason = known[name]
-        status, why = attempt(finished, *how)
+        status, why = attempt(finished, known[name])
         print(f"| {name} | {status} | {why} |", flush=True)
         # Training that reaches NaN is stopped there, as a broken stage, before anything is judged.
-        right &= (status == 1 and reason in why) or ("100x" in name and status == 3 and "not finite" in why)
+        diverged = "100x" in name and status == 3 and "not finite" in why
+        right &= diverged or (status == 1 and known[name].reason in why)
     return int(not right)
 
 

@@ -8,9 +8,10 @@ from scipy import ndimage
 
 import oracle
 from oracle.goldens import defects
+from oracle.goldens.harmless import reencoded
 from oracle.judge import rerun
 from tests.benchmarks import oracle_unseen
-from tests.oracle.clips import encode, failed
+from tests.oracle.clips import encode, failed, pan
 
 DEFECTS = {defect.name: defect for defect in defects.LIBRARY + oracle_unseen.DEFECTS}
 # These hold however far the content has drifted.
@@ -72,6 +73,37 @@ def test_each_fault_trips_its_check(name, frames, golden):
 def test_every_check_has_such_a_fault():
     tripped = {check for check, _ in (DESPITE_DRIFT | WITHOUT_DRIFT).values()}
     assert tripped == {"ms_ssim", *(each.name for each in rerun.RERUN_CHECKS)}
+
+
+def grey_scene(radius=14, lower=0):
+    """A pan over a photograph that has lost nearly all its colour, in which one red ball rolls."""
+    frames = np.stack(list(defects.chroma(pan("coffee"), 0.06)))
+    rows, columns = np.indices(frames.shape[1:3])
+    for index, frame in enumerate(frames):
+        frame[np.hypot(rows - 120 - lower, columns - 40 - 5 * index) < radius] = (200, 50, 40)
+    return frames
+
+
+def test_a_rerun_of_a_nearly_grey_scene_passes_though_its_one_coloured_thing_differs(monkeypatch):
+    golden, again = grey_scene(), drifted(grey_scene(radius=16, lower=3))
+    assert failed(oracle.check(again, golden)) == set()
+    monkeypatch.setattr(rerun, "GREY_LEEWAY", 1)
+    assert failed(oracle.check(again, golden)) == {"saturation"}
+
+
+@pytest.mark.parametrize(
+    ("name", "check"), [("red and blue swapped", "hue"), ("colour cast", "tint"), ("grey", "saturation")]
+)
+def test_a_colour_fault_in_a_nearly_grey_scene_still_fails(name, check):
+    assert check in failed(oracle.check(list(DEFECTS[name].clip(drifted(grey_scene()))), grey_scene()))
+
+
+@pytest.mark.parametrize("photo", ["coffee", "chelsea", "rocket"])
+@pytest.mark.parametrize("colour", [0.1, 0.3, 1.0])
+def test_a_ten_bit_copy_passes_against_an_eight_bit_one(photo, colour):
+    pale = list(defects.chroma(pan(photo), colour))
+    eight, ten = (list(reencoded(pale, pix_fmt=depth, crf="16")) for depth in ("yuv420p", "yuv420p10le"))
+    assert failed(oracle.check(ten, eight)) == failed(oracle.check(eight, ten)) == set()
 
 
 def test_the_floor_lies_above_the_goldens_own_solid_or_frozen_copy(frames, golden):

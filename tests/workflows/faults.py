@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
 
-from diffusers import AutoencoderKLHunyuanVideo, Kandinsky5T2VPipeline
+from diffusers import AutoencoderKLHunyuanVideo
 from safetensors.torch import load_file, save_file
 
 from workflows.datasets.sample import SHOTS
@@ -13,7 +13,7 @@ from workflows.datasets.store import Store
 from workflows.methods import dmd2
 from workflows.models import weights
 from workflows.sampling import loader
-from workflows.stages import export
+from workflows.stages import export, generate
 from workflows.training.roles import Roles
 
 STAGES = {"pretrain": "stage1", "distill": "stage2", "export": "student", "generate": "generated"}
@@ -63,8 +63,9 @@ def skips_the_scaling(real, vae, latents):
     return real(vae, latents * vae.config.scaling_factor)
 
 
-def other_caption(real, pipeline, _):
-    return real(pipeline, SHOTS[1].caption)
+def other_caption(real, loader, model, prompts):
+    other = SHOTS[1].caption
+    return dict.fromkeys(prompts, real(loader, model, [other])[other])
 
 
 FAULTS = {
@@ -75,7 +76,7 @@ FAULTS = {
     "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
     "a tensor dropped from the export": Fault("export", weights, "_write_file", drops_a_tensor),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
-    "the prompt swapped for another caption": Fault("generate", Kandinsky5T2VPipeline, "encode_prompt", other_caption),
+    "the prompt swapped for another caption": Fault("generate", generate, "encode_prompts", other_caption),
     "captions swapped in training": Fault(
         "pretrain",
         Store,

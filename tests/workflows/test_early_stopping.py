@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.workflows import tiny
+from workflows.stages.validation import Validation
 from workflows.training.tracking import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -44,6 +45,22 @@ def test_validation_changes_no_weight_and_its_best_student_can_be_the_export(tin
     shutil.rmtree(root / "stage2/checkpoint-40")
     assert tiny.run("distill", tiny_base, root, *WATCHED, "resume=true").status == 0
     assert json.loads((root / "stage2/validation/watch.json").read_text())["looks"] == looks
+
+
+@pytest.mark.parametrize("exported", ["ema", "student"])
+def test_validation_samples_the_weights_that_are_exported(tiny_base, root, exported, monkeypatch):
+    real, seen = Validation._sample, []
+
+    def sample(validation, sampling):
+        seen.append({name: x.clone() for name, x in validation.roles["student"].transformer.state_dict().items()})
+        return real(validation, sampling)
+
+    monkeypatch.setattr(Validation, "_sample", sample)
+    keys = (*WATCHED, "stage2.steps=12", f"export.weights={exported}")
+    for command in ("distill", "export"):
+        assert tiny.run(command, tiny_base, root, *keys).status == 0
+    assert tiny.largest_difference(seen[-1], tiny.weights(root)) == 0
+    assert any("validation/correction_to_teacher" in record for record in read_metrics(root))
 
 
 @pytest.mark.parametrize("entry", ["e2e", "export"])

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.workflows import tiny
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
 from workflows.datasets.sample import film
+from workflows.evaluation.correction import SIGMA, correction
 from workflows.evaluation.features import (
     SIGLIP,
     FeatureModel,
@@ -21,6 +23,9 @@ from workflows.evaluation.features import (
 )
 from workflows.evaluation.rows import row
 from workflows.evaluation.samples import Measurer, recall, to_pixels
+from workflows.methods.flow import schedule
+from workflows.models.schedulers import multistep_scheduler
+from workflows.sampling.sampler import Sampler
 from workflows.stages import evaluator
 
 pytestmark = pytest.mark.slow
@@ -82,21 +87,76 @@ def test_the_stage_counts_calls_and_takes_the_best_of_each_baseline(tiny_base, c
     }
     teacher, baseline = rows["teacher"], rows["teacher_few_step"]
     # This teacher has memorised nothing, so nearness to the clips chooses nothing.
-    assert (teacher["guidance"], teacher["tried"], len(baseline["tried"])) == (2, {}, 8)
+    assert (teacher["guidance"], teacher["tried"], len(baseline["tried"])) == (2, {}, 9)
     assert baseline["tried"][baseline["sampler"]] == max(baseline["tried"].values())
     assert "cannot prove it good" in outcome.out.partition("== ")[0] and "good" not in outcome.summary["proves"]
-    assert {"re-noising, shift 5, guidance 1", "re-noising, shift 10, guidance 1"} <= baseline["tried"].keys()
+    assert {
+        "re-noising, shift 5, guidance 1",
+        "re-noising, shift 10, guidance 1",
+        "UniPC, shift 10, guidance 1",
+    } <= baseline["tried"].keys()
     student, judged = (read_video(copied_run / name) for name in ("evaluation/student.mp4", "generated/video.mp4"))
     assert np.abs(student.astype(int) - judged).mean() < 1
-    assert (copied_run / "report.html").read_text().count("<video") == 4
+    assert (copied_run / "report.html").read_text().count("<video") == 8
+
+
+def test_the_correction_has_its_closed_form_value_and_skips_the_given_frames():
+    def teacher(noisy, sigma, conditions):
+        """Of data that is all zero, and so is right to predict that."""
+        return noisy / sigma.view(-1, 1, 1, 1, 1)
+
+    latents = torch.full((1, 2, 4, 5, 3), 0.5)
+    latents[0, 0], latents[0, 1, 2, 2] = 9, 2
+    (found,) = correction(teacher, latents, torch.randn_like(latents), [{}], given_frames=1)
+    assert found == pytest.approx({"correction": 4, "local_correction": 16}, rel=1e-4)
+
+
+def test_the_noise_cancels_in_the_correction():
+    latents = torch.ones(1, 1, 4, 5, 3)
+    (found,) = correction(lambda noisy, *_: torch.zeros_like(noisy), latents, torch.randn_like(latents), [{}])
+    assert found["correction"] == pytest.approx(SIGMA**2, rel=1e-4)
+
+
+@pytest.mark.parametrize("shift", [1.0, 5.0])
+def test_the_multistep_baseline_calls_the_teacher_at_the_students_sigmas(shift):
+    scheduler = multistep_scheduler(shift)
+    scheduler.set_timesteps(4)
+    assert scheduler.sigmas[:-1].tolist() == pytest.approx(schedule(4, shift), abs=2e-3)
+
+
+def test_a_sample_with_a_nan_is_a_named_fault_and_is_shown_first(tiny_base, copied_run, monkeypatch):
+    real = Sampler.sample
+
+    def sample(sampler, prompt, image, seeds, solver=None):
+        drawn = real(sampler, prompt, image, seeds, solver)
+        if sampler.model.name == "the student" and 2 in seeds:
+            drawn.latents[seeds.index(2), 0] = float("nan")
+        return drawn
+
+    monkeypatch.setattr(Sampler, "sample", sample)
+    outcome = tiny.finish("e2e", tiny_base, copied_run, "resume=true", "evaluation.enabled=true", status=1)
+    found = outcome.summary["distillation"]
+    assert found["good"] is False and "1 NaN" in found["findings"][0]
+    assert (found["worst"][0]["seed"], found["worst"][0]["why"]) == (2, "broken: NaN")
+
+
+def test_an_adapter_that_lost_the_student_turns_the_run_red(tiny_base, trained_run, tmp_path):
+    root = shutil.copytree(trained_run, tmp_path / "run")
+    keys = (*tiny.TRAINED, "resume=true", "evaluation.enabled=true", "evaluation.samples_per_clip=2")
+    outcome = tiny.finish("e2e", tiny_base, root, *keys, "export.lora_rank=1", status=1)
+    assert (outcome.summary["adapter"]["good"], outcome.summary["distillation"]["good"]) == (False, None)
+    assert "For the adapter, NO." in outcome.out and "export.lora_rank=4" in outcome.out
+    assert outcome.summary["evaluation"]["teacher"]["correction"] == pytest.approx(1)
 
 
 def test_a_batch_samples_what_each_seed_does_alone(tiny_base, copied_run, monkeypatch):
     def motions():
         keys = ("evaluation.samples_per_clip=4", "evaluation.max_prompts=1", "evaluation.teacher_guidance=[2]")
         assert tiny.run("evaluate", tiny_base, copied_run, *keys).status == 0
-        files = list((copied_run / "evaluation/samples").iterdir())
-        return len(files), sorted(float(sample["motion"]) for path in files for sample in recall(path))
+        stored = [recall(path) for path in (copied_run / "evaluation/samples").iterdir()]
+        return len(stored), sorted(
+            float(sample["motion"]) for batch in stored for sample in batch if "motion" in sample
+        )
 
     together = motions()
     monkeypatch.setattr(evaluator, "TOKENS_TOGETHER", 1)

@@ -47,7 +47,7 @@ ENCODED_TEXTS = r"[\w-]+\.safetensors"
 EVALUATION_FILES = (
     r"rows\.png",
     r"samples/\w+\.safetensors",
-    r"(teacher|teacher_few_step|student)(-\d+)?(\.grid)?\.mp4",
+    r"(teacher|teacher_few_step|student|adapter)(-\d+)?(\.grid|\.worst-\d+)?\.mp4",
 )
 
 STAGES = {
@@ -114,7 +114,7 @@ STAGES = {
     ),
     "evaluate": Stage(
         work="evaluate:run",
-        reads=("teacher", "student", "data"),
+        reads=("teacher", "student", "data", "base"),
         writes="evaluation",
         files={"evaluation": EVALUATION_FILES},
         # The undistilled baseline is tried at stage 1's shift.
@@ -128,8 +128,8 @@ TRAINING = {name: stage.trains for name, stage in STAGES.items() if stage.trains
 
 def reads(name: str, config: Config) -> tuple[str, ...]:
     parts = STAGES[name].reads
-    if name == "export" and not config.has_adapter:
-        # It needs `base/` only to write an adapter over it.
+    if name in ("export", "evaluate") and not config.has_adapter:
+        # They need `base/` only to write an adapter over it, and to judge that.
         return tuple(part for part in parts if part != "base")
     return parts
 

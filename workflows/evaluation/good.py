@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from oracle.sets.broken import Tally, share
 from oracle.sets.paired import LEAST_PROMPTS, Finding
+from workflows.evaluation.gap import ENOUGH, Gap, gaps
 from workflows.evaluation.scores import Scores, findings
 
-# The measures that distillation is meant to restore.
-QUALITIES = ("accuracy", "fidelity", "edges", "prompt_match")
-# A baseline falls short when it is clearly behind the teacher, and at least this share of the way to the limit.
-SHORT = 0.5
+THE_TEACHERS = "the teacher's"
+MOST_BROKEN_OF_TEACHER = 0.5
 LEAST_TEACHER_ACCURACY = 0.5
 
 
@@ -19,65 +19,93 @@ def why_unproved(unseen: int, seeds: int) -> str | None:
     return "it takes two seeds for a prompt, and evaluation.samples_per_clip is 1" if seeds < 2 else None
 
 
-def fault(finding: Finding) -> str:
-    limit = finding.number(finding.measure.limits[finding.is_above])
-    return f"The student's videos are {finding.measure.faults[finding.is_above]}: {finding}; the limit is {limit}."
-
-
-def conclusion(teacher: Scores, baseline: Scores, student: Scores, unproved: str | None) -> dict[str, Any]:
+def conclusion(
+    teacher: Scores, baseline: Scores, student: Scores, unproved: str | None, subject: str = "student"
+) -> dict[str, Any]:
     """`good` is None where no fault was found, and the evidence still proves nothing."""
     ours = findings(student, teacher, teacher)
     theirs = findings(baseline, teacher, teacher)
-    lead = findings(student, baseline, teacher)
-    short = [name for name in QUALITIES if name in theirs and _falls_short(theirs[name])]
-    ahead = [name for name in short if lead[name].is_clear and lead[name].is_above]
+    broken = Tally(student.faults, teacher.faults)
+    found_gaps = gaps(teacher, baseline, student)
 
-    faults = [fault(finding) for finding in ours.values() if finding.status == "FAIL"]
-    if short and not ahead and any(_falls_short(ours[name]) for name in short):
-        leads = ", ".join(str(lead[name]) for name in short)
-        faults.append(f"The student is no better than the undistilled teacher in as few calls: {leads}.")
-    doubt = _doubt(ours, teacher)
-
+    faults = _faults(subject, ours, broken, found_gaps)
+    doubt = _doubt(ours, broken, teacher)
+    unproved = unproved or doubt or _lack_of_evidence(found_gaps)
     merits = []
     if not doubt:
-        merits.append("The student is within every limit of its teacher.")
-    if ahead:
-        leads = ", ".join(str(lead[name]) for name in ahead)
-        merits.append(f"It beats the undistilled teacher in as few calls: {leads}.")
-    elif ours and not short:
-        merits.append("The undistilled teacher does not clearly fall short in as few calls.")
+        merits.append(f"The {subject} is within every limit of its teacher.")
+    if found_gaps and found_gaps[0].is_enough:
+        merits.append(f"From the undistilled teacher in as few calls, it has closed {found_gaps[0]}.")
     warnings = [f"Unusual, though no fault: {finding}." for finding in ours.values() if finding.status == "warn"]
+    if broken.status == "warn":
+        warnings.append(f"Too few to be a fault: {broken.in_words(THE_TEACHERS)}.")
 
     worked = is_good = None
     if faults:
         worked = is_good = False
-    elif not doubt and not unproved:
+    elif not unproved:
         worked = is_good = True
     elif not doubt and teacher.memorises:  # It learnt its clips, which says nothing of other prompts.
         worked = True
     return {
         "worked": worked,
         "good": is_good,
-        "unproved": unproved or doubt,
+        "unproved": unproved,
         "findings": [*(faults or merits), *warnings],
+        "gap_closed": found_gaps[0].closed if found_gaps else None,
+        "gaps": {gap.measure: gap.to_dict() for gap in found_gaps},
+        "broken": broken.to_dict(),
         "measures": {name: _cells(finding, theirs.get(name)) for name, finding in ours.items()},
     }
 
 
-def _doubt(found: dict[str, Finding], teacher: Scores) -> str | None:
+def _faults(subject: str, found: dict[str, Finding], broken: Tally, found_gaps: list[Gap]) -> list[str]:
+    faults = []
+    if broken.status == "FAIL":
+        faults.append(f"Judged one by one, {broken.in_words(THE_TEACHERS)}.")
+    for finding in found.values():
+        if finding.status == "FAIL":
+            words = finding.measure.faults[finding.is_above]
+            limit = finding.number(finding.measure.limits[finding.is_above])
+            faults.append(f"The {subject}'s videos are {words}: {finding}; the limit is {limit}.")
+    if stuck := ", and ".join(str(gap) for gap in found_gaps if gap.is_at_baseline):
+        faults.append(
+            f"The {subject} is little or no better than the undistilled teacher in as few calls: it has closed {stuck}."
+        )
+    if any(gap.overshoots for gap in found_gaps):
+        faults.append(f"The {subject} has gone far past its teacher, and may be overtrained: {found['correction']}.")
+    return faults
+
+
+def _doubt(found: dict[str, Finding], broken: Tally, teacher: Scores) -> str | None:
+    """Why the student may be bad, though no fault is clear."""
+    if share(teacher.faults) > MOST_BROKEN_OF_TEACHER:
+        return f"{share(teacher.faults):.0%} of the teacher's own videos are broken"
     if not found:
         return f"it takes {LEAST_PROMPTS} samples to compare anything"
-    unclear = [str(finding) for finding in found.values() if finding.status == "unclear"]
-    if unclear:
-        return f"{' and '.join(unclear)} lies past its limit, but within the error. More prompts would settle it"
+    if broken.status == "unclear":
+        return f"{broken.in_words(THE_TEACHERS)}, which may be chance. More prompts would settle it"
+    for finding in found.values():
+        if finding.status == "unclear":
+            words = finding.measure.faults[finding.is_above]
+            return f"{finding} is neither clearly good nor clearly bad. The limit is for videos that are {words}"
     accuracy = teacher.mean("accuracy")
     if accuracy is not None and accuracy < LEAST_TEACHER_ACCURACY:
         return f"the teacher itself is right only {accuracy:.0%} of the time"
     return None
 
 
-def _falls_short(finding: Finding) -> bool:
-    return finding.is_clear and finding.shortfall >= SHORT
+def _lack_of_evidence(found_gaps: list[Gap]) -> str | None:
+    if not found_gaps:
+        return (
+            "no measure tells the teacher from the undistilled teacher in as few calls, so none can show what "
+            "distillation gained. Try more prompts, or harder ones"
+        )
+    if not found_gaps[0].is_enough:
+        return (
+            f"it has closed {found_gaps[0]}, and a yes takes {ENOUGH:.0%} and a clear lead over the undistilled teacher"
+        )
+    return None
 
 
 def _cells(finding: Finding, baseline: Finding | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from workflows.core.folder import ADAPTER
 from workflows.core.logs import counted
 from workflows.evaluation.samples import Video
 
-TITLES = {"teacher": "Teacher", "teacher_few_step": "Teacher, few steps", "student": "Student"}
+TITLES = {"teacher": "Teacher", "teacher_few_step": "Teacher, few steps", "student": "Student", "adapter": "Adapter"}
 SHOWN = 6
 # In pixels.
 SIDE = 160
@@ -39,8 +39,8 @@ class Tile(NamedTuple):
 Tiles = Mapping[str, Sequence[Tile]]
 
 
-def tile(video: Video, is_right: bool | None) -> Tile:
-    scale = SIDE / max(video.shape[1:3])
+def tile(video: Video, is_right: bool | None, longer_side: int = SIDE) -> Tile:
+    scale = longer_side / max(video.shape[1:3])
     height, width = (2 * max(round(side * scale / 2), 1) for side in video.shape[1:3])
     frames = (Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC) for frame in video)
     return Tile(np.stack([np.asarray(frame) for frame in frames]), is_right)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from oracle.sets.broken import share
 from workflows.evaluation.features import kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.samples import Samples, Video
-from workflows.evaluation.scores import score
+from workflows.evaluation.scores import correction_ratios, score
 
 NO_CLIPS = "no prompt is the caption of a training clip"
 NO_FEATURES = "evaluation.feature_model is null"
@@ -37,6 +38,8 @@ def row(samples: Samples, teacher: Samples, clips: Mapping[str, Mapping[str, Vid
     for name, reason in RATIOS.items():
         theirs = teacher_scores.mean(name)
         figures[f"{name}_ratio"] = (scores.mean(name) or 0) / theirs if theirs else f"the teacher's videos {reason}"
+    figures["broken"] = share(scores.faults)
+    figures["correction"] = _correction(samples, teacher)
 
     fidelities = []
     nearest: Counter[str] = Counter()
@@ -66,6 +69,14 @@ def row(samples: Samples, teacher: Samples, clips: Mapping[str, Mapping[str, Vid
         "nearest": {name: nearest[name] for name in names},
         "reasons": reasons,
     }
+
+
+def _correction(samples: Samples, teacher: Samples) -> float | str:
+    ratios = correction_ratios(samples, teacher)
+    if not ratios:
+        return "the teacher cannot read these latents"
+    mean = float(np.exp(np.log(np.concatenate(list(ratios.values()))).mean()))
+    return mean if np.isfinite(mean) else "the teacher's prediction is not finite"
 
 
 def _features(samples: Samples) -> list[torch.Tensor]:

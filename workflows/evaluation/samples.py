@@ -13,8 +13,9 @@ from torch import Tensor
 
 from oracle.files import atomic_path
 from oracle.metrics import ms_ssim
-from oracle.sets.scoring import Sample as Sample
-from oracle.sets.scoring import Samples as Samples
+from oracle.sets.broken import fault_of
+from oracle.sets.samples import Sample as Sample
+from oracle.sets.samples import Samples as Samples
 from oracle.sets.scoring import describe
 from workflows.core.errors import RunError
 from workflows.evaluation import first_frame
@@ -22,7 +23,7 @@ from workflows.evaluation.features import FeatureModel, PromptModel
 from workflows.toy.checker import Reading
 
 Video = np.ndarray
-# Part of the name of every stored sample. Raise it with any change to what is measured.
+# Part of the name of every stored sample. Raise it if a stored figure changes its meaning.
 VERSION = 1
 
 
@@ -46,6 +47,7 @@ class Measurer:
     ) -> Sample:
         """`clips` are the training clips with that caption."""
         found: dict[str, Any] = describe(video)
+        found["fault"] = fault_of(video, len(video))
         if image is not None:
             found |= first_frame.describe(video, image)
         if clips:

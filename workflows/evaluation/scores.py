@@ -1,23 +1,34 @@
 """From a model's samples to its value on each measure, and to findings against another model's."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from oracle.sets import scoring
-from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare
+from oracle.sets.broken import ALLOWED_EXCESS, INTACT, share
+from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare, far_out
+from oracle.sets.samples import Values
 from workflows.evaluation.samples import Samples
 
 # A solid colour has an MS-SSIM of up to 0.71 against a real clip, and a sharp clip of the same scene less than that.
 MEMORISED = 0.75
 # A few seeds of a model that memorises may all pick one clip by chance. They still differ by more than this share.
 LEAST_MEMORISED_DIVERSITY = 0.04
+# These span decades from sample to sample.
+CORRECTIONS = ("correction", "local_correction")
+TINY = 1e-12
+# Of a model that memorises, these mostly tell which of a caption's clips its seeds happened to pick.
+NOT_IF_MEMORISED = ("feature_distance", "distinctness", "heading")
 
 
 @dataclass(frozen=True)
 class Scores:
-    values: scoring.Values
+    values: Values
+    faults: Counter[int] = field(default_factory=Counter)
+    """How many samples have each fault, when judged alone."""
 
     def mean(self, name: str) -> float | None:
         by_prompt = self.values.get(name)
@@ -36,7 +47,18 @@ def score(samples: Samples, teacher: Samples) -> Scores:
         if len(seeds) > 1 and "sites" in seeds[0]:
             sites = [sample["sites"].tolist() for sample in seeds]
             values.setdefault("entropy", {})[prompt] = np.array([entropy(sites)])
-    return Scores(values)
+    faults = Counter(int(sample.get("fault", INTACT)) for seeds in samples.values() for sample in seeds)
+    return Scores(values, faults)
+
+
+def correction_ratios(samples: Samples, teacher: Samples) -> dict[str, np.ndarray]:
+    """By prompt, each sample's correction over the geometric mean of the teacher's. Empty if there is none."""
+    ratios = {}
+    for prompt, seeds in samples.items():
+        if "correction" in seeds[0]:
+            ours, theirs = (np.log([x["correction"] + TINY for x in side]) for side in (seeds, teacher[prompt]))
+            ratios[prompt] = np.exp(ours - theirs.mean())
+    return ratios
 
 
 def entropy(samples: Sequence[Sequence[int]]) -> float:
@@ -53,22 +75,31 @@ def findings(ours: Scores, theirs: Scores, teacher: Scores) -> dict[str, Finding
         # Unless the model memorises, haze is nearer to a training clip than any sharp video is.
         if measure.name == "fidelity" and not teacher.memorises:
             continue
+        if measure.name in NOT_IF_MEMORISED and teacher.memorises:
+            continue
         one = ours.values.get(measure.name, {})
         other = theirs.values.get(measure.name, {})
         # For each prompt, a row of (ours, theirs) for each seed.
         pairs = [np.stack([one[prompt], other[prompt][: len(one[prompt])]], 1) for prompt in one if prompt in other]
         if teacher.memorises and measure.name == "diversity":
-            measure = replace(measure, limits=(LEAST_MEMORISED_DIVERSITY, np.inf), usual=(0, np.inf))
+            measure = replace(measure, limits=(LEAST_MEMORISED_DIVERSITY, np.inf), sure=(0, np.inf))
         elif teacher.memorises and "nearest" in ours.values and measure.name != "entropy":
             pairs = _clip_by_clip(measure.name, ours, theirs)
         if len(pairs) >= LEAST_PROMPTS:
-            pairs = [pair.mean(0, keepdims=True) for pair in pairs]
-        if sum(len(pair) for pair in pairs) < LEAST_PROMPTS:
+            pairs = [_over_seeds(measure.name, pair) for pair in pairs]
+        if not pairs:
             continue
         our_values, their_values = np.concatenate(pairs).T
-        if finding := compare(measure, our_values, their_values):
+        weigh = compare if len(our_values) >= LEAST_PROMPTS else far_out
+        if finding := weigh(measure, our_values, their_values):
             found[measure.name] = finding
     return found
+
+
+def _over_seeds(name: str, pairs: np.ndarray) -> np.ndarray:
+    if name in CORRECTIONS:
+        return np.exp(np.log(pairs + TINY).mean(0, keepdims=True))
+    return pairs.mean(0, keepdims=True)
 
 
 def _clip_by_clip(name: str, ours: Scores, theirs: Scores) -> list[np.ndarray]:
@@ -94,4 +125,18 @@ def merit(ours: Scores, teacher: Scores) -> float:
         return accuracy
     if teacher.memorises and (fidelity := ours.mean("fidelity")) is not None:
         return fidelity
-    return -sum(finding.shortfall for finding in findings(ours, teacher, teacher).values())
+    found = findings(ours, teacher, teacher)
+    distance = sum(finding.shortfall for name, finding in found.items() if name not in CORRECTIONS)
+    if all(name in found for name in CORRECTIONS):
+        distance += abs(math.log(found["correction"].mean)) + max(math.log(found["local_correction"].mean), 0) / 2
+    return -distance - share(ours.faults) / ALLOWED_EXCESS
+
+
+def is_clearly_better(ours: Scores, theirs: Scores, teacher: Scores) -> bool:
+    """By the checker if there is one, or else in any quality that distillation is meant to restore."""
+    leads = {name: lead for name, lead in findings(ours, theirs, teacher).items() if lead.is_clear}
+    if "accuracy" in ours.values:
+        return "accuracy" in leads and leads["accuracy"].is_above
+    if "local_correction" in leads and not leads["local_correction"].is_above:
+        return True
+    return any(leads[name].is_above for name in ("fidelity", "edges", "prompt_match") if name in leads)

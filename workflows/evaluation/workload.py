@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from oracle.sets.paired import LEAST_PROMPTS
 from workflows.core.config.schema import Config
 from workflows.core.logs import counted
+from workflows.evaluation import correction
 
 # The warped schedule of Kandinsky's own sampler.
 WARPED_SHIFT = 5.0
+# Every way to sample the teacher in few calls is tried on this many prompts, and the best few on all.
+TRIAL_PROMPTS = LEAST_PROMPTS
 FINALISTS = 2
+# In fewer steps, UniPC is little more than Euler.
+LEAST_MULTISTEP = 3
 # A clip of the real size takes 143 MB, and one caption may cover a whole dataset.
 CLIPS_PER_CAPTION = 8
+
+Solver = Literal["Euler", "re-noising", "UniPC"]
 
 
 class FewStepSampler(NamedTuple):
@@ -19,7 +27,7 @@ class FewStepSampler(NamedTuple):
     steps: int
     guidance: float
     shift: float
-    renoise: bool
+    solver: Solver
 
 
 def trial_seeds(seeds: int) -> int:
@@ -36,31 +44,38 @@ def few_step_samplers(config: Config, calls: int, guidance: float) -> list[FewSt
     budgets = [(calls, 1.0)]
     if guidance > 1 and calls > 1:
         budgets.append((calls // 2, guidance))
-    kinds = {"Euler": (config.stage1.shift, False), "re-noising": (1.0, True)}
+    kinds: dict[str, tuple[float, Solver]] = {
+        "Euler": (config.stage1.shift, "Euler"),
+        "re-noising": (1.0, "re-noising"),
+    }
     # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
     for shift in sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0}):
-        kinds[f"re-noising, shift {shift:g}"] = shift, True
+        kinds[f"re-noising, shift {shift:g}"] = shift, "re-noising"
+    kinds[f"UniPC, shift {config.method.schedule_shift:g}"] = config.method.schedule_shift, "UniPC"
     return [
-        FewStepSampler(f"{name}, guidance {weight:g}", steps, weight, shift, renoise)
-        for name, (shift, renoise) in kinds.items()
+        FewStepSampler(f"{name}, guidance {weight:g}", steps, weight, shift, solver)
+        for name, (shift, solver) in kinds.items()
         for steps, weight in budgets
+        if solver != "UniPC" or steps >= LEAST_MULTISTEP
     ]
 
 
-def describe(config: Config, clips: Sequence[int]) -> str:
+def describe(config: Config, clips: Sequence[int], students: int = 1) -> str:
     """`clips` counts the training clips of each prompt."""
     evaluation = config.evaluation
     student_calls = config.method.student_steps
     seeds = [evaluation.samples_per_clip * min(max(count, 1), CLIPS_PER_CAPTION) for count in clips]
     every = sum(seeds)
-    tried = sum(trial_seeds(count) for count in seeds)
+    tried = sum(trial_seeds(count) for count in seeds[:TRIAL_PROMPTS])
     has_right_answers = evaluation.checker or any(clips)
     guidances = set(evaluation.teacher_guidance) if has_right_answers else {evaluation.teacher_guidance[0]}
 
     slow = every + tried * (len(guidances) - 1)
     baselines = len(few_step_samplers(config, student_calls, max(guidances)))
-    fast = every + tried * baselines + (every - tried) * FINALISTS
+    fast = every * students + tried * baselines + (every - tried) * FINALISTS
+    corrected = every * (students + 2) if evaluation.checker else every + fast
     calls = slow * teacher_calls(evaluation.teacher_steps, max(guidances)) + fast * student_calls
+    calls += corrected * correction.CALLS
     return (
         f"The evaluation compares {every} samples of {counted(len(seeds), 'prompt')} from each model. "
         f"That costs up to {calls:,} model calls and {slow + fast:,} decoded clips."

@@ -1,9 +1,9 @@
-"""Settings of diffusers' Euler scheduler that call a model at exactly the sigmas of `methods.flow.schedule`."""
+"""Settings of diffusers' schedulers that call a model at the sigmas of `methods.flow.schedule`."""
 
 import math
 from pathlib import Path
 
-from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
 from workflows.core.errors import RunError
 
@@ -13,6 +13,11 @@ TRAINING_STEPS = 1000
 def few_step_scheduler(steps: int, shift: float, renoise: bool = True) -> FlowMatchEulerDiscreteScheduler:
     """With `renoise`, DMD's sampler; without, Euler's."""
     return FlowMatchEulerDiscreteScheduler(**scheduler_arguments(steps, shift, renoise))
+
+
+def multistep_scheduler(shift: float) -> UniPCMultistepScheduler:
+    """UniPC, which uses each call again in the steps after it. Its sigmas are ours to within 0.001 before the shift."""
+    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
 
 
 def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, float | bool]:

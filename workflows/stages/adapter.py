@@ -43,11 +43,33 @@ def write(job: Job, checkpoint: Checkpoint, student: CheckpointWeights) -> dict[
         model_card.write(job, folder, model_card.of_adapter(job, checkpoint, found))
     log.info("Wrote %s. %s", job.run.adapter, found["gap"])
     if found["distance_left"] > LARGE_GAP:
-        log.warning(
-            "The adapter is far from the student. Raise export.lora_rank, or train with model.lora_rank. "
-            "Changes to biases and norms fit in no adapter."
-        )
+        log.warning("The adapter is far from the student. %s", advice(job))
     return found
+
+
+def as_loaded(job: Job, file: Path, schedule: Schedule | None = None) -> ResolvedModel:
+    """As its card says: over the base, through diffusers' loader, and fused."""
+    schedule = schedule or Schedule.of(job.config.method)
+    return ResolvedModel("the adapter", job.run / "base", schedule.steps, schedule=schedule, adapter=file)
+
+
+def advice(job: Job, student_is_bad: bool = False) -> str:
+    """What to try for an adapter that is not good."""
+    config = job.config
+    if student_is_bad:
+        return "It is made from the student, so mend that first."
+    rank = config.export.lora_rank
+    if not rank:
+        return "It is stored in model.dtype, and may have lost a small change there. Try model.dtype=float32."
+    said = f"Rank {rank} does not hold the student's change. "
+    if rank < job.plan.shapes.width:
+        said += f"Export again with export.lora_rank={min(4 * rank, job.plan.shapes.width)}, or train"
+    else:
+        said += "Train"
+    said += f" an adapter with model.lora_rank={min(rank, 64)}. Changes to biases and norms fit in no adapter."
+    if config.stage1.steps:
+        said += " This one holds stage 1 too. To avoid that, give the teacher as model.init_from, with stage1.steps=0."
+    return said
 
 
 def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
@@ -68,11 +90,10 @@ def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
 
 def _score(job: Job, file: Path) -> dict[str, Any]:
     """On the judged prompt. The first seed is the judged video's, and so that of the card's call."""
-    schedule = Schedule.of(job.config.method)
-    base = ResolvedModel("the base", job.run / "base", schedule.steps, schedule=schedule)
+    loaded = as_loaded(job, file)
     student = _sample(job, job.student())
-    adapted = _sample(job, replace(base, adapter=file))
-    bare = _sample(job, base)
+    adapted = _sample(job, loaded)
+    bare = _sample(job, replace(loaded, adapter=None))
 
     scores = []
     with job.loader.decoder(job.run / "student") as decode:
@@ -100,5 +121,5 @@ def _in_words(found: dict[str, Any]) -> str:
         f"Rank {found['rank']}, {found['bytes'] / 2**20:,.1f} MiB. Its video has an MS-SSIM of {found['ms_ssim']:.4f} "
         f"against the student's, where 1 means equal, and of {found['mean_ms_ssim']:.4f} over {SEEDS} seeds. "
         f"On that one prompt, its latents are {found['distance_left']:.0%} as far from the student's as they are "
-        f"without the adapter. Up to {LARGE_GAP:.0%} is accepted."
+        "without the adapter."
     )

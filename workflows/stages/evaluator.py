@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from oracle.video import write_video
+from oracle.sets.broken import NOT_FINITE
 from workflows.core import records
 from workflows.core.config.compose import settings_of
-from workflows.core.errors import Refusal
+from workflows.core.errors import Refusal, RunError
 from workflows.core.logs import counted, progress
 from workflows.datasets.shards import content_key
 from workflows.evaluation import good, pictures, samples
 from workflows.evaluation.rows import row
 from workflows.evaluation.samples import Sample, Samples
 from workflows.evaluation.scores import merit, score
-from workflows.evaluation.workload import FINALISTS, few_step_samplers, trial_seeds
+from workflows.evaluation.workload import TRIAL_PROMPTS, trial_seeds
 from workflows.methods.flow import Schedule
-from workflows.models.schedulers import few_step_scheduler
+from workflows.models.schedulers import few_step_scheduler, multistep_scheduler
 from workflows.sampling.loader import Decoder
 from workflows.sampling.model import ResolvedModel
 from workflows.sampling.sampler import Sampler, Solver, encode_prompts, open_sampler
@@ -60,6 +61,12 @@ class Candidate:
     guidance: float
     schedule: Schedule | None = None
     """In place of the model's own."""
+    is_multistep: bool = False
+
+    def scheduler(self) -> Any:
+        if self.schedule is None:
+            return None
+        return multistep_scheduler(self.schedule.shift) if self.is_multistep else few_step_scheduler(*self.schedule)
 
 
 @dataclass
@@ -68,9 +75,11 @@ class Tested:
 
     candidate: Candidate
     drawn: Samples
-    tiles: list[pictures.Tile]
+    pipeline: Path
+    """Whose VAE decodes its latents."""
     tried: dict[str, float] | None = None
     """The merit of each candidate that it was chosen from."""
+    is_trial: bool = False
 
 
 class Batch(NamedTuple):
@@ -122,7 +131,7 @@ class Evaluator:
 
     @contextmanager
     def using(self, model: ResolvedModel, role: str) -> Iterator[None]:
-        """Load a model, with the attention of `role`. Each `test_` method needs one."""
+        """Load a model, with the attention of `role`. Each `test` method needs one."""
         job = self.job
         self.digest = model.digest()
         texts = encode_prompts(job.loader, model, [request.prompt for request in self.requests.values()])
@@ -133,7 +142,10 @@ class Evaluator:
             yield
         del self.sampler, self.decode  # Or two models would be held while the next one loads.
 
-    def test_teacher(self, name: str) -> Tested:
+    def test(self, candidate: Candidate, tried: dict[str, float] | None = None, trial: bool = False) -> Tested:
+        return Tested(candidate, self.sample(candidate, trial), self.sampler.model.pipeline, tried, trial)
+
+    def test_teacher(self) -> Tested:
         """At the first guidance listed, unless there is a right answer by which another does better."""
         solver = re.sub("FlowMatch|Discrete|Multistep|Scheduler", "", type(self.sampler.own_scheduler).__name__)
         candidates = [
@@ -143,41 +155,20 @@ class Evaluator:
         first = self.sample(candidates[0], trial=True)
         scores = score(first, first)
         if len(candidates) == 1 or not (self.config.checker or scores.memorises):
-            return self._test(name, candidates[0], {})
+            return self.test(candidates[0], {})
         merits = {each.name: merit(score(self.sample(each, trial=True), first), scores) for each in candidates}
-        return self._test(name, max(candidates, key=lambda each: merits[each.name]), merits)
+        return self.test(max(candidates, key=lambda each: merits[each.name]), merits)
 
-    def test_baseline(self, name: str, teacher: Tested, calls: int) -> Tested:
-        """The best way to sample the teacher in the student's calls. All ways try the first seeds, and the best all."""
-        scores = score(teacher.drawn, teacher.drawn)
-
-        def merit_of(candidate: Candidate, trial: bool) -> float:
-            return merit(score(self.sample(candidate, trial), teacher.drawn), scores)
-
-        candidates = [
-            Candidate(way.name, self.digest, way.steps, way.guidance, Schedule(way.steps, way.shift, way.renoise))
-            for way in few_step_samplers(self.job.config, calls, teacher.candidate.guidance)
-        ]
-        log.info(
-            "Trying %d ways to sample the teacher in %s with no distillation. The student has to beat the best.",
-            len(candidates),
-            counted(calls, "call"),
-        )
-        merits = {each.name: merit_of(each, trial=True) for each in candidates}
-        finalists = sorted(candidates, key=lambda each: -merits[each.name])[:FINALISTS]
-        merits |= {each.name: merit_of(each, trial=False) for each in finalists}
-        return self._test(name, max(finalists, key=lambda each: merits[each.name]), merits)
-
-    def test_student(self, name: str, earlier: Iterable[Tested] = ()) -> Tested:
+    def test_student(self, earlier: Iterable[Tested] = ()) -> Tested:
         """A student whose first batch is that of an `earlier` one, bit for bit, is that one under another name."""
         model = self.sampler.model
         candidate = Candidate("the export's scheduler", self.digest, model.steps, model.guidance)
-        first = self._batches(trial=True)[0]
+        first = self.batches()[0]
         for other in earlier:
             ours = self._recall_or_draw(candidate, first)[0]
             if samples.are_equal(ours, other.drawn[first.label][0]):
-                return self._test(name, other.candidate)
-        return self._test(name, candidate)
+                return self.test(other.candidate)
+        return self.test(candidate)
 
     def row(self, ours: Tested, teacher: Tested) -> dict[str, Any]:
         every = [sample for seeds in ours.drawn.values() for sample in seeds]
@@ -192,20 +183,23 @@ class Evaluator:
             found["tried"] = ours.tried
         return found
 
-    def conclusion(self, teacher: Tested, baseline: Tested, student: Tested) -> dict[str, Any]:
+    def conclusion(
+        self, teacher: Tested, baseline: Tested, student: Tested, subject: str = "student"
+    ) -> dict[str, Any]:
         return good.conclusion(
             teacher=score(teacher.drawn, teacher.drawn),
             baseline=score(baseline.drawn, teacher.drawn),
             student=score(student.drawn, teacher.drawn),
             unproved=good.why_unproved(self.job.plan.unseen_prompts, self.config.samples_per_clip),
+            subject=subject,
         )
 
     def sample(self, candidate: Candidate, trial: bool = False) -> Samples:
-        """With `trial`, only the first few seeds of each prompt."""
-        batches = self._batches(trial)
-        missing = [batch for batch in batches if not self._path(candidate, batch).exists()]
+        """With `trial`, only the first few seeds of the first few prompts."""
+        batches = self.batches(trial)
+        missing = [batch for batch in batches if not self.path(candidate, batch).exists()]
         label = f"Sampling {self.sampler.model.name} in {counted(candidate.steps, 'step')} ({candidate.name})"
-        found: dict[str, list[Sample]] = {prompt: [] for prompt in self.seeds}
+        found: dict[str, list[Sample]] = {batch.label: [] for batch in batches}
         total = sum(len(batch.seeds) for batch in batches)
         with progress(label, total, total - sum(len(batch.seeds) for batch in missing)) as bar:
             for batch in batches:
@@ -218,29 +212,26 @@ class Evaluator:
         for path in set(self.folder.glob("samples/*.safetensors")) - self.used:
             records.remove(path)
 
-    def _test(self, name: str, candidate: Candidate, tried: dict[str, float] | None = None) -> Tested:
-        """Also decodes the first seed of the first few prompts. The very first is written at its full size."""
-        drawn = self.sample(candidate)
-        tiles: list[pictures.Tile] = []
-        for label in self.shown_prompts:
-            first = drawn[label][0]
-            (video,) = self.decode(torch.from_numpy(first["latent"])[None], "A sample")
-            if not tiles:
-                write_video(self.folder / f"{name}.mp4", video, self.job.config.video.fps)
-            tiles.append(pictures.tile(video, bool(first["accuracy"]) if "accuracy" in first else None))
-        return Tested(candidate, drawn, tiles, tried)
-
-    def _batches(self, trial: bool) -> list[Batch]:
+    def batches(self, trial: bool = False) -> list[Batch]:
         size = max(TOKENS_TOGETHER // self.job.plan.shapes.tokens, 1)
         batches = []
-        for label, seeds in self.seeds.items():
+        for label in list(self.seeds)[: TRIAL_PROMPTS if trial else None]:
+            seeds = self.seeds[label]
             tried = trial_seeds(len(seeds))
             parts = [seeds[:tried]] if trial else [seeds[:tried], seeds[tried:]]
             for part in parts:
                 batches += [Batch(label, part[start : start + size]) for start in range(0, len(part), size)]
         return batches
 
-    def _path(self, candidate: Candidate, batch: Batch) -> Path:
+    def latents(self, candidate: Candidate, batch: Batch) -> Tensor:
+        """Of a batch that was tested. They stay on disk, as one of the real size takes 12 MB."""
+        path = self.path(candidate, batch)
+        found = samples.recall(path)
+        if not found:
+            raise RunError(f"{path} was changed while the evaluation ran. Run it again.")
+        return torch.from_numpy(np.stack([sample["latent"] for sample in found]))
+
+    def path(self, candidate: Candidate, batch: Batch) -> Path:
         """Named by all that its samples depend on. Those that earlier releases stored are found by this name."""
         job = self.job
         settings = settings_of(job.config, *MEASURED_BY)
@@ -253,25 +244,38 @@ class Evaluator:
         return self.folder / "samples" / f"{content_key(*parts)}.safetensors"
 
     def _recall_or_draw(self, candidate: Candidate, batch: Batch) -> list[Sample]:
-        path = self._path(candidate, batch)
+        path = self.path(candidate, batch)
         self.used.add(path)
         found = samples.recall(path)
-        if not found:
+        # Earlier releases took fewer measures, and kept only the latent of each prompt's first seed.
+        if not found or any("latent" not in sample for sample in found):
             found = self._draw(candidate, batch)
             samples.store(path, found)
-        return found
+        elif "fault" not in found[0]:
+            again = self._measured(self.latents(candidate, batch), candidate, batch)
+            found = [old | new for old, new in zip(found, again, strict=True)]
+        return [{name: value for name, value in sample.items() if name != "latent"} for sample in found]
 
     def _draw(self, candidate: Candidate, batch: Batch) -> list[Sample]:
         request = self.requests[batch.label]
-        image = self.images.get(request)
-        scheduler = few_step_scheduler(*candidate.schedule) if candidate.schedule else None
-        solver = Solver(candidate.steps, candidate.guidance, scheduler)
-        drawn = self.sampler.sample(request.prompt, image, batch.seeds, solver)
+        solver = Solver(candidate.steps, candidate.guidance, candidate.scheduler())
+        drawn = self.sampler.sample(request.prompt, self.images.get(request), batch.seeds, solver)
 
-        cost = {"seconds": np.array(drawn.seconds / len(batch.seeds)), "model_calls": np.array(drawn.model_calls)}
-        clips = list(self.clips[batch.label].values())
-        videos = self.decode(drawn.latents, f"A sample of {self.sampler.model.name} ({candidate.name})")
-        found = [self.measure(video, request.prompt, image, clips) | cost for video in videos]
-        if batch.seeds[0] == self.seeds[batch.label][0]:  # It is shown in the report.
-            found[0]["latent"] = drawn.latents[0].contiguous().numpy()
+        # A NaN is a fault of that one sample. In the teacher's own row it leaves nothing to judge by, and stops all.
+        is_finite = drawn.latents.flatten(1).isfinite().all(1)
+        if candidate.schedule or not self.sampler.model.is_teacher:
+            drawn.latents[~is_finite] = 0
+        found = self._measured(drawn.latents, candidate, batch)
+        for sample, latent, finite in zip(found, drawn.latents, is_finite, strict=True):
+            sample["latent"] = latent.contiguous().numpy()
+            sample["seconds"] = np.array(drawn.seconds / len(batch.seeds))
+            sample["model_calls"] = np.array(drawn.model_calls)
+            if not finite:
+                sample["fault"] = np.array(NOT_FINITE)
         return found
+
+    def _measured(self, latents: Tensor, candidate: Candidate, batch: Batch) -> list[Sample]:
+        request = self.requests[batch.label]
+        clips = list(self.clips[batch.label].values())
+        videos = self.decode(latents, f"A sample of {self.sampler.model.name} ({candidate.name})")
+        return [self.measure(video, request.prompt, self.images.get(request), clips) for video in videos]

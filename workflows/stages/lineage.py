@@ -56,6 +56,8 @@ def is_up_to_date(plan: Plan, name: str, now: Manifest) -> bool:
     manifest = read(plan, name)
     if not manifest or changes(manifest["inputs"], now["inputs"]) or manifest["read"] != now["read"]:
         return False
+    if name == "evaluate" and "gap_closed" not in manifest["result"]["distillation"]:
+        return False  # An earlier release judged it, by a weaker rule.
     return bool(manifest["wrote"] == {STAGES[name].writes: digest(plan, STAGES[name].writes)})
 
 
@@ -105,8 +107,9 @@ def _with_digests(plan: Plan, name: str, manifest: Manifest) -> Manifest:
         data = plan.run.result("preprocess")
         return str(data["rows"]) if data and data["dataset"] == dataset else dataset
 
-    # No export of that release had an adapter, so none read `base/`.
-    was_read = {part: digest_of(part) for part in stage.reads if (name, part) != ("export", "base")}
+    # That release had no adapters, so its export and evaluation never read `base/`.
+    parts = [part for part in stage.reads if part != "base" or name not in ("export", "evaluate")]
+    was_read = {part: digest_of(part) for part in parts}
     outdated_by = _overtaken_by(plan, name, manifest)
     wrote = {}
     if not outdated_by and _is_vouched_for(plan, name, manifest):

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
 from workflows.evaluation import early_stopping, samples
+from workflows.evaluation.correction import correction
 from workflows.evaluation.samples import Measurer, Sample, Samples, Video
 from workflows.evaluation.scores import Scores, score
 from workflows.methods.draws import Draws
@@ -78,10 +80,15 @@ class Validation:
             return
         sampling = partial(self._few_steps, "student") if self.student else self._many_steps
         prompt = {**self.start, **self.texts[job.plan.request.prompt]}
-        latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
-        job.world.on_main(lambda: self._show(latents, step))
-        if self.student and early_stopping.is_on(self.config):
-            self._judge(self.student, self._sample(sampling), step)
+        is_judged = self.student and early_stopping.is_on(self.config)
+        # What is shown and ranked is what would be exported.
+        exports_average = self.config.export.weights == "ema"
+        with self.student.average.applied() if self.student and exports_average else nullcontext():
+            latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
+            job.world.on_main(lambda: self._show(latents, step))
+            found = self._sample(sampling) if is_judged else []
+        if self.student and is_judged:
+            self._judge(self.student, found, step)
 
     def _few_steps(self, role: str, batch: Batch) -> Tensor:
         method = self.config.method
@@ -133,15 +140,24 @@ class Validation:
     def _sample(self, sampling: Sampling) -> list[Sample]:
         job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
         geometry = self.bucket.geometry if self.bucket else self.config.video
+        teacher, given_frames = self.roles["teacher"].denoiser, job.plan.shapes.given_frames
         batches = []
+        corrections = []
         for first in range(0, len(rows), together):
             conditions: list[Condition] = [self.store[row].condition for row in rows[first : first + together]]
-            batches.append(sampling(self._batch(conditions, "watch", first, geometry)))
+            batch = self._batch(conditions, "watch", first, geometry)
+            latents = sampling(batch)
+            noise = batch.draws.normal("correction", latents)
+            corrections += correction(teacher, latents, noise, batch.conditions, given_frames)
+            batches.append(latents)
 
         def measure() -> list[Sample]:
             with job.loader.decoder(self.pipeline) as decode:
                 videos = (video for batch in batches for video in decode(batch, "A validation sample"))
-                return [self._measure(video, self.store.captions[row]) for row, video in zip(rows, videos, strict=True)]
+                return [
+                    self._measure(video, self.store.captions[row]) | corrected
+                    for row, video, corrected in zip(rows, videos, corrections, strict=True)
+                ]
 
         return job.world.on_main(measure)
 
@@ -164,7 +180,7 @@ class Validation:
         key = content_key(samples.VERSION, self._rows, evaluation, config.generation.seed, config.stage1.shift)
         path = self.folder / f"{name}-{key}.safetensors"
         found = world.on_main(lambda: samples.recall(path))
-        if not found:
+        if not found or "correction" not in found[0]:  # Earlier releases did not measure it.
             found = self._sample(sampling)
             world.on_main(partial(samples.store, path, found))
         return self._by_prompt(found)

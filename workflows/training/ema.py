@@ -1,8 +1,8 @@
 """The student's exponential moving average (EMA). It lives on the host, to save a model's worth of device memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -28,6 +28,23 @@ class EMA:
         if self._pending:
             self._pending.result()
         return self._values
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model has the average for its weights. They trade places in turn, which takes no room."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for average, weight in zip(self.wait().values(), self.weights.values(), strict=True):
+            shard = local(weight.detach())
+            trained = shard.to("cpu", copy=True)
+            shard.copy_(local(average))
+            local(average).copy_(trained)
 
     def update(self) -> None:
         # Sharded weights are swapped for their gathered selves during a model call, but their shards stay in place.

@@ -253,4 +253,4 @@ def test_a_student_is_held_to_its_teacher_on_both_questions_with_no_checker(stud
     )
     theirs = score(teacher, teacher)
     found = good.conclusion(theirs, theirs, score(ours, teacher), None)
-    assert found["good"] is (said is None) and (said or "") in " ".join(found["findings"])
+    assert found["good"] is (False if said else None) and (said or "") in " ".join(found["findings"])

@@ -87,7 +87,9 @@ def choose_for_evaluation(plan: Plan, listed: list[Request] | None, training: Tr
     counts = [clips[request.prompt] for request in requests]
     if plan.outline.image_keys:  # A sample starts at one clip, or at an image of the user's.
         counts = [0 if request.image else min(clips[request.prompt], 1) for request in requests]
-    plan.notes.append(workload.describe(config, counts))
+    # A run's adapter is judged as a second student.
+    students = 2 if config.has_adapter and not config.evaluation.student else 1
+    plan.notes.append(workload.describe(config, counts, students))
     if why := good.why_unproved(len(unseen), config.evaluation.samples_per_clip):
         plan.notes.append(f"This run can find the student bad, but cannot prove it good: {why}.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oracle.report import Table, Videos
 from oracle.report import page as html
-from workflows.driver.report import tables, words
+from workflows.driver.report import gap_chart, tables, words
 from workflows.driver.verdict import questions
 from workflows.driver.verdict.questions import Answer
 
@@ -24,6 +24,9 @@ def write(folder: Path, summary: Summary, prompts: Sequence[str], is_gated: bool
     parts.append(tables.answers_table(_answers(summary, is_gated)))
     parts += [html.paragraph(line, "dim") for line in _copies(summary)]
     parts.append(html.titled(table))
+    parts += gap_chart.section(_distinct(summary))
+    for name, found in _distinct(summary).items():
+        parts.append(tables.worst_samples(f"The worst samples of {name}", folder, found))
 
     parts.append("<h2>Every model, on the same prompt and seed</h2>")
     if has_checker:
@@ -33,7 +36,7 @@ def write(folder: Path, summary: Summary, prompts: Sequence[str], is_gated: bool
 
     parts += [
         "<h2>The words on this page</h2>",
-        html.definitions(words.MODELS | (words.CHECKER if has_checker else {})),
+        html.definitions(words.MODELS | words.EVIDENCE | (words.CHECKER if has_checker else {})),
     ]
     parts.append(words.of_measures(table.header))
     for name, found in _distinct(summary).items():

@@ -10,7 +10,7 @@ from oracle.judge.result import Check, Result
 from oracle.report import Curves, Videos
 from oracle.report import page as html
 from workflows.core.folder import RunFolder
-from workflows.driver.report import overview, tables, words
+from workflows.driver.report import gap_chart, overview, tables, words
 from workflows.driver.verdict.questions import Answer
 from workflows.evaluation import pictures
 from workflows.stages.plan import Case, Plan
@@ -36,7 +36,7 @@ def write(plan: Plan, summary: Summary, case: Case, result: Result, answers: dic
     parts.append(f'<div class="small">{videos}{"" if result.passed else worst_frame}</div>')
     if summary["adapter"]:
         parts += ["<h2>The adapter</h2>", html.paragraph(f"{plan.run.adapter}. {summary['adapter']['gap']}")]
-    terms = words.MODELS | words.QUESTIONS | (words.CHECKER if plan.config.evaluation.checker else {})
+    terms = words.MODELS | words.QUESTIONS | words.EVIDENCE | (words.CHECKER if plan.config.evaluation.checker else {})
     parts += ["<h2>The words on this page</h2>", html.definitions(terms)]
 
     if rows:
@@ -63,18 +63,23 @@ def _samples(plan: Plan, summary: Summary) -> list[str]:
     caption = "The middle frame of each video. A column has one prompt and one seed."
     if plan.config.evaluation.checker:
         caption += " A red frame marks a video that the checker finds wrong."
-    parts = ["<h2>The same prompts and seeds</h2>", html.paragraph(overview.task(plan.config))]
-    if (folder / "rows.png").exists():  # A first-release root that is only judged again has none.
-        parts.append(html.picture(folder / "rows.png", caption))
+    judged = {"Student": summary["distillation"]}
+    if "adapter" in summary["evaluation"]:
+        judged["Adapter"] = summary["adapter"]
+    parts = gap_chart.section(judged)
+    for label, found in judged.items():
+        parts.append(tables.worst_samples(f"The {label.lower()}'s worst samples", folder, found))
+    parts += ["<h2>The same prompts and seeds</h2>", html.paragraph(overview.task(plan.config))]
+    parts.append(html.picture(folder / "rows.png", caption))
     grids = {
         ", ".join(pictures.title(name, row)): folder / f"{name}.grid.mp4" for name, row in summary["evaluation"].items()
     }
     parts.append(html.titled(Videos("The same videos, moving", grids)))
-    measures = summary["distillation"]["measures"]
-    amiss = {name: found for name, found in measures.items() if found["status"] != "pass"}
-    if amiss:
-        parts.append("<h2>Where the student departs from its teacher</h2>")
-        parts += [tables.measures_table(amiss), words.of_measures(amiss)]
+    for label, found in judged.items():
+        amiss = {name: measure for name, measure in found["measures"].items() if measure["status"] != "pass"}
+        if amiss:
+            parts.append(f"<h2>Where the {label.lower()} departs from its teacher</h2>")
+            parts += [tables.measures_table(amiss), words.of_measures(amiss)]
     return parts
 
 

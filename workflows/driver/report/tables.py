@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from oracle.judge.result import align
-from oracle.report import Table
+from oracle.report import Table, Videos
 from oracle.report import page as html
 from workflows.driver.verdict import questions
 from workflows.driver.verdict.questions import Answer
@@ -14,6 +15,8 @@ from workflows.driver.verdict.questions import Answer
 COLUMNS = {
     "model_calls": "calls",
     "seconds": "seconds",
+    "correction": "correction",
+    "broken": "broken",
     "accuracy": "accuracy",
     "entropy": "entropy",
     "fidelity": "fidelity",
@@ -54,7 +57,7 @@ def evaluation_text(result: Mapping[str, Any], with_findings: bool) -> str:
     """From the result of the `evaluate` stage."""
     lines = ["", *as_lines(evaluation_table(result["rows"])), KEY_TO_THE_TABLE]
     if with_findings:
-        lines += ["", *questions.lines({"good": questions.good(result["distillation"], is_gated=True)})]
+        lines += ["", *questions.lines({"good": questions.all_good(result, is_gated=True)})]
     return "\n".join(lines)
 
 
@@ -77,6 +80,15 @@ def _style(answer: Answer) -> str:
     if answer.fails:
         return "FAIL"
     return "yes" if answer.holds else "skip"
+
+
+def worst_samples(title: str, folder: Path, conclusion: Mapping[str, Any]) -> str:
+    """HTML: the videos, from the worst."""
+    videos = {
+        f"{each['why'].capitalize()}. Seed {each['seed']} of: {each['prompt'][:100]}": folder / each["video"]
+        for each in conclusion["worst"]
+    }
+    return html.titled(Videos(title, videos))
 
 
 def measures_table(measures: Rows) -> str:

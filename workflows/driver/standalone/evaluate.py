@@ -19,12 +19,11 @@ from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.results import Evaluated
 from workflows.driver.standalone.job import on_device, open_job
 from workflows.evaluation import features, pictures
-from workflows.evaluation.good import QUALITIES
-from workflows.evaluation.scores import findings, merit, score
+from workflows.evaluation.scores import is_clearly_better, merit, score
 from workflows.sampling import names
 from workflows.sampling.model import ResolvedModel, check, renoises, resolve_students, resolve_teacher
 from workflows.sampling.names import ModelRef
-from workflows.stages import prompts
+from workflows.stages import contest, prompts, showing
 from workflows.stages.evaluator import Evaluator, Tested
 from workflows.stages.plan import Plan
 
@@ -81,22 +80,19 @@ def _plan(config: Config, teacher: ModelRef, students: Sequence[ModelRef]) -> Pl
 
 def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequence[ResolvedModel]) -> dict[str, Any]:
     """Returns the summary. A student's files are numbered as it was given, and its row is placed by its rank."""
-    with evaluator.using(teacher_model, "teacher"):
-        teacher = evaluator.test_teacher("teacher")
-        baselines = {}
-        for calls in sorted({model.steps for model in models}, reverse=True):
-            baselines[calls] = evaluator.test_baseline(f"teacher-{calls}", teacher, calls)
+    teacher, baselines, rows_of_students = contest.run(evaluator, teacher_model, models)
+    students = {model.name: row for model, row in zip(models, rows_of_students, strict=True)}
 
     keys = {model.name: f"student-{number}" for number, model in enumerate(models, 1)}
-    students: dict[str, Tested] = {}
     found = {}
     for model in models:
-        with evaluator.using(model, "sampling"):
-            student = evaluator.test_student(keys[model.name], students.values())
-        same_as = next((name for name, other in students.items() if other.candidate == student.candidate), None)
-        conclusion = evaluator.conclusion(teacher, baselines[model.steps], student)
-        found[model.name] = conclusion | {"same_as": same_as, "base": model.base}
-        students[model.name] = student
+        student = students[model.name]
+        first = next(name for name, other in students.items() if other.candidate == student.candidate)
+        found[model.name] = evaluator.conclusion(teacher, baselines[model.steps], student) | {
+            "same_as": None if first == model.name else first,
+            "base": model.base,
+            "worst": showing.write_worst(evaluator, keys[model.name], student, teacher),
+        }
     ranked, tied = _rank(teacher, students, found)
 
     tested = {"teacher": teacher}
@@ -108,7 +104,7 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
         tested[keys[name]] = students[name]
         labels[keys[name]] = {"title": name, "same_as": found[name]["same_as"]}
     rows = {key: evaluator.row(each, teacher) | labels[key] for key, each in tested.items()}
-    _draw(evaluator, {key: each.tiles for key, each in tested.items()}, rows)
+    _draw(evaluator, {key: showing.first_tiles(evaluator, key, each) for key, each in tested.items()}, rows)
     return {
         "teacher": teacher_model.name,
         "best": ranked[0],
@@ -121,18 +117,17 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
 def _rank(teacher: Tested, students: Mapping[str, Tested], found: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """From the best to the worst, and those that tie with the best.
 
-    One with no fault comes first. Another ties unless the best is clearly ahead of it in some quality.
+    Good ones come first, and bad ones last. Another ties unless the best is clearly ahead of it in some quality.
     """
     theirs = score(teacher.drawn, teacher.drawn)
     scores = {name: score(each.drawn, teacher.drawn) for name, each in students.items()}
-    is_bad = {name: found[name]["good"] is False for name in students}
-    ranked = sorted(students, key=lambda name: (is_bad[name], -merit(scores[name], theirs)))
+    places = {name: [True, None, False].index(found[name]["good"]) for name in students}
+    ranked = sorted(students, key=lambda name: (places[name], -merit(scores[name], theirs)))
     best = ranked[0]
 
     def ties(name: str) -> bool:
-        leads = findings(scores[best], scores[name], theirs)
-        deciding = ["accuracy"] if "accuracy" in leads else [key for key in QUALITIES if key in leads]
-        return is_bad[name] == is_bad[best] and not any(leads[key].is_clear and leads[key].is_above for key in deciding)
+        both_alike = (found[name]["good"] is False) == (found[best]["good"] is False)
+        return both_alike and not is_clearly_better(scores[best], scores[name], theirs)
 
     return ranked, [name for name in ranked[1:] if ties(name)]
 

@@ -38,7 +38,7 @@ def judge(plan: Plan) -> dict[str, Any]:
     answers = {
         "sound": questions.sound(results),
         "trained": questions.trained(plan, signature, None if is_recording else golden),
-        "good": questions.good(evaluation["distillation"] if evaluation else None, config.evaluation.gate),
+        "good": questions.all_good(evaluation, config.evaluation.gate),
     }
     if golden and is_recording:
         return _record_all(plan, golden, signature, results, answers)
@@ -164,6 +164,9 @@ def _findings(plan: Plan, judged: dict[Case, Result], shown: Case | None, answer
         if manifest and not manifest.get("outdated_by"):
             manifests[name] = manifest
     results = {name: manifest["result"] for name, manifest in manifests.items()}
+    adapter = results.get("export", {}).get("adapter")
+    if adapter:
+        adapter = adapter | (results.get("evaluate", {}).get("adapter") or {"good": None})
     return {
         "proves": [name for name, answer in answers.items() if answer.holds],
         "questions": {name: answer.to_dict() for name, answer in answers.items()},
@@ -179,7 +182,7 @@ def _findings(plan: Plan, judged: dict[Case, Result], shown: Case | None, answer
         "data": results.get("preprocess", {}).get("account"),
         "stage1": {"updates": results["pretrain"]["updates"]} if "pretrain" in results else None,
         "stage2": results.get("distill", {}).get("counts"),
-        "adapter": results.get("export", {}).get("adapter"),
+        "adapter": adapter,
         "evaluation": results.get("evaluate", {}).get("rows"),
         "distillation": results.get("evaluate", {}).get("distillation"),
         "attention": plan.attention,

@@ -1,5 +1,6 @@
 """The three questions of a run: is the student's video sound, was the student trained, and is it good?"""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,17 @@ def trained(plan: Plan, ours: signature.Signature, golden: Path | None) -> Answe
     else:
         why = f"{moved}, about as far as in the run that recorded the golden."
     return Answer(True, [why], checks=checks)
+
+
+def all_good(evaluation: Mapping[str, Any] | None, is_gated: bool) -> Answer:
+    """Of all that the run hands over, from the result of the `evaluate` stage. The worse answer counts."""
+    student = good(evaluation["distillation"] if evaluation else None, is_gated)
+    if not (evaluation and evaluation.get("adapter")):
+        return student
+    adapter = good(evaluation["adapter"], is_gated)
+    holds = min(student.holds, adapter.holds, key=[False, None, True].index)
+    why = [f"For student/, {student.word}.", *student.why, f"For the adapter, {adapter.word}.", *adapter.why]
+    return Answer(holds, why, is_gated)
 
 
 def good(distillation: dict[str, Any] | None, is_gated: bool) -> Answer:
