@@ -39,8 +39,8 @@ MEASURES = (
     Measure("accuracy", "difference", (-0.1, _INF), ("wrong more often", ""), far=(-0.5, _INF)),
     Measure("entropy", "share", (0.8, _INF), ("less varied", ""), floor=0.1),
     Measure("fidelity", "difference", (-0.05, _INF), ("further from the training clips", ""), far=(-0.2, _INF)),
-    # Only where the teacher is at hand. The undistilled teacher gives `correction` its scale, so it has no limit.
-    Measure("correction", "ratio", (-_INF, _INF), ("", ""), (0.5, 2.0), floor=1e-12),
+    # Only where the teacher is at hand. These limits are for students whose baseline is so poor that any beats it.
+    Measure("correction", "ratio", (-_INF, 6.0), ("", "wrong, by the teacher"), (0.5, 2.0), 1e-12, sure=(1 / 3, 3.0)),
     Measure("local_correction", "ratio", (-_INF, 2.5), ("", "wrong in places, by the teacher"), sure=(0, 2.0)),
     Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True, far=(0.35, _INF)),
     Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), 0.05, far=(0.1, 10)),
@@ -51,7 +51,7 @@ MEASURES = (
     Measure("colour_distance", "difference", (-_INF, 0.25), ("", "of other colours"), far=(-_INF, 0.5)),
     Measure("prompt_following", "share", (1 / 3, _INF), ("the same for every prompt", ""), floor=0.03),
     Measure("prompt_match", "difference", (-3.5, _INF), ("further from their prompts", ""), far=(-10, _INF)),
-    Measure("feature_distance", "difference", (-_INF, 0.15), ("", "unlike the teacher's as a set")),
+    Measure("feature_distance", "difference", (-_INF, 0.1), ("", "unlike the teacher's as a set")),
     # Only where videos start from an image.
     Measure("image_distance", "difference", (-_INF, 0.25), ("", "further from their images"), far=(-_INF, 0.6)),
     Measure(

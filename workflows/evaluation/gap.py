@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oracle.sets.paired import BY_NAME, LEAST_PROMPTS, margin_of_error
-from workflows.evaluation.scores import Scores
+from workflows.evaluation.scores import CORRECTIONS, Scores
 
 # What distillation is meant to restore, and how far the baseline must lie from the teacher for a gap to count.
 # Ratios are taken as logs. The sign is the side on which a video is worse.
@@ -37,8 +37,10 @@ class Gap:
     """0 at the baseline and 1 at the teacher."""
     margin: float
     """Of error, at 95%."""
+    width: float
+    """From the teacher to the baseline."""
     clarity: float
-    """The gap between the baseline and the teacher, in margins of its own error."""
+    """That width, in margins of its own error."""
     is_ahead: bool
     """Of the baseline, beyond the error."""
     is_behind: bool
@@ -46,11 +48,11 @@ class Gap:
     overshoot: float = 1.0
     """The factor by which the student has passed the teacher, where that too is a fault."""
 
-    @property
-    def is_at_baseline(self) -> bool:
+    def is_at_baseline(self, decides: bool) -> bool:
+        """On the measure that decides, the student must show a lead. On any other, its lack must be clear."""
         if self.overshoot > 1 or not self.is_behind or self.closed >= LEFT_BEHIND:
             return False
-        return not self.is_ahead or self.closed + self.margin < LEFT_BEHIND
+        return self.closed + self.margin < LEFT_BEHIND or (decides and not self.is_ahead)
 
     @property
     def overshoots(self) -> bool:
@@ -78,6 +80,10 @@ def gaps(teacher: Scores, baseline: Scores, student: Scores) -> list[Gap]:
         offsets = _offsets(name, teacher, baseline, student)
         if offsets is not None and (gap := _gap(name, *offsets)):
             found.append(gap)
+    # Ghosts show best in the local correction, and haze in the plain one. The narrower gap mostly reflects texture.
+    corrections = [gap for gap in found if gap.measure in CORRECTIONS]
+    if len(corrections) > 1:
+        found.remove(min(corrections, key=lambda gap: gap.width))
     return sorted(found, key=lambda gap: (gap.measure != "accuracy", -gap.clarity))
 
 
@@ -122,4 +128,4 @@ def _gap(name: str, baseline: np.ndarray, student: np.ndarray) -> Gap | None:
         left = -left
         overshoot = math.exp(left * abs(width))
     is_ahead = float((baseline - student).mean()) > margin_of_error(baseline - student)
-    return Gap(name, 1 - left, margin, clarity, is_ahead, left > margin_of_error(student), overshoot)
+    return Gap(name, 1 - left, margin, abs(width), clarity, is_ahead, left > margin_of_error(student), overshoot)

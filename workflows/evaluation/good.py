@@ -68,7 +68,7 @@ def _faults(subject: str, found: dict[str, Finding], broken: Tally, found_gaps: 
             words = finding.measure.faults[finding.is_above]
             limit = finding.number(finding.measure.limits[finding.is_above])
             faults.append(f"The {subject}'s videos are {words}: {finding}; the limit is {limit}.")
-    if stuck := ", and ".join(str(gap) for gap in found_gaps if gap.is_at_baseline):
+    if stuck := ", and ".join(str(gap) for gap in found_gaps if gap.is_at_baseline(decides=gap is found_gaps[0])):
         faults.append(
             f"The {subject} is little or no better than the undistilled teacher in as few calls: it has closed {stuck}."
         )

@@ -35,7 +35,10 @@ def test_a_stopped_run_resumes_and_uses_all_that_it_had_stored():
     assert len(reused) >= 8  # Two prompts, by the teacher and by its three samplers that re-noise.
     unbroken = map(json.loads, Path("unbroken.jsonl").read_text().splitlines())
     for ours, theirs in zip(tiny.figures("run"), unbroken, strict=True):
-        assert ours.pop("stage") == theirs.pop("stage")
+        stage = theirs.pop("stage")
+        assert ours.pop("stage") == stage
+        if stage == "stage2" and "validation/edges" in theirs:
+            continue  # That release validated the student itself, and not the average that is exported.
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0.02, abs=1e-4)
 
 
