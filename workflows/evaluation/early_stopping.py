@@ -9,7 +9,7 @@ from workflows.evaluation.scores import Scores, findings, merit
 
 BEST = "best"
 # These swing past their limits in a healthy run, until the learning rate falls.
-SUBTLE = ("accuracy", "entropy", "fidelity", "local_correction")
+SUBTLE = ("accuracy", "entropy", "fidelity", "correction", "local_correction")
 OF_ONE_SAMPLE = ("edges", "motion", "saturation", "fidelity")
 
 

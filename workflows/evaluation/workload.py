@@ -30,6 +30,20 @@ class FewStepSampler(NamedTuple):
     solver: Solver
 
 
+class Workload(NamedTuple):
+    prompts: int
+    compared: int
+    """The samples of each row."""
+    drawn: int
+    calls: int
+
+    def __str__(self) -> str:
+        return (
+            f"The evaluation compares {self.compared} samples of {counted(self.prompts, 'prompt')} from each model. "
+            f"That costs up to {self.calls:,} model calls and {self.drawn:,} decoded clips."
+        )
+
+
 def trial_seeds(seeds: int) -> int:
     return math.ceil(seeds / 6)
 
@@ -60,7 +74,7 @@ def few_step_samplers(config: Config, calls: int, guidance: float) -> list[FewSt
     ]
 
 
-def describe(config: Config, clips: Sequence[int], students: int = 1) -> str:
+def estimate(config: Config, clips: Sequence[int], students: int = 1) -> Workload:
     """`clips` counts the training clips of each prompt."""
     evaluation = config.evaluation
     student_calls = config.method.student_steps
@@ -76,7 +90,4 @@ def describe(config: Config, clips: Sequence[int], students: int = 1) -> str:
     corrected = every * (students + 2) if evaluation.checker else every + fast
     calls = slow * teacher_calls(evaluation.teacher_steps, max(guidances)) + fast * student_calls
     calls += corrected * correction.CALLS
-    return (
-        f"The evaluation compares {every} samples of {counted(len(seeds), 'prompt')} from each model. "
-        f"That costs up to {calls:,} model calls and {slow + fast:,} decoded clips."
-    )
+    return Workload(len(seeds), every, slow + fast, calls)

@@ -49,6 +49,8 @@ class Plan:
     evaluation_requests: list[Request] = field(default_factory=list)
     unseen_prompts: int = 0
     """How many of those are no training caption."""
+    evaluation_samples: int = 0
+    """How many the evaluation draws, and keeps the latents of."""
     golden: str | None = None
     """That of the first case."""
     source: str | None = None

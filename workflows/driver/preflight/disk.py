@@ -19,7 +19,7 @@ from workflows.training.memory.estimate import MemoryEstimate, size
 
 
 def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
-    """Counts weights and checkpoints. Preprocessed data is not counted: it is a cache, and is written first."""
+    """Counts weights, checkpoints and samples. Preprocessed data is not counted: it is a cache, and is written first."""
     config, root = plan.config, plan.run.root
     origin = config.model.init_from
     disk = hardware.disk(root)
@@ -76,6 +76,8 @@ def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, i
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
         planned |= dict.fromkeys(exports, sum(weight.nbytes for weight in transformer.parameters()))
+    if "evaluate" in plan.stages:
+        planned["evaluation"] = plan.evaluation_samples * math.prod(plan.shapes.latent) * torch.float32.itemsize
     return planned
 
 

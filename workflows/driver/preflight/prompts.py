@@ -89,7 +89,9 @@ def choose_for_evaluation(plan: Plan, listed: list[Request] | None, training: Tr
         counts = [0 if request.image else min(clips[request.prompt], 1) for request in requests]
     # A run's adapter is judged as a second student.
     students = 2 if config.has_adapter and not config.evaluation.student else 1
-    plan.notes.append(workload.describe(config, counts, students))
+    work = workload.estimate(config, counts, students)
+    plan.evaluation_samples = work.drawn
+    plan.notes.append(str(work))
     if why := good.why_unproved(len(unseen), config.evaluation.samples_per_clip):
         plan.notes.append(f"This run can find the student bad, but cannot prove it good: {why}.")
 
