@@ -18,6 +18,7 @@ import torch
 
 from oracle.files import write_text
 from tests.benchmarks import toy_students
+from workflows.core import logs
 from workflows.core.config.compose import compose
 from workflows.core.sampling_record import of_pipeline
 from workflows.evaluation import good
@@ -43,6 +44,7 @@ class Bench:
     """Samples the models of one teacher, on seeds that the grading does not use."""
 
     def __init__(self, home, recipe):
+        logs.quieten_libraries()
         self.home, self.teacher = home, home / "run/teacher"
         self.config = compose([f"+recipe={recipe}", "scale=toy"]).config
         self.loader = Loader(self.config, CPU, home / "scratch")

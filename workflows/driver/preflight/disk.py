@@ -19,7 +19,7 @@ from workflows.training.memory.estimate import MemoryEstimate, size
 
 
 def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
-    """Counts weights, checkpoints and samples. Preprocessed data is not counted: it is a cache, and is written first."""
+    """Counts weights, checkpoints and samples. Preprocessed data is left out: it is a cache, and is written first."""
     config, root = plan.config, plan.run.root
     origin = config.model.init_from
     disk = hardware.disk(root)
