@@ -78,7 +78,7 @@ def failing(found):
 
 @pytest.mark.parametrize("checks", [False, True])
 def test_a_student_that_draws_as_its_teacher_does_is_good(checks):
-    found = judge("right", checks=checks)
+    found = judge("right", "flawed" if checks else "hazy", checks=checks)
     assert (found["good"], found["worked"], failing(found)) == (True, True, set())
 
 
@@ -140,6 +140,11 @@ def test_the_answer_follows_the_share_of_the_gap_in_correction(baseline, student
     found = good.conclusion(*rows, None)
     low, high = found["gaps"]["correction"]["interval"]
     assert (found["good"], low < closed < high, low < found["gap_closed"] < high) == (answer, True, True)
+
+
+def test_a_baseline_that_the_checker_finds_right_leaves_nothing_to_prove():
+    rows = [corrected(scores("right", seed, True), level, seed=seed) for seed, level in enumerate((1, 2, 2))]
+    assert good.conclusion(*rows, None)["good"] is None
 
 
 def test_a_useless_baseline_does_not_make_a_poor_student_good():

@@ -80,6 +80,8 @@ def gaps(teacher: Scores, baseline: Scores, student: Scores) -> list[Gap]:
         offsets = _offsets(name, teacher, baseline, student)
         if offsets is not None and (gap := _gap(name, *offsets)):
             found.append(gap)
+    if "accuracy" in teacher.values and not any(gap.measure == "accuracy" for gap in found):
+        return []  # The checker finds nothing for distillation to mend.
     # Ghosts show best in the local correction, and haze in the plain one. The narrower gap mostly reflects texture.
     corrections = [gap for gap in found if gap.measure in CORRECTIONS]
     if len(corrections) > 1:
