@@ -40,8 +40,10 @@ MEASURES = (
     Measure("entropy", "share", (0.8, _INF), ("less varied", ""), floor=0.1),
     Measure("fidelity", "difference", (-0.05, _INF), ("further from the training clips", ""), far=(-0.2, _INF)),
     # Only where the teacher is at hand. These limits are for students whose baseline is so poor that any beats it.
-    Measure("correction", "ratio", (-_INF, 6.0), ("", "wrong, by the teacher"), (0.5, 2.0), 1e-12, sure=(1 / 3, 3.0)),
-    Measure("local_correction", "ratio", (-_INF, 2.5), ("", "wrong in places, by the teacher"), sure=(0, 2.0)),
+    Measure(
+        "correction", "ratio", (-_INF, 6.0), ("", "implausible to the teacher"), (0.5, 2.0), 1e-12, sure=(1 / 3, 3.0)
+    ),
+    Measure("local_correction", "ratio", (-_INF, 2.5), ("", "implausible in places"), sure=(0, 2.0)),
     Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True, far=(0.35, _INF)),
     Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), 0.05, far=(0.1, 10)),
     Measure("heading", "share", (0.0, _INF), ("moving the wrong way", ""), (0.5, _INF), floor=0.4),

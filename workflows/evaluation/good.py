@@ -88,7 +88,7 @@ def _doubt(found: dict[str, Finding], broken: Tally, teacher: Scores) -> str | N
     for finding in found.values():
         if finding.status == "unclear":
             words = finding.measure.faults[finding.is_above]
-            return f"{finding} is neither clearly good nor clearly bad. The limit is for videos that are {words}"
+            return f"its videos may be {words or 'hazy'}: {finding} is too near the limit to tell"
     accuracy = teacher.mean("accuracy")
     if accuracy is not None and accuracy < LEAST_TEACHER_ACCURACY:
         return f"the teacher itself is right only {accuracy:.0%} of the time"

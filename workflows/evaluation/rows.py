@@ -11,7 +11,7 @@ import torch
 from oracle.sets.broken import share
 from workflows.evaluation.features import kernel_distance, subject_consistency, with_motion
 from workflows.evaluation.samples import Samples, Video
-from workflows.evaluation.scores import correction_ratios, score
+from workflows.evaluation.scores import CORRECTIONS, correction_ratios, score
 
 NO_CLIPS = "no prompt is the caption of a training clip"
 NO_FEATURES = "evaluation.feature_model is null"
@@ -39,7 +39,8 @@ def row(samples: Samples, teacher: Samples, clips: Mapping[str, Mapping[str, Vid
         theirs = teacher_scores.mean(name)
         figures[f"{name}_ratio"] = (scores.mean(name) or 0) / theirs if theirs else f"the teacher's videos {reason}"
     figures["broken"] = share(scores.faults)
-    figures["correction"] = _correction(samples, teacher)
+    for name in CORRECTIONS:
+        figures[name] = _correction(samples, teacher, name)
 
     fidelities = []
     nearest: Counter[str] = Counter()
@@ -71,8 +72,8 @@ def row(samples: Samples, teacher: Samples, clips: Mapping[str, Mapping[str, Vid
     }
 
 
-def _correction(samples: Samples, teacher: Samples) -> float | str:
-    ratios = correction_ratios(samples, teacher)
+def _correction(samples: Samples, teacher: Samples, name: str) -> float | str:
+    ratios = correction_ratios(samples, teacher, name)
     if not ratios:
         return "the teacher cannot read these latents"
     mean = float(np.exp(np.log(np.concatenate(list(ratios.values()))).mean()))

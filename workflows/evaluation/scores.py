@@ -51,12 +51,12 @@ def score(samples: Samples, teacher: Samples) -> Scores:
     return Scores(values, faults)
 
 
-def correction_ratios(samples: Samples, teacher: Samples) -> dict[str, np.ndarray]:
+def correction_ratios(samples: Samples, teacher: Samples, name: str = "correction") -> dict[str, np.ndarray]:
     """By prompt, each sample's correction over the geometric mean of the teacher's. Empty if there is none."""
     ratios = {}
     for prompt, seeds in samples.items():
-        if "correction" in seeds[0]:
-            ours, theirs = (np.log([x["correction"] + TINY for x in side]) for side in (seeds, teacher[prompt]))
+        if name in seeds[0]:
+            ours, theirs = (np.log([x[name] + TINY for x in side]) for side in (seeds, teacher[prompt]))
             ratios[prompt] = np.exp(ours - theirs.mean())
     return ratios
 

@@ -8,6 +8,7 @@ from oracle.report import page as html
 
 # The shares of the gap at the two edges of the drawing.
 LEFTMOST, RIGHTMOST = -0.5, 1.5
+LETTERS = 26
 # In pixels.
 WIDTH, LABELS, ROW = 640, 150, 24
 
@@ -40,12 +41,17 @@ def _chart(gaps: Mapping[str, Mapping[str, Any]]) -> str:
     for index, (label, closed, (low, high), style) in enumerate(rows):
         y = ROW * index + ROW * 2 // 3
         shapes += [
-            f'<text class="axis" x="0" y="{y + 4}">{escape(label[-24:])}</text>',
+            f'<text class="axis" x="0" y="{y + 4}">{escape(_shortened(label))}</text>',
             f'<line class="line {style}" x1="{_x(low)}" x2="{_x(high)}" y1="{y}" y2="{y}"/>',
             f'<circle class="{style}" fill="currentColor" cx="{_x(closed)}" cy="{y}" r="4"/>',
             f'<text x="{_x(closed) + 6}" y="{y - 6}">{closed:.0%}</text>',
         ]
     return f'<svg viewBox="0 0 {WIDTH + 50} {height}" role="img">{"".join(shapes)}</svg>'
+
+
+def _shortened(label: str) -> str:
+    """A path is told apart by its end."""
+    return label if len(label) <= LETTERS else f"...{label[3 - LETTERS :]}"
 
 
 def _x(share: float) -> int:

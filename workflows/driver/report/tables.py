@@ -16,6 +16,7 @@ COLUMNS = {
     "model_calls": "calls",
     "seconds": "seconds",
     "correction": "correction",
+    "local_correction": "local",
     "broken": "broken",
     "accuracy": "accuracy",
     "entropy": "entropy",

@@ -30,6 +30,7 @@ MEASURES = {
     "seconds": "The transformer's time for one video. Encoding the text and decoding are not counted.",
     "correction": EVIDENCE["Correction"],
     "local_correction": EVIDENCE["Local correction"],
+    "local": EVIDENCE["Local correction"],
     "broken": "The share of videos that are blank, noise, frozen, flashing or incoherent, each judged alone.",
     "heading": "Whether the picture moves the way that it does in the teacher's videos of that prompt.",
     "distinctness": "How far a video is from the nearest one of another prompt, against the teacher's.",
