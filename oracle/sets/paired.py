@@ -46,7 +46,7 @@ MEASURES = (
     Measure("local_correction", "ratio", (-_INF, 2.5), ("", "implausible in places"), sure=(0, 2.0)),
     Measure("edges", "ratio", (0.75, _INF), ("blurred or hazy", ""), floor=1.0, mean_decides=True, far=(0.35, _INF)),
     Measure("motion", "ratio", (1 / 3, 3.0), ("frozen or nearly so", "flickering"), (0.6, 1.7), 0.05, far=(0.1, 10)),
-    Measure("heading", "share", (0.0, _INF), ("moving the wrong way", ""), (0.5, _INF), floor=0.4),
+    Measure("heading", "share", (-1 / 3, _INF), ("moving the wrong way", ""), (0.5, _INF), floor=0.4),
     Measure("saturation", "ratio", (0.4, 2.5), ("washed out", "oversaturated"), (0.6, 1.7), 1.0, far=(0.15, 6)),
     Measure("diversity", "share", (1 / 3, _INF), ("the same at every seed", ""), floor=0.05, sure=(0.75, _INF)),
     Measure("distinctness", "share", (1 / 3, _INF), ("repeated from prompt to prompt", ""), (0.6, _INF), floor=0.02),
