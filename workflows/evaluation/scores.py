@@ -81,6 +81,8 @@ def findings(ours: Scores, theirs: Scores, teacher: Scores) -> dict[str, Finding
         other = theirs.values.get(measure.name, {})
         # For each prompt, a row of (ours, theirs) for each seed.
         pairs = [np.stack([one[prompt], other[prompt][: len(one[prompt])]], 1) for prompt in one if prompt in other]
+        if teacher.memorises and measure.name in CORRECTIONS:  # `fidelity` knows the right answer.
+            measure = replace(measure, limits=(-np.inf, np.inf), sure=(0, np.inf))
         if teacher.memorises and measure.name == "diversity":
             measure = replace(measure, limits=(LEAST_MEMORISED_DIVERSITY, np.inf), sure=(0, np.inf))
         elif teacher.memorises and "nearest" in ours.values and measure.name != "entropy":
