@@ -22,9 +22,9 @@ from workflows.core import logs
 from workflows.core.config.compose import compose
 from workflows.core.sampling_record import of_pipeline
 from workflows.evaluation import good
-from workflows.evaluation.correction import correction
 from workflows.evaluation.samples import Measurer
 from workflows.evaluation.scores import entropy, score
+from workflows.methods.correction import correction
 from workflows.models import weights
 from workflows.models.schedulers import few_step_scheduler
 from workflows.runtime import attention

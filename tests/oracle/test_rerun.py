@@ -85,7 +85,7 @@ def grey_scene(radius=14, lower=0):
 
 
 def test_a_rerun_of_a_nearly_grey_scene_passes_though_its_one_coloured_thing_differs(monkeypatch):
-    golden, again = grey_scene(), drifted(grey_scene(radius=16, lower=3))
+    golden, again = grey_scene(), drifted(grey_scene(radius=16.7, lower=3))
     assert failed(oracle.check(again, golden)) == set()
     monkeypatch.setattr(rerun, "GREY_LEEWAY", 1)
     assert failed(oracle.check(again, golden)) == {"saturation"}

@@ -12,7 +12,6 @@ from tests.workflows import tiny
 from workflows.core.errors import Refusal, RunError
 from workflows.core.geometry import Geometry
 from workflows.datasets.sample import film
-from workflows.evaluation.correction import SIGMA, correction
 from workflows.evaluation.features import (
     SIGLIP,
     FeatureModel,
@@ -23,6 +22,7 @@ from workflows.evaluation.features import (
 )
 from workflows.evaluation.rows import row
 from workflows.evaluation.samples import Measurer, recall, to_pixels
+from workflows.methods.correction import SIGMA, correction
 from workflows.methods.flow import schedule
 from workflows.models.schedulers import multistep_scheduler
 from workflows.sampling.sampler import Sampler

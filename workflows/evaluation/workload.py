@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 from oracle.sets.paired import LEAST_PROMPTS
 from workflows.core.config.schema import Config
 from workflows.core.logs import counted
-from workflows.evaluation import correction
 
 # The warped schedule of Kandinsky's own sampler.
 WARPED_SHIFT = 5.0
 # Every way to sample the teacher in few calls is tried on this many prompts, and the best few on all.
 TRIAL_PROMPTS = LEAST_PROMPTS
 FINALISTS = 2
+CALLS_OF_A_CORRECTION = 2
 # In fewer steps, UniPC is little more than Euler.
 LEAST_MULTISTEP = 3
 # A clip of the real size takes 143 MB, and one caption may cover a whole dataset.
@@ -89,5 +89,5 @@ def estimate(config: Config, clips: Sequence[int], students: int = 1) -> Workloa
     fast = every * students + tried * baselines + (every - tried) * FINALISTS
     corrected = every * (students + 2) if evaluation.checker else every + fast
     calls = slow * teacher_calls(evaluation.teacher_steps, max(guidances)) + fast * student_calls
-    calls += corrected * correction.CALLS
+    calls += corrected * CALLS_OF_A_CORRECTION
     return Workload(len(seeds), every, slow + fast, calls)

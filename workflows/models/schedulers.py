@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
@@ -15,9 +16,15 @@ def few_step_scheduler(steps: int, shift: float, renoise: bool = True) -> FlowMa
     return FlowMatchEulerDiscreteScheduler(**scheduler_arguments(steps, shift, renoise))
 
 
+class _UniPC(UniPCMultistepScheduler):
+    def step(self, *arguments: Any, generator: Any = None, **named: Any) -> Any:
+        """A family's sampler may hand over its generators, as Euler's scheduler takes them. UniPC draws no noise."""
+        return super().step(*arguments, **named)
+
+
 def multistep_scheduler(shift: float) -> UniPCMultistepScheduler:
     """UniPC, which uses each call again in the steps after it. Its sigmas are ours to within 0.001 before the shift."""
-    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+    return _UniPC(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
 
 
 def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, float | bool]:

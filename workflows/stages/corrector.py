@@ -11,8 +11,8 @@ from workflows.core.logs import progress
 from workflows.datasets import images
 from workflows.datasets.shards import content_key
 from workflows.evaluation import samples
-from workflows.evaluation.correction import SIGMA, WORST_SHARE, correction
 from workflows.evaluation.samples import Sample
+from workflows.methods.correction import SIGMA, WORST_SHARE, correction
 from workflows.methods.draws import Draws
 from workflows.models import weights
 from workflows.models.protocol import TRANSFORMER, Condition

@@ -20,9 +20,9 @@ from workflows.datasets.encoded import PromptRows
 from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
 from workflows.evaluation import early_stopping, samples
-from workflows.evaluation.correction import correction
 from workflows.evaluation.samples import Measurer, Sample, Samples, Video
 from workflows.evaluation.scores import Scores, score
+from workflows.methods.correction import correction
 from workflows.methods.draws import Draws
 from workflows.methods.flow import schedule
 from workflows.methods.protocol import Batch

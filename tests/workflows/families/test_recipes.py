@@ -76,8 +76,10 @@ def test_the_verdict_asks_about_the_image_only_where_there_is_one(run_of, recipe
 def test_a_student_that_copies_its_first_frame_goes_red(run_of, recipe):
     outcome = run_of(recipe)
     assert "copy of one frame" not in outcome.out
-    status, why = verdicts.attempt(outcome.root, [], ["evaluation.enabled=false"], verdicts.copies_first_frame)
-    assert status == 1 and "it is a copy of one frame" in why, why
+    fault = verdicts.student_samples(verdicts.copies_first_frame)
+    case = verdicts.Case("it is a copy of one frame", keys=("evaluation.enabled=false",), fault=fault)
+    status, why = verdicts.attempt(outcome.root, case)
+    assert status == 1 and case.reason in why, why
 
 
 def test_a_root_is_not_continued_by_another_familys_recipe(run_of, tmp_path):

@@ -9,20 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workflows.evaluation.samples import Sample
 from workflows.methods.flow import renoise, to_clean
 from workflows.models.protocol import Condition, Denoiser
 
 # Lower, it punishes a good student's texture. Higher, the noise hides the faults too.
 SIGMA = 0.6
 WORST_SHARE = 0.05
-CALLS = 2
 
 
 @torch.no_grad()
 def correction(
     teacher: Denoiser, latents: Tensor, noise: Tensor, conditions: Sequence[Condition], given_frames: int = 0
-) -> list[Sample]:
+) -> list[dict[str, np.ndarray]]:
     """For each latent x of [B, T, H, W, C], two figures of |x_0 - x|^2, which has a value at each position.
 
     `correction` is its mean over the worst positions. `local_correction` is that over its median, which a texture
