@@ -31,7 +31,7 @@ def evaluate_variant(finished, keys):
     if any(not key.startswith("export.") for key in keys):
         commands.insert(0, "distill")
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(shutil.copytree(finished, Path(scratch, "run")))
+        root = Path(shutil.copytree(finished, Path(scratch, "run"), symlinks=True))
         for command in commands:
             outcome = tiny.call(command, [*QUIET, f"root={root}", *keys])
             if outcome.status:

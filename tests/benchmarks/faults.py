@@ -20,7 +20,7 @@ UNWATCHED = ("wandb.mode=disabled", "validation.every=0", "evaluation.enabled=fa
 
 def attempt(finished, fault):
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(shutil.copytree(finished, Path(scratch, "run")))
+        root = Path(shutil.copytree(finished, Path(scratch, "run"), symlinks=True))
         if fault:
             fault.reopen(root)
         with fault.inject() if fault else nullcontext():

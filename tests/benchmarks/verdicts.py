@@ -145,7 +145,7 @@ def cases(settings):
 
 def attempt(finished, case):
     with tempfile.TemporaryDirectory() as scratch, case.fault():
-        root = Path(shutil.copytree(finished, Path(scratch, "run")))
+        root = Path(shutil.copytree(finished, Path(scratch, "run"), symlinks=True))
         if case.training:
             shutil.rmtree(root / "stage2")
         else:
