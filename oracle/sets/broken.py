@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oracle.judge import no_golden
+from oracle.sets.samples import Samples
 from oracle.video import Frame
 
 # By the number that a stored sample holds. A video gets the first that applies.
@@ -37,6 +38,10 @@ def fault_of(frames: Iterable[Frame], count: int) -> int:
     if measured.frames < 2:
         found.append(FROZEN)
     return min(found, default=INTACT)
+
+
+def count_faults(samples: Samples) -> Counter[int]:
+    return Counter(int(sample["fault"]) for seeds in samples.values() for sample in seeds)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`compare`: a set of videos against a reference set from the same prompts, with which it is not aligned."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from oracle.judge.result import align
 from oracle.measure import looks
 from oracle.media import folders
 from oracle.sets import paired, scoring
-from oracle.sets.broken import FAULTS, INTACT, Tally, fault_of
+from oracle.sets.broken import FAULTS, INTACT, Tally, count_faults, fault_of
 from oracle.sets.samples import Sample, Values
 from oracle.threads import ordered_map, worker_count
 from oracle.video import iter_frames, probe
@@ -137,8 +137,7 @@ def compare(folder: StrPath, reference: StrPath) -> Comparison:
             f"Not measured: {', '.join(unasked)}. That takes {MIN_SHARED_PROMPTS} prompts whose clips vary by seed."
         )
     notes.append("These measures read pixels. They do not know what a prompt means, or whether a scene makes sense.")
-    faults = [Counter(int(sample["fault"]) for seeds in side.values() for sample in seeds) for side in sides]
-    alone = Tally(*faults) if sides[0] else None
+    alone = Tally(*map(count_faults, sides)) if sides[0] else None
     return Comparison(folder, reference, pairs, findings, broken, notes, alone, faulty)
 
 

@@ -39,9 +39,8 @@ def score(samples: Samples, reference: Samples) -> Values:
         values["colour_distance"][prompt] = near
         if others := [theirs for other, theirs in palettes.items() if other != prompt]:
             values["prompt_following"][prompt] = distances(ours, np.concatenate(others)).mean(1) - near
-        if all("flow" in sample for sample in (*seeds, *reference[prompt])):
-            agreement = _stacked(seeds, "flow") @ _stacked(reference[prompt], "flow").T
-            values["heading"][prompt] = _mean_over_other_seeds(agreement)
+        agreement = _stacked(seeds, "flow") @ _stacked(reference[prompt], "flow").T
+        values["heading"][prompt] = _mean_over_other_seeds(agreement)
     return dict(values) | distribution.score(samples, reference)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from oracle.sets import scoring
-from oracle.sets.broken import ALLOWED_EXCESS, INTACT, share
+from oracle.sets.broken import ALLOWED_EXCESS, count_faults, share
 from oracle.sets.paired import LEAST_PROMPTS, MEASURES, Finding, compare, far_out
 from oracle.sets.samples import Values
 from workflows.evaluation.samples import Samples
@@ -47,8 +47,7 @@ def score(samples: Samples, teacher: Samples) -> Scores:
         if len(seeds) > 1 and "sites" in seeds[0]:
             sites = [sample["sites"].tolist() for sample in seeds]
             values.setdefault("entropy", {})[prompt] = np.array([entropy(sites)])
-    faults = Counter(int(sample.get("fault", INTACT)) for seeds in samples.values() for sample in seeds)
-    return Scores(values, faults)
+    return Scores(values, count_faults(samples))
 
 
 def correction_ratios(samples: Samples, teacher: Samples, name: str = "correction") -> dict[str, np.ndarray]:

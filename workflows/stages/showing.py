@@ -1,7 +1,6 @@
 """Decodes the evaluation's samples that people will look at: the first few of each row, and a student's worst."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from oracle.sets.broken import FAULTS, INTACT
@@ -13,10 +12,6 @@ from workflows.sampling.loader import Decoder
 from workflows.stages.evaluator import Evaluator, Tested
 
 WORST = 4
-
-
-def worst_video(folder: Path, name: str, number: int) -> Path:
-    return folder / f"{name}.worst-{number}.mp4"
 
 
 def first_tiles(evaluator: Evaluator, name: str, row: Tested) -> list[pictures.Tile]:
@@ -45,7 +40,7 @@ def write_worst(evaluator: Evaluator, name: str, row: Tested, teacher: Tested) -
     found = []
     with evaluator.job.loader.decoder(row.pipeline) as decode:
         for number, (_, label, index, why) in enumerate(ranked[:WORST], 1):
-            path = worst_video(evaluator.folder, name, number)
+            path = evaluator.folder / f"{name}.worst-{number}.mp4"
             video = _decoded(evaluator, decode, row, label, index)
             write_video(
                 path, pictures.tile(video, None, 2 * pictures.SIDE).video, evaluator.job.config.video.fps, crf=20
