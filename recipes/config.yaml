@@ -44,6 +44,7 @@ stage2:
 method:
   generator_update_interval: 5
   student_steps: 4
+  sampler: renoise
   schedule_shift: 1.0
   teacher_guidance: 4.5
   score_shift: 5.0

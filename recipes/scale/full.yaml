@@ -15,7 +15,7 @@ method:
   generator_update_interval: 2
   schedule_shift: 5.0
   teacher_guidance: 4.0
-  score_from_next_step: true
+  sampler: euler
   # Timesteps pass through bfloat16, which would turn 999 into 1000.
   sigma_max: 0.995
 
@@ -26,4 +26,4 @@ oracle: {reference: null}
 when:
   lora:
     model: {lora_layers: all}
-    stage2: {student: {lr: 1.0e-4}, critic: {lr: 2.0e-4}}
+    stage2: {student: {lr: 1.0e-4}, critic: {lr: 2.0e-5}}

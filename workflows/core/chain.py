@@ -27,7 +27,7 @@ class Stage:
 MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
 CUTTING = ("data.buckets", "data.windows")
 LORA = ("model.lora_rank", "model.lora_layers")
-SCHEDULE = ("method.student_steps", "method.schedule_shift")
+SCHEDULE = ("method.student_steps", "method.schedule_shift", "method.sampler")
 PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
 _TRAINING = (*MODEL, *PRECISION, "seed", "video", *LORA, "attention.teacher", "debug", *CUTTING)
 _SAMPLING = (*PRECISION, "video", "generation", "attention")

@@ -39,7 +39,8 @@ class SamplingRecord:
 
     @classmethod
     def of(cls, config: Config) -> "SamplingRecord":
-        return cls(config.method.student_steps, config.method.schedule_shift, True, settings_of(config, *KEYS))
+        method = config.method
+        return cls(method.student_steps, method.schedule_shift, method.sampler == "renoise", settings_of(config, *KEYS))
 
     def write(self, pipeline: Path) -> None:
         records.write_record(pipeline / FILE, asdict(self))

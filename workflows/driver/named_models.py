@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.typed_keys import TEACHER_SOLVER
-from workflows.sampling.model import SHIFT, STEPS, ResolvedModel
+from workflows.sampling.model import SAMPLER, SHIFT, STEPS, ResolvedModel
 from workflows.sampling.names import ModelRef
 
 
@@ -24,7 +24,8 @@ def refuse_unused_for_sampling(resolved: ResolvedConfig, model: ResolvedModel) -
     """For a command that samples one model."""
     typed = resolved.typed_keys
     if model.is_teacher:
-        typed.refuse([SHIFT], f"{model.name} is sampled as a teacher, with its own scheduler, unless {STEPS} is given")
+        reason = f"{model.name} is sampled as a teacher, with its own scheduler, unless {STEPS} is given"
+        typed.refuse([SHIFT, SAMPLER], reason)
     else:
         typed.refuse(TEACHER_SOLVER, f"{model.name} is a student, which takes {STEPS} steps with no guidance")
     if model.guidance <= 1:

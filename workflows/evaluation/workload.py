@@ -65,6 +65,8 @@ def few_step_samplers(config: Config, calls: int, guidance: float) -> list[FewSt
     # With the student's own schedule among them, a lead cannot come from the choice of sigmas.
     for shift in sorted({WARPED_SHIFT, config.stage1.shift, config.method.schedule_shift} - {1.0}):
         kinds[f"re-noising, shift {shift:g}"] = shift, "re-noising"
+    if config.method.sampler == "euler" and config.method.schedule_shift != config.stage1.shift:
+        kinds[f"Euler, shift {config.method.schedule_shift:g}"] = config.method.schedule_shift, "Euler"
     kinds[f"UniPC, shift {config.method.schedule_shift:g}"] = config.method.schedule_shift, "UniPC"
     return [
         FewStepSampler(f"{name}, guidance {weight:g}", steps, weight, shift, solver)

@@ -119,7 +119,8 @@ class DMD2:
 
     def _rollout(self, batch: Batch) -> Tensor:
         """Backward simulation: the student's own sampler, stopped at a random step, makes the inputs it trains on."""
-        return few_step(self.student, batch, self.sigmas[: self._calls(batch)])
+        fresh_noise = self.config.sampler == "renoise"
+        return few_step(self.student, batch, self.sigmas[: self._calls(batch)], fresh_noise)
 
     def _calls(self, batch: Batch) -> int:
         return batch.draws.shared_index("exit", self.config.student_steps) + 1

@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, method: MethodConfig) -> "Schedule":
-        return cls(method.student_steps, method.schedule_shift)
+        return cls(method.student_steps, method.schedule_shift, renoise=method.sampler == "renoise")
 
     @property
     def sigmas(self) -> list[float]:

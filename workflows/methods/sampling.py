@@ -11,18 +11,23 @@ from workflows.methods.protocol import Batch
 from workflows.models.protocol import Denoiser
 
 
-def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float]) -> Tensor:
-    """DMD's sampler: predict the clean clip, then add fresh noise at the next sigma.
+def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float], fresh_noise: bool = True) -> Tensor:
+    """The student's sampler: predict the clean clip, then noise it to the next sigma.
 
+    Re-noising draws fresh noise for that. An Euler step uses the noise that the student predicted, x_0 + v.
     Only the last call can carry a gradient.
     """
     clean = batch.zeros()
     for index, level in enumerate(sigmas):
+        if fresh_noise or index == 0:
+            noise = batch.draws.normal(f"rollout {index}", clean)
         sigma = clean.new_full((len(clean),), level)
-        noisy = renoise(clean, batch.draws.normal(f"rollout {index}", clean), sigma)
+        noisy = renoise(clean, noise, sigma)
         is_last = index == len(sigmas) - 1
         with torch.set_grad_enabled(torch.is_grad_enabled() and is_last):
-            clean = to_clean(noisy, student(noisy, sigma, batch.conditions), sigma)
+            velocity = student(noisy, sigma, batch.conditions)
+            clean = to_clean(noisy, velocity, sigma)
+            noise = clean + velocity
     return clean
 
 

@@ -39,15 +39,16 @@ def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, fl
     return {"shift": k, "shift_terminal": shift / (steps + shift - 1), "stochastic_sampling": renoise}
 
 
-def require_student_scheduler(pipeline: Path, sigmas: list[float]) -> None:
-    """The saved scheduler must re-noise, and call the student at the sigmas that it trained on."""
+def require_student_scheduler(pipeline: Path, sigmas: list[float], renoise: bool = True) -> None:
+    """The saved scheduler must take the kind of step that the student trained on, at the same sigmas."""
     saved = FlowMatchEulerDiscreteScheduler.from_pretrained(str(pipeline / "scheduler"))
     saved.set_timesteps(len(sigmas))
     found = saved.sigmas.tolist()[:-1]
     same = all(math.isclose(ours, theirs, abs_tol=1e-4) for ours, theirs in zip(sigmas, found, strict=True))
-    if not same or not saved.config.stochastic_sampling:
+    if not same or saved.config.stochastic_sampling != renoise:
         action = "re-noises" if saved.config.stochastic_sampling else "takes Euler steps"
+        trained = "re-noised" if renoise else "took Euler steps"
         raise RunError(
             f"The exported scheduler {action} at sigmas {[round(sigma, 4) for sigma in found]}; "
-            f"the student re-noised at {[round(sigma, 4) for sigma in sigmas]}."
+            f"the student {trained} at {[round(sigma, 4) for sigma in sigmas]}."
         )

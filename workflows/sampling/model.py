@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
 
-STEPS, SHIFT = SCHEDULE
+STEPS, SHIFT, SAMPLER = SCHEDULE
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class ResolvedModel:
         text = f"{counted(self.steps, 'step')} at guidance {self.guidance:g}"
         if self.schedule:
             text += f" and shift {self.schedule.shift:g}"
+        if self.schedule and not self.schedule.renoise:
+            text += ", by Euler's method"
         return text
 
     def digest(self) -> str:
@@ -89,13 +92,13 @@ def check(model: ModelRef, config: Config) -> Architecture:
 def resolve_model(model: ModelRef, config: Config, given: Collection[str]) -> ResolvedModel:
     """A student, or a teacher if nothing marks it as a student. `given` are the keys that the user gave."""
     pipeline = fetch(model, config)
-    if model.base or STEPS in given or _trained_schedule(model, pipeline) or renoises(pipeline):
+    if model.base or STEPS in given or is_student(pipeline):
         return _student(model, pipeline, config, given)
     return _teacher(model, pipeline, config)
 
 
 def resolve_students(students: Sequence[ModelRef], config: Config, given: Collection[str]) -> list[ResolvedModel]:
-    """Where some of them do not say how they are sampled, the given steps and shift are meant for those alone."""
+    """Where some of them do not say how they are sampled, the given schedule is meant for those alone."""
     pipelines = [fetch(student, config) for student in students]
     silent = [not _trained_schedule(*pair) for pair in zip(students, pipelines, strict=True)]
     resolved = []
@@ -107,6 +110,11 @@ def resolve_students(students: Sequence[ModelRef], config: Config, given: Collec
 
 def resolve_teacher(model: ModelRef, config: Config) -> ResolvedModel:
     return _teacher(model, fetch(model, config), config)
+
+
+def is_student(pipeline: Path) -> bool:
+    """An Euler student has a teacher's kind of scheduler, so only its record tells them apart."""
+    return sampling_record.of_pipeline(pipeline) is not None or renoises(pipeline)
 
 
 def renoises(pipeline: Path) -> bool:
@@ -142,20 +150,28 @@ def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[
     if steps is None:
         raise Refusal(f"{model} does not say how many steps it takes. Give them, as in {STEPS}=4.")
 
-    asked = {STEPS: steps, SHIFT: shift}
+    sampler = config.method.sampler if SAMPLER in given else _usual_sampler(model, pipeline, trained)
+    asked = {STEPS: steps, SHIFT: shift, SAMPLER: sampler}
     for key, value in trained.items():
         if asked[key] != value:
             log.warning(
-                "%s was trained with %s=%g, and is sampled with %g as asked.", model.path, key, value, asked[key]
+                "%s was trained with %s=%s, and is sampled with %s as asked.",
+                model.path,
+                key,
+                _shown(value),
+                _shown(asked[key]),
             )
     student = ResolvedModel(str(model.path), pipeline, int(steps))
     if not model.base and (asked == trained or shift is None):
         # The pipeline's own scheduler will do. Ours is built for one number of steps.
         if trained and steps != trained[STEPS]:
             raise Refusal(f"{model} does not say which shift it takes. With other steps, give {SHIFT} too.")
-        return student
+        if sampler == _sampler_name(renoises(pipeline)):
+            return student
+        if shift is None:
+            raise Refusal(f"The scheduler of {model} takes another kind of step than {sampler}. Give {SHIFT} too.")
 
-    schedule = Schedule(int(steps), float(shift or 1), bool(model.base) or renoises(pipeline))
+    schedule = Schedule(int(steps), float(shift or 1), renoise=sampler == "renoise")
     student = replace(student, schedule=schedule)
     if model.is_adapter:
         return replace(student, base=str(model.base), adapter=model.path)
@@ -164,17 +180,37 @@ def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[
     return student
 
 
-def _trained_schedule(model: ModelRef, pipeline: Path) -> dict[str, float]:
-    """The steps and the shift that a student of ours was trained with. The first release stored only the steps."""
+def _usual_sampler(model: ModelRef, pipeline: Path, trained: dict[str, Any]) -> str:
+    if SAMPLER in trained:
+        return trained[SAMPLER]
+    if not model.is_adapter:
+        return _sampler_name(renoises(pipeline))
+    log.warning(
+        "%s does not say which kind of step it takes, and is sampled by re-noising. Give %s=euler or renoise.",
+        model.path,
+        SAMPLER,
+    )
+    return "renoise"
+
+
+def _sampler_name(renoise: bool) -> str:
+    return "renoise" if renoise else "euler"
+
+
+def _shown(value: float | str | None) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _trained_schedule(model: ModelRef, pipeline: Path) -> dict[str, Any]:
+    """The steps, shift and sampler that a student of ours was trained with. The first release stored no shift."""
     if model.is_checkpoint:
-        settings = _stage_record(model)["settings"]
+        settings = ADDED_KEYS | _stage_record(model)["settings"]
         return {key: settings[key] for key in SCHEDULE}
     record = model.record() if model.is_adapter else sampling_record.of_pipeline(pipeline)
     if record is None:
         return {}
-    if record.shift is None:
-        return {STEPS: record.steps}
-    return {STEPS: record.steps, SHIFT: record.shift}
+    trained = {STEPS: record.steps, SHIFT: record.shift, SAMPLER: _sampler_name(record.renoise)}
+    return {key: value for key, value in trained.items() if value is not None}
 
 
 def _stage_record(checkpoint: ModelRef) -> dict:

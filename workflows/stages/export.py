@@ -33,7 +33,7 @@ def run(job: Job) -> dict[str, Any]:
                 f"The student's weights in {checkpoint.folder} equal the teacher's: stage 2 changed nothing.\n"
                 "Look at student/grad_norm and student/lr in metrics.jsonl."
             )
-        require_student_scheduler(partial, schedule.sigmas)
+        require_student_scheduler(partial, schedule.sigmas, schedule.renoise)
         model_card.write(job, partial, model_card.of_student(job, checkpoint))
         SamplingRecord.of(config).write(partial)
         if job.run.adapter.exists():  # It is of the student that this one replaces.

@@ -24,7 +24,7 @@ from workflows.evaluation.samples import Measurer, Sample, Samples, Video
 from workflows.evaluation.scores import Scores, score
 from workflows.methods.correction import correction
 from workflows.methods.draws import Draws
-from workflows.methods.flow import schedule
+from workflows.methods.flow import Schedule, schedule
 from workflows.methods.protocol import Batch
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Condition
@@ -91,8 +91,8 @@ class Validation:
             self._judge(self.student, found, step)
 
     def _few_steps(self, role: str, batch: Batch) -> Tensor:
-        method = self.config.method
-        return few_step(self.roles[role].denoiser, batch, schedule(method.student_steps, method.schedule_shift))
+        own = Schedule.of(self.config.method)
+        return few_step(self.roles[role].denoiser, batch, own.sigmas, own.renoise)
 
     def _many_steps(self, batch: Batch) -> Tensor:
         sigmas = schedule(self.config.evaluation.teacher_steps, self.config.stage1.shift)

@@ -187,3 +187,22 @@ def test_the_gan_term_pulls_the_student_towards_what_the_discriminator_calls_rea
 def test_the_huber_distance_is_least_at_the_likelier_end_and_the_square_at_the_blend(huber, best):
     ends, guesses = torch.tensor([0.0, 0.0, 0.0, 1.0]).view(4, 1, 1), torch.linspace(0, 1, 21)
     assert min(guesses, key=lambda guess: distance(guess.expand_as(ends), ends, huber).sum()) == pytest.approx(best)
+
+
+def test_an_euler_student_follows_the_flow_from_its_first_noise():
+    model, first = Gaussian(2.0, 0.5), batch(1)
+    point = first.draws.normal("rollout 0", first.zeros())
+    for sigma in (1.0, 0.75, 0.5, 0.25):
+        point = point - 0.25 * model(point, torch.full((8,), sigma), [])
+    torch.testing.assert_close(few_step(model, first, schedule(4, 1.0), fresh_noise=False), point)
+    assert not torch.allclose(few_step(model, first, schedule(4, 1.0)), point, atol=0.01)
+
+
+@pytest.mark.parametrize("sampler", ["renoise", "euler"])
+def test_the_student_trains_on_the_steps_of_its_own_sampler(sampler):
+    model = Gaussian(2.0, 0.5)
+    method = DMD2(replace(CONFIG, student_steps=4, sampler=sampler), model, model, model)
+    whole = next(each for each in map(batch, range(99)) if each.draws.shared_index("exit", 4) == 3)
+    method.student_loss(whole)
+    expected = few_step(model, whole, method.sigmas, fresh_noise=sampler == "renoise")
+    torch.testing.assert_close(method.fresh_samples[whole.draws], expected)

@@ -56,6 +56,7 @@ ADDED_KEYS: dict[str, Any] = {
     "model.lora_layers": "blocks",
     "method.regression_lr": 0.0,
     "method.regression_huber": 0.0,
+    "method.sampler": "renoise",
 }
 
 

@@ -23,6 +23,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "evaluation.prompts": ("held_out", "captions"),
     "offload.level": ("block", "leaf"),
     "offload.to": ("cpu", "disk"),
+    "method.sampler": ("renoise", "euler"),
     "export.weights": ("ema", "student"),
     "wandb.mode": ("auto", "online", "offline", "disabled"),
     **{f"{key}.name": ("adamw", "muon") for key in OPTIMIZERS},

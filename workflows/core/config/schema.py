@@ -102,6 +102,7 @@ class MethodConfig:
     regression_substeps: int = MISSING
     regression_lr: float = 0.0
     regression_huber: float = 0.0
+    sampler: str = "renoise"
 
 
 @dataclass(frozen=True)

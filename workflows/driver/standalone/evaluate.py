@@ -21,7 +21,7 @@ from workflows.driver.standalone.job import on_device, open_job
 from workflows.evaluation import features, pictures
 from workflows.evaluation.scores import is_clearly_better, merit, score
 from workflows.sampling import names
-from workflows.sampling.model import ResolvedModel, check, renoises, resolve_students, resolve_teacher
+from workflows.sampling.model import ResolvedModel, check, is_student, resolve_students, resolve_teacher
 from workflows.sampling.names import ModelRef
 from workflows.stages import contest, prompts, showing
 from workflows.stages.evaluator import Evaluator, Tested
@@ -38,8 +38,8 @@ def run(resolved: ResolvedConfig) -> Evaluated:
 
     student_models = resolve_students(students, config, resolved.composed.given)
     teacher_model = resolve_teacher(teacher, config)
-    if renoises(teacher_model.pipeline):
-        raise Refusal(f"{teacher} is a few-step student: its scheduler re-noises. Are the two the wrong way round?")
+    if is_student(teacher_model.pipeline):
+        raise Refusal(f"{teacher} is a few-step student. Are the two the wrong way round?")
     for student in students:
         names.warn_if_outdated(student)
 
