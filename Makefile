@@ -23,8 +23,15 @@ override CAPTION := $(value CAPTION)
 export CAPTION
 OWN_CAPTION := resume=true oracle.reference=null 'generation.prompt=$${oc.env:CAPTION}'
 endif
+# With CLIPS=FOLDER, it learns from those captioned clips. Wan's small VAE keeps real motion best.
+ifdef CLIPS
+override CLIPS := $(value CLIPS)
+export CLIPS
+OWN_CLIPS := data.sample=own 'data.raw_dir=$${oc.env:CLIPS}'
+demo: RECIPE := wan
+endif
 demo: install
-	@$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=toy $(OWN_CAPTION)
+	@$(OWN_DATA) $(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE) scale=toy $(OWN_CLIPS) $(OWN_CAPTION)
 
 e2e: install
 	@$(WITH_ARGS) -m workflows.e2e +recipe=$(RECIPE)

@@ -42,6 +42,30 @@ evaluation: {samples_per_clip: 20, teacher_steps: 30, teacher_guidance: [1.75], 
 
 # docs/results.md has the ablation behind these.
 when:
+  euler:
+    stage2: {steps: 900}
+    validation: {every: 225}
+  # `make demo CLIPS=FOLDER`. Real clips need more pixels than dots do, and each place must see its neighbours.
+  own_clips:
+    root: data/${name}_clips
+    video: {height: 80, width: 80, fps: 12}
+    data: {windows: 16}
+    model: {mini: {width: 160, feed_forward: 384, blocks: 4, attention: nearby}}
+    stage1:
+      {steps: 5000, global_batch: 8, micro_batch: 8, optimizer: {lr: 5.0e-3}, spread: 1.2, position_aid: 0.3}
+    stage2: {steps: 500, global_batch: 8, micro_batch: 8, student: {lr: 2.0e-4}, critic: {lr: 1.0e-3}}
+    method: {sampler: euler, teacher_guidance: 1.8, schedule_shift: 3.0, score_shift: 3.0, score_from_next_step: false, ema_decay: 0.95}
+    validation: {every: 0}
+    evaluation:
+      prompts: captions
+      max_prompts: 6
+      samples_per_clip: 2
+      teacher_steps: 20
+      teacher_guidance: [2.5]
+      feature_model: facebook/dinov2-small
+      prompt_model: null
+      checker: false
+    oracle: {reference: null}
   two_steps:
     stage2: {steps: 700, student: {lr: 7.0e-4}, critic: {name: muon, lr: 3.0e-3}}
     method:

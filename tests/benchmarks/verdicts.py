@@ -21,6 +21,7 @@ from workflows.core import records
 from workflows.methods import dmd2
 from workflows.methods.flow import per_sample, to_clean
 from workflows.models.diffusers_pipeline import DiffusersSampler
+from workflows.models.protocol import IMAGE
 from workflows.sampling import loader
 
 # No checker, and as few samples as a real run has.
@@ -104,8 +105,8 @@ def deaf():
     heard = []
 
     def sample(real, sampler, condition, *arguments, **named):
-        heard.append(condition)
-        return real(sampler, heard[0], *arguments, **named)
+        heard.append({key: value for key, value in condition.items() if key != IMAGE})
+        return real(sampler, {**condition, **heard[0]}, *arguments, **named)
 
     return sample
 
@@ -116,6 +117,8 @@ def cases(settings):
         return {
             "copies its first frame": Case("a copy of one frame", fault=student_samples(copies_first_frame)),
             "trained to copy": Case("copies of their first frames", fast, AS_IF_REAL, learns_to_copy),
+            "ignores its prompt": Case("wrong more often", fault=student_samples(deaf())),
+            "ignores its prompt, with no checker": Case("every prompt", (), AS_IF_REAL, student_samples(deaf())),
         }
     barely = ("stage2.steps=2", "stage2.student.lr=1e-8")
     wild = tuple(f"stage2.{role}.lr={100 * settings[f'stage2.{role}.lr']}" for role in ("student", "critic"))

@@ -143,7 +143,7 @@ def test_each_recipe_ships_a_golden_of_its_own_job_in_the_wheel(recipe, scale, t
     recorded = load_golden(golden := goldens.locate(config)).provenance
     assert recorded["geometry"] == asdict(config.video) and recorded["settings"]["stage2.steps"] == config.stage2.steps
     assert recorded["dataset"] == sample.SAMPLES[config.data.sample].fingerprint()
-    relative = Path("data/references", recipe, scale)
+    relative = Path("data/references", recipe, golden.parent.name)
     packed = (golden.parents[4] / "pyproject.toml").read_text()
     assert all(f'"{relative / name}"' in packed for name in ("video.mp4", "video.json"))
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,8 @@ from oracle.video import write_video
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, require_choice
 from workflows.core.geometry import Geometry
-from workflows.toy import checker, dataset, dots
+from workflows.datasets import own
+from workflows.toy import changing, checker, dataset, dots
 
 View = tuple[float, float, float]
 
@@ -78,7 +79,7 @@ class Embedded:
     definition: object
     """All that its clips are made from, as JSON."""
     clips: Callable[[Geometry], Iterator[np.ndarray]]
-    footage: Callable[[], np.ndarray]
+    footage: Callable[[Geometry], np.ndarray]
     """What a small VAE is fitted to."""
     words: Sequence[str] = ()
     """All the words of its captions, if they are few."""
@@ -93,6 +94,7 @@ class Embedded:
     check_video: Callable[[np.ndarray, str, np.ndarray | None], checker.Reading] | None = None
     """Its checker. It takes a video, its prompt, and the image that it started from."""
     check_config: Callable[[Config], None] | None = None
+    crf: int = 10
 
     def fingerprint(self) -> str:
         """Of its definition: the bytes of its files differ between builds of the H.264 encoder."""
@@ -102,7 +104,7 @@ class Embedded:
         """As `videos/` beside `videos2caption.json`."""
         (folder / "videos").mkdir(parents=True, exist_ok=True)
         for name, clip in zip(self.captions, self.clips(geometry), strict=True):
-            write_video(folder / "videos" / name, clip, geometry.fps)
+            write_video(folder / "videos" / name, clip, geometry.fps, crf=self.crf)
         rows = [{"path": name, "cap": [caption]} for name, caption in self.captions.items()]
         write_text(folder / "videos2caption.json", json.dumps(rows, indent=2))
 
@@ -116,13 +118,13 @@ SAMPLES = {
         captions={shot.name: shot.caption for shot in SHOTS},
         definition=[asdict(shot) for shot in SHOTS],
         clips=_filmed,
-        footage=stock_footage,
+        footage=lambda _: stock_footage(),
     ),
     "dots": Embedded(
         captions=dataset.CAPTIONS,
         definition=dataset.DEFINITION,
         clips=dataset.clips,
-        footage=dataset.vae_footage,
+        footage=lambda _: dataset.vae_footage(),
         words=dots.WORDS,
         about=dataset.ABOUT,
         held_out=dataset.HELD_OUT,
@@ -132,6 +134,18 @@ SAMPLES = {
         check_config=dataset.check_config,
     ),
 }
+SAMPLES["changing_dots"] = replace(
+    SAMPLES["dots"],
+    definition=changing.DEFINITION,
+    clips=changing.clips,
+    footage=changing.vae_footage,
+    about=changing.ABOUT,
+    first_frame=changing.first_frame,
+    check_video=changing.check,
+    crf=changing.CRF,
+)
+# It embeds no clips: `own` reads the user's.
+SAMPLES[own.OWN] = Embedded(captions={}, definition=None, clips=lambda _: iter(()), footage=lambda _: stock_footage())
 
 
 def sample_of(config: Config) -> Embedded:
@@ -142,6 +156,8 @@ def sample_of(config: Config) -> Embedded:
 def check(config: Config) -> None:
     sample = sample_of(config)
     if config.evaluation.checker and not sample.check_video:
-        raise Refusal("evaluation.checker reads only the toy world, data.sample=dots. Set it to false.")
+        raise Refusal(
+            "evaluation.checker reads only the toy world, data.sample=dots or changing_dots. Set it to false."
+        )
     if sample.check_config:
         sample.check_config(config)

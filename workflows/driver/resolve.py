@@ -164,6 +164,10 @@ def _require_same_model(run: RunFolder, saved: SavedSettings, config: Config) ->
 def _from_recipe(command: Command, composed: Composed) -> ResolvedConfig:
     if "recipe" not in composed.given:
         raise Refusal(NO_RECIPE)
+    if command.name == "e2e" and _has_a_golden_of_plain_dots(composed):
+        log.info("The golden was recorded with data.sample=dots, so this run uses that toy world.")
+        command = replace(command, overrides=[*command.overrides, "data.sample=dots"])
+        composed = command.compose()
     resolved = ResolvedConfig(command, composed.config, composed, "as asked")
     if composed.config.scale != "auto":
         return resolved
@@ -177,3 +181,11 @@ def _from_recipe(command: Command, composed: Composed) -> ResolvedConfig:
         composed = command.compose("mini")
         why = f"auto: {obstacle}"
     return replace(resolved, config=composed.config, composed=composed, why=why)
+
+
+def _has_a_golden_of_plain_dots(composed: Composed) -> bool:
+    if composed.config.data.sample != "changing_dots" or "data.sample" in composed.chosen:
+        return False
+    from workflows.driver.verdict import goldens
+
+    return goldens.is_of_plain_dots(composed.config)

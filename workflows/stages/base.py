@@ -1,5 +1,6 @@
 """`base/`: the pipeline that stage 1 starts from. After this stage, nothing knows where it came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from workflows import models
 from workflows.core import records
 from workflows.core.config.schema import Config
+from workflows.datasets import own
 from workflows.datasets.sample import sample_of
 from workflows.models import completeness, hub, source
 from workflows.stages.job import Job
@@ -29,6 +31,12 @@ def run(job: Job) -> dict[str, Any]:
 
 
 def build_mini(config: Config, folder: Path) -> None:
-    sample = sample_of(config)
-    footage = torch.from_numpy(sample.footage()).permute(0, 4, 1, 2, 3) / 127.5 - 1
-    models.family(config.model.family).build_mini(folder, config.model.mini, footage, sample.words)
+    words: Sequence[str]
+    if config.data.sample == own.OWN:
+        dataset = own.dataset_of(config)
+        clips, words = own.footage(dataset, config.video), own.words(entry.caption for entry in dataset.entries)
+    else:
+        sample = sample_of(config)
+        clips, words = sample.footage(config.video), sample.words
+    footage = torch.from_numpy(clips).permute(0, 4, 1, 2, 3) / 127.5 - 1
+    models.family(config.model.family).build_mini(folder, config.model.mini, footage, words)

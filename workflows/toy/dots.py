@@ -87,11 +87,19 @@ MIXED = _scenes(held_out=False)
 PLAIN = [Scene((colour,), direction) for colour in COLOURS for direction in DIRECTIONS]
 
 
-@cache
+def moments_of(frames: int) -> tuple[float, ...]:
+    """For each frame, the time since its dots stood at their sites' centres."""
+    return tuple(np.linspace(-1, 1, frames) * (GEOMETRY.num_frames // 2))
+
+
 def discs(velocity: tuple[float, float], frames: int = GEOMETRY.num_frames) -> np.ndarray:
+    return discs_at(velocity, moments_of(frames))
+
+
+@cache
+def discs_at(velocity: tuple[float, float], moments: tuple[float, ...]) -> np.ndarray:
     """How far each site's dot covers each pixel: [sites, T, H, W]. Dots that leave come in on the other side."""
     centres = (np.indices((SIDE, SIDE)).reshape(2, -1, 1) + 0.5) * PITCH - 0.5
-    moments = np.linspace(-1, 1, frames) * (GEOMETRY.num_frames // 2)
     places = centres + np.reshape(velocity, (2, 1, 1)) * moments
     size = SIDE * PITCH
     down, across = (np.arange(size) - places[..., None] + size / 2) % size - size / 2

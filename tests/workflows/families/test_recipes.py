@@ -32,8 +32,11 @@ SHORT = (
 
 @pytest.fixture(scope="module")
 def run_of(tmp_path_factory):
-    dots = SAMPLES["dots"]
-    few = replace(dots, captions=dict(islice(dots.captions.items(), 6)), clips=lambda x: islice(dots.clips(x), 6))
+    def few(name):
+        world = SAMPLES[name]
+        return replace(
+            world, captions=dict(islice(world.captions.items(), 6)), clips=lambda x: islice(world.clips(x), 6)
+        )
 
     @cache
     def made(recipe):
@@ -42,7 +45,7 @@ def run_of(tmp_path_factory):
         assert outcome.status == STATUS[recipe] and outcome.summary["oracle"], outcome.out + outcome.err
         return outcome
 
-    with mock.patch.dict(SAMPLES, dots=few):
+    with mock.patch.dict(SAMPLES, dots=few("dots"), changing_dots=few("changing_dots")):
         yield made
 
 

@@ -16,6 +16,9 @@ SCALES = ("toy", "mini", "nightly", "full")
 # Of two that hold, the later wins.
 CASES = {
     **{scale: Case("scale", scale.__eq__) for scale in SCALES},
+    "euler": Case("method.sampler", "euler".__eq__),
+    "changing_dots": Case("data.sample", "changing_dots".__eq__),
+    "own_clips": Case("data.sample", "own".__eq__),
     "two_steps": Case("method.student_steps", lambda steps: steps == 2),
     "one_step": Case("method.student_steps", lambda steps: steps == 1),
     "lora": Case("model.lora_rank", lambda rank: rank > 0),

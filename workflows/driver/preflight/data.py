@@ -9,6 +9,7 @@ from workflows import models
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.core.logs import counted
+from workflows.datasets import own
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import Dataset, read_dataset
 from workflows.datasets.prompts import Request
@@ -75,6 +76,8 @@ def _choose_folders(plan: Plan, raw: Path | None, output: Path, as_last_time: bo
 def _clips_to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
     """Returns the captions, and the raw dataset if it is the user's own."""
     config, run = plan.config, plan.run
+    if config.data.sample == own.OWN:
+        own.require_clips(config)
     usual = Path(f"data/{config.name}_overfit")
     if plan.judged and config.scale != "full":
         default_raw, default_output = run / "raw", run / "preprocessed"
@@ -101,7 +104,10 @@ def _clips_to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
         run.check_holds_none({f"the clip {entry.id}": str(entry.path) for entry in dataset.entries})
     plan.first_caption = first_usable(dataset, Cutting.of(config)).caption
     plan.dataset = dataset.fingerprint()
-    return [entry.caption for entry in dataset.entries], dataset
+    captions = [entry.caption for entry in dataset.entries]
+    if config.data.sample == own.OWN:
+        plan.notes += own.limits(captions)
+    return captions, dataset
 
 
 def _use_foreign_parquet(plan: Plan) -> list[str]:

@@ -12,11 +12,12 @@ import recipes
 from oracle.golden import load_golden
 from oracle.goldens import sidecar
 from workflows.core.chain import CUTTING
-from workflows.core.config.compose import changes
+from workflows.core.config.compose import changes, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets import images
+from workflows.datasets.sample import SAMPLES
 from workflows.evaluation import signature
 from workflows.stages import resume
 from workflows.stages.plan import Case, Plan
@@ -37,6 +38,8 @@ def locate(config: Config) -> Path | None:
     if config.oracle.reference != "auto":
         return None if config.oracle.reference is None else Path(config.oracle.reference)
     folder = Path(config.name, f"{config.scale}-prompts" if config.data.prompts else config.scale)
+    if config.data.sample == "changing_dots":  # The plain name is taken by the released goldens, of `dots`.
+        folder = folder.with_name(f"{folder.name}-changing")
     if config.oracle.per_device:  # The whole name, never a part of it: a B200's golden is not a GB200's.
         folder /= re.sub(r"\W+", "-", device_name(config.device).lower())
     places = [top / folder / "video.mp4" for top in (REFERENCES, _PACKAGE.parent / REFERENCES, _PACKAGE / "references")]
@@ -83,6 +86,19 @@ def first_release_settings(config: Config) -> dict[str, Any]:
         return {}
     recorded = load_golden(golden).provenance or {}
     return {} if "training" in recorded else dict(recorded.get("settings", {}))
+
+
+def is_of_plain_dots(config: Config) -> bool:
+    """Whether the golden at hand was recorded when the toy world of image-to-video was still `dots`."""
+    golden = locate(config)
+    if not golden or config.oracle.write_reference:
+        return False
+    if config.oracle.reference == "auto":  # An older one counts only if the user keeps no newer one.
+        golden = locate(with_settings(config, {"data.sample": "dots"}))
+        if not golden or not golden.is_relative_to(REFERENCES) or golden.parent.with_name("toy-changing").exists():
+            return False
+    recorded = load_golden(golden).provenance if golden.is_file() else None
+    return (recorded or {}).get("dataset") == SAMPLES["dots"].fingerprint()
 
 
 def check_place(config: Config, golden: Path, good: list[Path]) -> None:
