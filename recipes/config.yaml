@@ -10,6 +10,8 @@ device: auto
 deterministic: false
 
 model:
+  transformer: null
+  loras: []
   mini: {width: 128, feed_forward: 384, blocks: 4}
   dtype: bfloat16
   vae_dtype: float32

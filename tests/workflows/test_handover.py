@@ -238,7 +238,7 @@ def test_a_student_of_another_family_is_named(finished_run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda name, x: (name.replace("transformer.", "diffusion_model.", 1), x), "loads no weight"),
+        (lambda name, x: (name.replace("transformer.", "unet.", 1), x), "loads no weight"),
         (lambda name, x: (name, x * ("lora_A" in name)), "changes no weight"),
         (lambda name, x: (name.replace("blocks.1.", "blocks.9."), x), "loads only"),
     ],

@@ -24,7 +24,8 @@ class Stage:
     """Running it again should change nothing, so later stages stay up to date unless its digest changes."""
 
 
-MODEL = ("model.family", "model.init_from", "model.mini", "data.sample")
+OVERLAY = ("model.transformer", "model.loras")
+MODEL = ("model.family", "model.init_from", *OVERLAY, "model.mini", "data.sample")
 CUTTING = ("data.buckets", "data.windows")
 LORA = ("model.lora_rank", "model.lora_layers")
 SCHEDULE = ("method.student_steps", "method.schedule_shift", "method.sampler")

@@ -117,6 +117,11 @@ class RunFolder:
                     f"root={self.root} holds another run, {marker.parent}, which clearing it would delete. Move either."
                 )
 
+    @property
+    def merged_files(self) -> list[list[str]]:
+        """The name and the SHA-256 of each file that was merged into `base/`."""
+        return list((self.result("base") or {}).get("merged", []))
+
     def check_holds_none(self, inputs: Mapping[str, str | Path | None]) -> None:
         """Both where a path is written and where its links lead: clearing the root would break either."""
         root = Path(os.path.realpath(self.root))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,14 @@ class SamplingRecord:
     renoise: bool = True
     settings: dict[str, Any] = field(default_factory=dict)
     """The run's values under `KEYS`."""
+    beneath: list[list[str]] = field(default_factory=list)
+    """The name and the SHA-256 of each file that was merged into its base."""
 
     @classmethod
-    def of(cls, config: Config) -> "SamplingRecord":
+    def of(cls, config: Config, beneath: Sequence[list[str]] = ()) -> "SamplingRecord":
         method = config.method
-        return cls(method.student_steps, method.schedule_shift, method.sampler == "renoise", settings_of(config, *KEYS))
+        renoise = method.sampler == "renoise"
+        return cls(method.student_steps, method.schedule_shift, renoise, settings_of(config, *KEYS), list(beneath))
 
     def write(self, pipeline: Path) -> None:
         records.write_record(pipeline / FILE, asdict(self))

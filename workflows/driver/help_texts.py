@@ -15,6 +15,8 @@ _COMMANDS = {
   resume=true                    continue the run in the root, with its keys
   data.raw_dir=FOLDER            your clips and captions
   model.init_from=FOLDER|NAME    the diffusers pipeline to start from
+  model.transformer=FILE         a single .safetensors in place of its transformer
+  model.loras=[FILE:0.8,...]     adapters to merge into it first
   data.prompts=FILE              distil on prompts; with stage1.steps=0 no clips are needed
   export.lora_rank=N             also write the student as an adapter; model.lora_rank=N trains one
   stage1.steps=N stage2.steps=N  how long to fine-tune, and to distil
@@ -65,6 +67,8 @@ _COMMANDS = {
   generation.seeds=N|[A,B]       a count, or a list
   generation.output_dir=FOLDER   where the videos go
   model.init_from=FOLDER|NAME    another pipeline to put under an adapter
+  model.transformer=FILE         a single .safetensors in place of the pipeline's transformer
+  model.loras=[FILE:0.8,...]     adapters to merge into it first
   method.student_steps=N         the steps, for a student that does not state its own
   root=FOLDER                    in place of generation.pipeline: make that run's judged video again""",
     ),

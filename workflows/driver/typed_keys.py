@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from workflows.core.chain import PRECISION, SCHEDULE
+from workflows.core.chain import OVERLAY, PRECISION, SCHEDULE
 from workflows.core.config.compose import GROUPS, Composed, compose, is_under, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -39,7 +39,7 @@ _PROMPTS = ("generation.prompt", "generation.prompt_file", "generation.image")
 _DATA = ("data.raw_dir", "data.preprocessed_dir", "data.prompts", "data.buckets")
 TEACHER_SOLVER = ("evaluation.teacher_steps", "evaluation.teacher_guidance")
 TEACHER = (*TEACHER_SOLVER, "generation.negative_prompt")
-_ANY_MODEL = (*TEACHER, "model.init_from", "export.weights")
+_ANY_MODEL = (*TEACHER, *OVERLAY, "model.init_from", "export.weights")
 _COMPARING = (
     *TEACHER,
     "deterministic",

@@ -12,15 +12,17 @@ from safetensors import safe_open
 
 from workflows.core.errors import Refusal, first_line
 from workflows.models import source
-from workflows.models.protocol import Outline, with_weights
+from workflows.models.protocol import TRANSFORMER, Outline, with_weights
 
 MOST_NAMES = 3
 
 
-def require(pipeline: Path, outline: Outline, name: str) -> None:
+def require(pipeline: Path, outline: Outline, name: str, own_transformer: bool = True) -> None:
     """`name` is what the user called the pipeline. Each library maps the names, as it will when it loads them."""
     index = json.loads((pipeline / "model_index.json").read_bytes())
     for component in with_weights(outline):
+        if component == TRANSFORMER and not own_transformer:
+            continue
         library, class_name = index.get(component) or (None, None)
         if library not in REPORTERS:  # It is absent, or a plug-in's own.
             continue
@@ -44,17 +46,17 @@ def _fault(report: Mapping[str, Any], may_have_more: bool) -> str | None:
     unknown = sorted(report["unexpected_keys"])
     misshapen = sorted(each if isinstance(each, str) else each[0] for each in report["mismatched_keys"])
     if missing and unknown:
-        return f"has tensors of other names: it lacks {_some(missing)}, and holds {_some(unknown)}"
+        return f"has tensors of other names: it lacks {some(missing)}, and holds {some(unknown)}"
     if missing:
-        return f"lacks {_some(missing)}"
+        return f"lacks {some(missing)}"
     if misshapen:
-        return f"holds {_some(misshapen)} in another shape than its config says"
+        return f"holds {some(misshapen)} in another shape than its config says"
     if unknown and not may_have_more:
-        return f"holds {_some(unknown)}, which its config has no place for"
+        return f"holds {some(unknown)}, which its config has no place for"
     return None
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     shown = ", ".join(names[:MOST_NAMES])
     return f"{shown} and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else shown
 

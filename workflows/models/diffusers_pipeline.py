@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workflows.core.geometry import Geometry
 from workflows.models.loading import load_strictly, release_memory
-from workflows.models.protocol import Condition
+from workflows.models.protocol import TRANSFORMER, Condition
 from workflows.runtime.offloading import Loading
 
 
@@ -32,7 +32,10 @@ class DiffusersPipeline:
             if self.components[name] is None:  # It has no weights, so the pipeline loads it itself.
                 continue
             dtype = loading.vae_dtype if name == "vae" else loading.dtype
-            parts[name] = load_strictly(self.components[name], folder / name, dtype)
+            if name == TRANSFORMER and loading.transformer:
+                parts[name] = loading.transformer()
+            else:
+                parts[name] = load_strictly(self.components[name], folder / name, dtype)
             if name == "vae":
                 self.prepare_vae(parts[name])
             loading.place(name, parts[name])

@@ -190,6 +190,10 @@ class Family(Outline, Protocol):
     def count_tokens(self, pipeline: Path, texts: Sequence[str], /) -> list[int]:
         """As `text_limit` counts them. It needs only the pipeline's tokenizers."""
 
+    def own_name(self, name: str) -> str:
+        """What the model's makers, and ComfyUI, call a tensor of the transformer."""
+        return name
+
     def adapter_key(self, layer: str) -> str:
         """What an adapter's file calls a linear layer of the transformer, before `.lora_A.weight`."""
         return f"transformer.{layer}"

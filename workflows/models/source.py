@@ -31,20 +31,23 @@ class PipelineInfo:
     """Of a hub model, NAME@COMMIT."""
 
 
-def inspect(source: str, outline: Outline, key: str = "model.init_from") -> PipelineInfo:
-    """Refuses what is not a whole pipeline within reach. Downloads no weights."""
+def inspect(source: str, outline: Outline, key: str = "model.init_from", own_transformer: bool = True) -> PipelineInfo:
+    """Refuses what is not a whole pipeline within reach. Downloads no weights.
+
+    Without `own_transformer`, a single file takes its place, and only its config is needed.
+    """
     name = f"{key}={source}"
     if hub.is_folder(source):
         _refuse_other_folders(Path(source), name)
-        return _inspect_folder(Path(source), outline, name)
+        return _inspect_folder(Path(source), outline, name, own_transformer)
 
     repository, _ = hub.split(source)
     outline.check_name(repository)
     try:
         folder, hub_error = hub.reach(source, ["model_index.json", "*/config.json"])
         if hub_error is None:
-            files = hub.promptly(lambda: hub.download(source, _wanted(outline), dry_run=True))
-        elif damage(folder, outline):  # The cached copy is not whole either.
+            files = hub.promptly(lambda: hub.download(source, _wanted(outline, own_transformer), dry_run=True))
+        elif damage(folder, outline, own_transformer):  # The cached copy is not whole either.
             raise hub_error
     except Exception as error:
         raise Refusal(
@@ -54,7 +57,7 @@ def inspect(source: str, outline: Outline, key: str = "model.init_from") -> Pipe
         ) from None
     pinned = f"{repository}@{folder.name}"  # The cache names a snapshot by its commit.
     if hub_error is not None:
-        return replace(_inspect_folder(folder, outline, name), pinned=pinned)
+        return replace(_inspect_folder(folder, outline, name, own_transformer), pinned=pinned)
 
     if not any(file.filename.endswith(".safetensors") for file in files):
         raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
@@ -65,11 +68,11 @@ def inspect(source: str, outline: Outline, key: str = "model.init_from") -> Pipe
     return PipelineInfo(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
 
 
-def _inspect_folder(folder: Path, outline: Outline, name: str) -> PipelineInfo:
+def _inspect_folder(folder: Path, outline: Outline, name: str, own_transformer: bool) -> PipelineInfo:
     architecture = describe(folder, outline, name)
-    if fault := damage(folder, outline):
+    if fault := damage(folder, outline, own_transformer):
         raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
-    total = sum(path.stat().st_size for pattern in _wanted(outline) for path in folder.glob(pattern))
+    total = sum(path.stat().st_size for pattern in _wanted(outline, own_transformer) for path in folder.glob(pattern))
     return PipelineInfo(architecture, total, 0, sizes(folder))
 
 
@@ -103,7 +106,7 @@ def describe(folder: Path, outline: Outline, name: str) -> Architecture:
     return found
 
 
-def damage(folder: Path, outline: Outline) -> str | None:
+def damage(folder: Path, outline: Outline, own_transformer: bool = True) -> str | None:
     """Why the pipeline would not load, as far as its listing and the headers of its weights tell."""
     listing = _listing(folder)
     for name in outline.components:
@@ -113,6 +116,8 @@ def damage(folder: Path, outline: Outline) -> str | None:
         has_weights = name in with_weights(outline)
         if not any((folder / name).glob("config.json" if has_weights else "*")):
             return f"it lacks {name}"
+        if name == TRANSFORMER and not own_transformer:
+            continue
         if has_weights and (fault := _damage_to_weights(folder / name, library in LIBRARIES)):
             return fault
     return None
@@ -161,14 +166,14 @@ def _listing(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def fetch(source: str, outline: Outline, *more: str) -> Path:
+def fetch(source: str, outline: Outline, *more: str, own_transformer: bool = True) -> Path:
     if hub.is_folder(source):
         return Path(source)
     try:
         cached, hub_error = hub.reach(source, ["model_index.json"])
         if hub_error is not None:
             return cached
-        return Path(hub.download(source, [*_wanted(outline), *more]))
+        return Path(hub.download(source, [*_wanted(outline, own_transformer), *more]))
     except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
 
@@ -179,8 +184,12 @@ def tokenizers(source: str, outline: Outline) -> Path:
     return Path(source) if hub.is_folder(source) else hub.reach(source, ["model_index.json", *names])[0]
 
 
-def _wanted(outline: Outline) -> list[str]:
-    return ["model_index.json", *(f"{name}/{pattern}" for name in outline.components for pattern in PATTERNS)]
+def _wanted(outline: Outline, own_transformer: bool) -> list[str]:
+    wanted = ["model_index.json"]
+    for name in outline.components:
+        patterns = PATTERNS if own_transformer or name != TRANSFORMER else ["config.json"]
+        wanted += [f"{name}/{pattern}" for pattern in patterns]
+    return wanted
 
 
 def _refuse_other_folders(folder: Path, name: str) -> None:
@@ -190,6 +199,8 @@ def _refuse_other_folders(folder: Path, name: str) -> None:
             f"Turn a stage-2 checkpoint into student/ with\n"
             f"python -m workflows.export root={folder.parent.parent} export.checkpoint={folder}"
         )
+    if folder.is_file():
+        raise Refusal(f"{name} is a file. Name its model's pipeline there, and give the file as model.transformer.")
     if not (folder / "model_index.json").is_file():
         problem = "has no model_index.json" if folder.exists() else "does not exist"
         raise Refusal(f"{name} {problem}. Give a diffusers pipeline's folder, or its hub name.")

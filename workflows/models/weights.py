@@ -1,6 +1,7 @@
 """A transformer's weights, read and written one tensor at a time, so that the host never holds a whole model."""
 
 import json
+import re
 import struct
 import zlib
 from collections import defaultdict
@@ -24,7 +25,18 @@ FLOAT32_BYTES = 4
 FILE_BYTES = 10 * 10**9
 
 
-class SafetensorsWeights(Mapping[str, Tensor]):
+class Weights(Mapping[str, Tensor]):
+    """A transformer's, by diffusers' names. Each is read when it is asked for."""
+
+    @torch.no_grad()
+    def fill(self, transformer: nn.Module, device: torch.device) -> None:
+        """Give an `empty` transformer its weights. Of a sharded one, only this rank's rows are read."""
+        allocate(transformer, device)
+        for name, weight in transformer.state_dict().items():
+            sharding.local(weight).copy_(sharding.share_of(self[name], weight))
+
+
+class SafetensorsWeights(Weights):
     """The files of one denoising component. Each tensor maps its file anew, so its pages are let go with it."""
 
     def __init__(self, pipeline: Path, component: str = TRANSFORMER) -> None:
@@ -50,25 +62,34 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         return len(self.files)
 
     def require_fit(self, transformer: nn.Module) -> None:
-        wanted = {name: tuple(tensor.shape) for name, tensor in transformer.state_dict().items()}
+        wanted = shapes_of(transformer)
         faults = {
             "missing": wanted.keys() - self.shapes.keys(),
             "mismatched": {name for name, shape in wanted.items() if self.shapes.get(name, shape) != shape},
-            "unexpected": self.shapes.keys() - wanted.keys(),
+            "unexpected": {name for name in self.shapes.keys() - wanted.keys() if not is_ignored(transformer, name)},
         }
         for fault, names in faults.items():
             if names:
                 raise RunError(f"{self.folder} does not fit its config: {fault} keys {', '.join(sorted(names)[:5])}.")
 
-    @torch.no_grad()
-    def fill(self, transformer: nn.Module, device: torch.device) -> None:
-        """Give an `empty` transformer its weights. Of a sharded one, only this rank's rows are read."""
-        tables = {name: buffer.to(device) for name, buffer in transformer.named_buffers()}
-        transformer.to_empty(device=device)
-        for name, table in tables.items():
-            transformer.get_buffer(name).copy_(table)
-        for name, weight in transformer.state_dict().items():
-            sharding.local(weight).copy_(sharding.share_of(self[name], weight))
+
+@torch.no_grad()
+def allocate(transformer: nn.Module, device: torch.device) -> None:
+    """Make room for a skeleton's weights, and keep its tables."""
+    tables = {name: buffer.to(device) for name, buffer in transformer.named_buffers()}
+    transformer.to_empty(device=device)
+    for name, table in tables.items():
+        transformer.get_buffer(name).copy_(table)
+
+
+def shapes_of(transformer: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in transformer.state_dict().items()}
+
+
+def is_ignored(transformer: nn.Module, name: str) -> bool:
+    """Whether diffusers passes over a stored tensor of that name. Wan 2.1 I2V was published with some."""
+    patterns = getattr(transformer, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -87,6 +108,13 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def empty(family: Family, pipeline: Path, dtype: torch.dtype, component: str = TRANSFORMER) -> Any:
+    """A `skeleton` that the pipeline's own weights are known to fit."""
+    transformer = skeleton(family, pipeline, dtype, component)
+    SafetensorsWeights(pipeline, component).require_fit(transformer)
+    return transformer
+
+
+def skeleton(family: Family, pipeline: Path, dtype: torch.dtype, component: str = TRANSFORMER) -> Any:
     """With its weights on the meta device. Its tables, such as RoPE's, are in no file, and so are real."""
     from accelerate import init_empty_weights
 
@@ -95,7 +123,6 @@ def empty(family: Family, pipeline: Path, dtype: torch.dtype, component: str = T
         config = json.loads((folder / "config.json").read_bytes())
     with init_empty_weights(include_buffers=False):
         transformer = family.new_transformer({TRANSFORMER: config})
-    SafetensorsWeights(pipeline, component).require_fit(transformer)
     return as_loaded(transformer, dtype)
 
 

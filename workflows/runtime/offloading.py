@@ -30,6 +30,8 @@ class Loading:
     vae_dtype: torch.dtype
     vae_tiling: bool
     place: Callable[[str, nn.Module], None]
+    transformer: Callable[[], nn.Module] | None = None
+    """Gives the transformer, where the pipeline's own is not to be read."""
 
     @classmethod
     def of(cls, config: Config, device: torch.device, scratch: Path) -> "Loading":

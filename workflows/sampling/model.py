@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from workflows import models
 from workflows.core import records, sampling_record, saved_settings
 from workflows.core.chain import LORA, SCHEDULE
@@ -19,8 +17,9 @@ from workflows.core.logs import counted
 from workflows.datasets.shards import content_key
 from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
-from workflows.models import adapters, completeness, hub, source
+from workflows.models import completeness, hub, source
 from workflows.models.adapters import Lora
+from workflows.models.overlay import LoraFile, Overlay
 from workflows.models.protocol import TRANSFORMER, Architecture
 from workflows.sampling.names import ModelRef
 from workflows.training import checkpoints
@@ -49,10 +48,12 @@ class ResolvedModel:
     """Of the checkpoint's tensors that are meant: the student's, or its moving average's."""
     lora: Lora = field(default_factory=Lora)
     """What the checkpoint trained."""
+    overlay: Overlay = field(default_factory=Overlay)
 
     @property
     def title(self) -> str:
-        return f"{self.name} over {self.base}" if self.base else self.name
+        title = f"{self.name} over {self.base}" if self.base else self.name
+        return f"{title} with {self.overlay}" if self.overlay else title
 
     @property
     def method(self) -> str:
@@ -71,21 +72,24 @@ class ResolvedModel:
             files.append(self.adapter)
         elif self.checkpoint:
             files += sorted(self.checkpoint.glob("*"))
-        return content_key(records.digest_of(files), self.schedule, self.prefix)
+        laid_over = self.overlay.digest() if self.overlay else []
+        return content_key(records.digest_of(files), self.schedule, self.prefix, *laid_over)
 
 
 def check(model: ModelRef, config: Config) -> Architecture:
     """Refuse a model that would not load, as far as that can be known without downloading its weights."""
     family = models.family(config.model.family)
     key = f"the pipeline under {model.key}" if model.base else model.key
-    architecture = source.inspect(str(model.pipeline), family, key).architecture
+    own_transformer = not model.overlay.transformer
+    architecture = source.inspect(str(model.pipeline), family, key, own_transformer).architecture
     family.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
     if hub.is_folder(str(model.pipeline)):
-        completeness.require(model.pipeline, family, f"{key}={model.pipeline}")
+        completeness.require(model.pipeline, family, f"{key}={model.pipeline}", own_transformer)
+    overlay = model.overlay
     if model.is_adapter:
-        with torch.device("meta"):
-            skeleton = family.new_transformer(architecture)
-        adapters.attach(family, skeleton, model.path)
+        overlay = replace(overlay, loras=(*overlay.loras, LoraFile(model.path)))
+    if overlay:
+        overlay.check(family, architecture)
     return architecture
 
 
@@ -131,14 +135,15 @@ def fetch(model: ModelRef, config: Config) -> Path:
     if hub.is_folder(name):
         return model.pipeline
     outline = models.outline(config.model.family)
-    folder = source.fetch(name, outline, sampling_record.FILE, "README.md")
-    completeness.require(folder, outline, name)
+    own_transformer = not model.overlay.transformer
+    folder = source.fetch(name, outline, sampling_record.FILE, "README.md", own_transformer=own_transformer)
+    completeness.require(folder, outline, name, own_transformer)
     return folder
 
 
 def _teacher(model: ModelRef, pipeline: Path, config: Config) -> ResolvedModel:
     steps, guidance = config.evaluation.teacher_steps, config.evaluation.teacher_guidance[0]
-    return ResolvedModel(str(model.path), pipeline, steps, guidance, is_teacher=True)
+    return ResolvedModel(str(model.path), pipeline, steps, guidance, is_teacher=True, overlay=model.overlay)
 
 
 def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[str]) -> ResolvedModel:
@@ -161,7 +166,7 @@ def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[
                 _shown(value),
                 _shown(asked[key]),
             )
-    student = ResolvedModel(str(model.path), pipeline, int(steps))
+    student = ResolvedModel(str(model.path), pipeline, int(steps), overlay=model.overlay)
     if not model.base and (asked == trained or shift is None):
         # The pipeline's own scheduler will do. Ours is built for one number of steps.
         if trained and steps != trained[STEPS]:

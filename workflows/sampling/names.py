@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workflows.core import sampling_record, saved_settings
+from workflows.core import records, sampling_record, saved_settings
 from workflows.core.config.compose import KEYS, is_under
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
 from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.early_stopping import BEST
+from workflows.models.overlay import Mark, Overlay
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class ModelRef:
     path: Path
     base: Path | None = None
     """The pipeline that an adapter's or a checkpoint's weights go into. `with_base` finds it."""
+    overlay: Overlay = field(default_factory=Overlay)
+    """What is laid over that pipeline's transformer. `with_overlay` finds it."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
@@ -61,6 +64,12 @@ class ModelRef:
         """Every key of the run that it lies in. There are none if it lies in no run."""
         saved = saved_settings.read(self.run) if self.run else None
         return saved.as_seen_from_here() if saved else {}
+
+    def merged_files(self) -> list[Mark]:
+        """The files that a pipeline's weights already hold, or that an adapter was trained over."""
+        if record := self.record():
+            return record.beneath
+        return self.run.merged_files if self.run else []
 
     def sampling_settings(self) -> dict[str, Any]:
         """The size, precision and so on that it was made for, as far as it or its run says."""
@@ -145,3 +154,29 @@ def with_base(model: ModelRef, config: Config, chosen: Collection[str], teacher:
     if named:
         return replace(model, base=Path(named))
     raise Refusal(f"{model} holds only weights. Name the pipeline that they go into with model.init_from.")
+
+
+def with_overlay(model: ModelRef, config: Config, keeps_its_weights: bool = False) -> ModelRef:
+    """Add `model.transformer` and `model.loras`, but for the files that the pipeline already holds."""
+    given = Overlay.of(config.model)
+    given.check_headers()
+    held = {sha: name for name, sha in ModelRef(model.key, model.pipeline).merged_files()}
+    transformer = None
+    if given.transformer and not keeps_its_weights and records.file_hash(given.transformer).hex() not in held:
+        if model.is_checkpoint:
+            raise Refusal(f"{model} brings its own transformer. Leave model.transformer out, or export an adapter.")
+        transformer, held = given.transformer, {}
+    loras = []
+    for lora in given.loras:
+        name = held.get(records.file_hash(lora.path).hex())
+        if name is None:
+            loras.append(lora)
+        elif not name.endswith(f":{lora.strength:g}"):
+            raise Refusal(f"{model.pipeline} already holds {name}, and model.loras gives it another strength.")
+    overlay = Overlay(transformer, tuple(loras))
+
+    if model.is_adapter:
+        present = {*held, *(sha for _, sha in overlay.marks())}
+        if absent := [name for name, sha in model.merged_files() if sha not in present]:
+            log.warning("%s was trained over %s, and is sampled without.", model.path, " and ".join(absent))
+    return replace(model, overlay=overlay)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workflows.core import sampling_record
 from workflows.core.errors import Refusal
 from workflows.debug.trace import Tracer, tracing
-from workflows.models import adapters, protocol
+from workflows.models import adapters, protocol, weights
+from workflows.models.overlay import LoraFile, merged
 from workflows.models.protocol import IMAGE, Condition
 from workflows.models.schedulers import few_step_scheduler
 from workflows.runtime import process
@@ -90,6 +92,8 @@ def open_sampler(
         loader.loading.place(component, module)
 
     loading = replace(loader.loading, place=place)
+    if model.overlay.transformer:
+        loading = replace(loading, transformer=lambda: _unfilled(loader, model))
     with loader.family.sampler(model.pipeline, loading, attend) as pipeline, ExitStack() as stack:
         tracer = stack.enter_context(tracing(pipeline.transformer)) if traced else Tracer()
         scheduler = few_step_scheduler(*model.schedule) if model.schedule else pipeline.scheduler
@@ -117,14 +121,31 @@ def _seed(device: torch.device, seed: int) -> None:
 
 
 def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module) -> None:
-    if model.adapter:
-        adapters.attach(loader.family, transformer, model.adapter)
-        adapters.merge(transformer)
-        transformer.requires_grad_(False)
-    elif model.checkpoint:
+    """One of our adapters goes through diffusers' loader, as its card says. That would misread many another tool's."""
+    is_ours = bool(model.adapter and sampling_record.of_adapter(model.adapter))
+    overlay = model.overlay
+    if model.adapter and not is_ours:
+        overlay = replace(overlay, loras=(*overlay.loras, LoraFile(model.adapter)))
+
+    if model.checkpoint:
         checkpoint = checkpoints.read(model.checkpoint)
         if checkpoint is None:
             raise Refusal(f"{model.checkpoint} is damaged or half-written.")
         trained = CheckpointWeights(loader.family, model.pipeline, checkpoint, model.prefix, model.lora)
+        loras = overlay.adapters(loader.family, transformer)
         for name, weight in sorted(transformer.state_dict().items()):
-            weight.copy_(trained(name))
+            weight.copy_(merged(name, trained(name), loras))
+    elif overlay:
+        transformer_weights = overlay.over(loader.family, model.pipeline)
+        for name, weight in transformer.state_dict().items():
+            weight.copy_(transformer_weights[name])
+    if model.adapter and is_ours:
+        adapters.attach(loader.family, transformer, model.adapter)
+        adapters.merge(transformer)
+        transformer.requires_grad_(False)
+
+
+def _unfilled(loader: Loader, model: ResolvedModel) -> nn.Module:
+    transformer = weights.skeleton(loader.family, model.pipeline, loader.loading.dtype)
+    weights.allocate(transformer, torch.device("cpu"))
+    return transformer

@@ -37,7 +37,8 @@ def write(job: Job, checkpoint: Checkpoint, student: CheckpointWeights) -> dict[
     found: dict[str, Any] = {"rank": max(len(down) for _, down in layers.values()), "layers": len(layers)}
     with records.atomic_folder(job.run.adapter.parent) as folder:
         tensors = adapters.as_tensors(job.family, layers, job.loading.dtype)
-        save_file(tensors, folder / ADAPTER, SamplingRecord.of(job.config).as_header())
+        record = SamplingRecord.of(job.config, job.run.merged_files)
+        save_file(tensors, folder / ADAPTER, record.as_header())
         found |= {"bytes": (folder / ADAPTER).stat().st_size} | _score(job, folder / ADAPTER)
         found["gap"] = _in_words(found)
         model_card.write(job, folder, model_card.of_adapter(job, checkpoint, found))

@@ -56,9 +56,9 @@ def _corrector(evaluator: Evaluator, teacher: ResolvedModel) -> Callable[[Tensor
     job = evaluator.job
     device = job.world.device
     conditions = _conditions(evaluator, teacher)
-    transformer = weights.empty(job.family, teacher.pipeline, job.loading.dtype)
+    transformer = weights.skeleton(job.family, teacher.pipeline, job.loading.dtype)
     denoiser = job.family.denoiser(transformer, job.attend("teacher"), job.loading.dtype, UNSPLIT)
-    weights.SafetensorsWeights(teacher.pipeline).fill(transformer, torch.device("cpu"))
+    teacher.overlay.over(job.family, teacher.pipeline).fill(transformer, torch.device("cpu"))
     job.loading.place(TRANSFORMER, transformer)
 
     def measure(latents: Tensor, batch: Batch) -> list[Sample]:

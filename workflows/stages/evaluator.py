@@ -15,6 +15,7 @@ from torch import Tensor
 
 from oracle.sets.broken import NOT_FINITE
 from workflows.core import records
+from workflows.core.chain import OVERLAY
 from workflows.core.config.compose import settings_of
 from workflows.core.errors import Refusal, RunError
 from workflows.core.logs import counted, progress
@@ -234,7 +235,8 @@ class Evaluator:
     def path(self, candidate: Candidate, batch: Batch) -> Path:
         """Named by all that its samples depend on. Those that earlier releases stored are found by this name."""
         job = self.job
-        settings = settings_of(job.config, *MEASURED_BY)
+        # The files of an overlay count through the model's digest.
+        settings = {key: value for key, value in settings_of(job.config, *MEASURED_BY).items() if key not in OVERLAY}
         way = [samples.VERSION, candidate.model, candidate.name, candidate.steps, settings, job.plan.dataset]
         if candidate.schedule and not candidate.schedule.renoise:  # The others have their shift in their name.
             way.append(candidate.schedule.shift)

@@ -35,7 +35,7 @@ def run(job: Job) -> dict[str, Any]:
             )
         require_student_scheduler(partial, schedule.sigmas, schedule.renoise)
         model_card.write(job, partial, model_card.of_student(job, checkpoint))
-        SamplingRecord.of(config).write(partial)
+        SamplingRecord.of(config, job.run.merged_files).write(partial)
         if job.run.adapter.exists():  # It is of the student that this one replaces.
             log.info("Removing the earlier student's adapter, %s.", job.run.adapter)
             records.discard(job.run.adapter.parent)

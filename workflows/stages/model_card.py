@@ -7,6 +7,7 @@ from workflows.core.folder import ADAPTER
 from workflows.datasets import images
 from workflows.methods.flow import Schedule
 from workflows.models import hub
+from workflows.models.overlay import Overlay
 from workflows.models.schedulers import scheduler_arguments
 from workflows.stages.job import Job
 from workflows.stages.references import image_of
@@ -40,7 +41,12 @@ def of_student(job: Job, checkpoint: Checkpoint) -> str:
 
 def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
     about = "\nIt goes over the pipeline that the call below loads. "
-    if not job.plan.source:
+    if overlay := Overlay.of(job.config.model):
+        about += (
+            f"That is {job.plan.source or job.config.model.init_from} with {overlay}. In another tool, load those "
+            "beneath this adapter. The number after a LoRA's name is its strength. "
+        )
+    elif not job.plan.source:
         about += f"That is the run's copy of {job.config.model.init_from or 'the model that it built'}. "
     if job.config.export.lora_rank:
         about += "It was extracted by SVD over every linear layer. "
@@ -83,7 +89,7 @@ def _code(job: Job, folder: str) -> str:
 
 def _base(job: Job) -> str:
     """The arguments that load the adapter's base. `model.init_from` may be a path that means nothing from the root."""
-    if job.plan.source:
+    if job.plan.source and not Overlay.of(job.config.model):
         name, revision = hub.split(job.plan.source)
         return f"{name!r}, revision={revision!r}"
     return '"base"'

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workflows.core import records
 from workflows.models import weights
+from workflows.models.overlay import Overlay
 from workflows.models.protocol import TRANSFORMER
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
@@ -55,6 +56,15 @@ def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], 
         (folder / "model_index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
+def write_merged(job: Job, start: Path, folder: Path, overlay: Overlay) -> None:
+    """`start` with `overlay` in its transformer. Its config stays as it was published."""
+    copy_components(start, folder, [name for name in job.family.components if name != TRANSFORMER])
+    weights.write(
+        folder, weights.skeleton(job.family, start, torch.float32), overlay.over(job.family, start).__getitem__
+    )
+    shutil.copyfile(start / TRANSFORMER / "config.json", folder / TRANSFORMER / "config.json")
+
+
 def same_weights(one: Path, other: Path) -> bool:
     ours, theirs = weights.SafetensorsWeights(one), weights.SafetensorsWeights(other)
-    return all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours)
+    return all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours if name in theirs)

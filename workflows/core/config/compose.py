@@ -57,6 +57,8 @@ ADDED_KEYS: dict[str, Any] = {
     "method.regression_lr": 0.0,
     "method.regression_huber": 0.0,
     "method.sampler": "renoise",
+    "model.transformer": None,
+    "model.loras": [],
 }
 
 

@@ -28,6 +28,8 @@ class ModelConfig:
     compile: bool = MISSING
     lora_rank: int = MISSING
     lora_layers: str = "blocks"
+    transformer: str | None = None
+    loras: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.verdict import goldens, judge
 from workflows.evaluation import early_stopping, features
 from workflows.models import completeness, hub, source
+from workflows.models.overlay import Overlay
 from workflows.models.protocol import with_weights
 from workflows.runtime import offloading
 from workflows.stages import lineage
@@ -107,7 +108,9 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     logs.quieten_libraries()
     pipeline = (plan.source or config.model.init_from) if _builds_base(plan) else str(plan.pipeline)
     if info and pipeline and hub.is_folder(pipeline):
-        completeness.require(Path(pipeline), plan.outline, f"model.init_from={pipeline}")
+        completeness.require(Path(pipeline), plan.outline, f"model.init_from={pipeline}", not config.model.transformer)
+    if info and (overlay := Overlay.of(config.model)):
+        overlay.check(models.family(config.model.family), plan.architecture)
     prompt_lengths.check(plan, pipeline, training)
     if probes or traces:
         with torch.device("meta"):
@@ -146,10 +149,16 @@ def _find_architecture(plan: Plan) -> source.PipelineInfo | None:
         plan.architecture = source.describe(plan.pipeline, outline, str(plan.pipeline))
         plan.source = (plan.run.result("base") or {}).get("source")
         return None
+    overlay = Overlay.of(model)
+    overlay.check_headers()
     if model.init_from is None:
+        if overlay:
+            raise Refusal(f"{overlay} must go over a pipeline, and model.init_from is null. Name one.")
         plan.architecture = outline.mini_architecture(model.mini)
         return None
-    info = source.inspect(goldens.pinned_source(plan) or model.init_from, outline)
+    info = source.inspect(
+        goldens.pinned_source(plan) or model.init_from, outline, own_transformer=not overlay.transformer
+    )
     plan.architecture = info.architecture
     plan.source = info.pinned
     if info.pinned:

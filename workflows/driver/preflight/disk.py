@@ -14,6 +14,7 @@ from workflows.core.errors import Refusal
 from workflows.driver.preflight import hardware
 from workflows.evaluation import early_stopping
 from workflows.models import hub, source
+from workflows.models.overlay import Overlay
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import MemoryEstimate, size
 
@@ -36,7 +37,7 @@ def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.Pipe
         if home.identity == disk.identity:
             download = info.to_download
         else:  # Nothing can be hard-linked.
-            planned["base"] = info.size
+            planned["base"] = planned.get("base", 0) + info.size
 
     # What a folder holds now is either kept as part of its total, or removed before it is written again.
     more = {name: max(total - _held(root / name), 0) for name, total in planned.items()} | {"the download": download}
@@ -72,6 +73,8 @@ def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, i
             held += 1
         planned[name] = held * estimate.checkpoint
     exports = [STAGES[name].writes for name in plan.stages if STAGES[name].writes in ("teacher", "student")]
+    if "base" in plan.stages and Overlay.of(config.model):
+        exports.append("base")
     if exports:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)

@@ -9,6 +9,7 @@ from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
 from workflows.evaluation.early_stopping import BEST
 from workflows.models import source
+from workflows.models.overlay import Overlay
 from workflows.models.protocol import TRANSFORMER
 from workflows.stages import lineage, resume
 from workflows.stages.plan import Plan
@@ -40,6 +41,7 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
         raise Refusal(f"{full} Resume it, or choose another root.")
     inputs = {"the raw dataset": config.data.raw_dir if plan.judged else None, "the golden": plan.golden}
     inputs |= {"model.init_from": config.model.init_from}
+    inputs |= {f"the model's file {path.name}": str(path) for path in Overlay.of(config.model).files}
     inputs |= {f"oracle.good[{index}]": clip for index, clip in enumerate(config.oracle.good)}
     if plan.clears_root:
         run.check_holds_no_run()

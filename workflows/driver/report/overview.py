@@ -11,6 +11,7 @@ from workflows.datasets.sample import sample_of
 from workflows.driver.verdict import questions
 from workflows.driver.verdict.questions import Answer
 from workflows.evaluation.workload import teacher_calls
+from workflows.models.overlay import Overlay
 from workflows.stages.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ def closing(plan: Plan, summary: Mapping[str, Any], shown: Result, answers: dict
 def _teacher(config: Config, trains: str, tunes: str, takes: str) -> str:
     """A clause on where the teacher comes from. The verbs give its tense."""
     source = config.model.init_from
+    if overlay := Overlay.of(config.model):
+        source = f"{source} with {overlay}"
     if not config.stage1.steps:
         return f"{takes} {source or 'an untrained model'} as the teacher"
     if source:

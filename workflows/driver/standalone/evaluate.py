@@ -33,6 +33,8 @@ def run(resolved: ResolvedConfig) -> Evaluated:
     students = names.students_to_compare(config)
     teacher = names.teacher_to_compare(config, students[0])
     students = [names.with_base(student, config, resolved.composed.chosen, teacher) for student in students]
+    teacher = names.with_overlay(teacher, config)
+    students = [names.with_overlay(student, config, keeps_its_weights=not student.is_adapter) for student in students]
     named_models.refuse_unused_for_names(resolved, students)
     plan = _plan(config, teacher, students)
 
@@ -90,7 +92,7 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
         first = next(name for name, other in students.items() if other.candidate == student.candidate)
         found[model.name] = evaluator.conclusion(teacher, baselines[model.steps], student) | {
             "same_as": None if first == model.name else first,
-            "base": model.base,
+            "base": f"{model.base} with {model.overlay}" if model.base and model.overlay else model.base,
             "worst": showing.write_worst(evaluator, keys[model.name], student, teacher),
         }
     ranked, tied = _rank(teacher, students, found)
@@ -106,7 +108,7 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
     rows = {key: evaluator.row(each, teacher) | labels[key] for key, each in tested.items()}
     _draw(evaluator, {key: showing.first_tiles(evaluator, key, each) for key, each in tested.items()}, rows)
     return {
-        "teacher": teacher_model.name,
+        "teacher": teacher_model.title,
         "best": ranked[0],
         "tied": tied,
         "students": {name: found[name] for name in ranked},

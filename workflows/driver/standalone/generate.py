@@ -107,6 +107,7 @@ def _model(
 ) -> tuple[ResolvedModel, Architecture]:
     """All that can be refused is, before any weights are downloaded."""
     named = names.with_base(names.to_generate_from(config), config, resolved.composed.chosen)
+    named = names.with_overlay(named, config)
     named_models.refuse_unused_for_names(resolved, [named])
     architecture = check(named, config)
     prompt_lengths.require_whole(config, str(named.pipeline), [request.prompt for request in requests.values()])

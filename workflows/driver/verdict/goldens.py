@@ -19,6 +19,7 @@ from workflows.core.folder import is_writable_folder, nearest_existing
 from workflows.datasets import images
 from workflows.datasets.sample import SAMPLES
 from workflows.evaluation import signature
+from workflows.models.overlay import Overlay
 from workflows.stages import resume
 from workflows.stages.plan import Case, Plan
 
@@ -57,6 +58,9 @@ def provenance(plan: Plan, case: Case) -> dict[str, Any]:
     chosen = resume.chosen(config, HYPERPARAMETERS)
     if config.model.init_from and Path(config.model.init_from).exists():
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
+    overlay = Overlay.of(config.model)
+    chosen["model.transformer"] = overlay.transformer.name if overlay.transformer else None
+    chosen["model.loras"] = list(map(str, overlay.loras))
     return {
         "prompt": case.request.prompt,
         "image": images.digest(case.request.image),

@@ -36,13 +36,20 @@ OWN_NAMES = {
     r"to_out\.0": "o",
     r"to_([qkv])": r"\1",
     r"add_([kv])_proj": r"\1_img",
-    r"ffn\.net\.(\d).*": r"ffn.\1",
+    r"ffn\.net\.(\d)(\.proj)?": r"ffn.\1",
+    r"norm_added_k": "norm_k_img",
+    r"(blocks\.\d+)\.norm2": r"\1.norm3",
+    r"^scale_shift_table": "head.modulation",
+    r"scale_shift_table": "modulation",
     r"proj_out": "head.head",
     r"condition_embedder\.time_proj": "time_projection.1",
     r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
     r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
     r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
     r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
+    r"condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
+    r"condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
+    r"condition_embedder\.image_embedder\.pos_embed": "img_emb.emb_pos",
 }
 
 
@@ -78,10 +85,13 @@ class Wan(WanOutline, Family):
             opened.vae_scale_factor_spatial = _vae_config(pipeline).get("scale_factor_spatial") or SPACE_STRIDE
             yield parts.WanSampler(opened, attend)
 
-    def adapter_key(self, layer: str) -> str:
+    def own_name(self, name: str) -> str:
         for pattern, replacement in OWN_NAMES.items():
-            layer = re.sub(pattern, replacement, layer)
-        return f"diffusion_model.{layer}"
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def adapter_key(self, layer: str) -> str:
+        return f"diffusion_model.{self.own_name(layer)}"
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
         WanPipeline.load_lora_into_transformer(WanPipeline.lora_state_dict(tensors), transformer)

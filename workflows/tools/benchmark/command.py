@@ -94,6 +94,7 @@ def _prepare(
         log.info("root=%s holds no pipeline, so an untrained one is built. Its speed is a trained one's.", config.root)
         named = ModelRef("root", Path(held.enter_context(tempfile.TemporaryDirectory(prefix="distillgate-"))))
         build_mini(config, named.path)
+    named = names.with_overlay(named, config)
     architecture = check(named, config)
     output = arguments.output_dir or _claim_root(config, held)
     output.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ DEPTHS = (2, 4)
 # The settings that a stage's estimate depends on, which are the key of its cache.
 _SHARED = ("video", "model", "distributed", "attention")
 _KEYS = {"stage1": (*_SHARED, "stage1"), "stage2": (*_SHARED, "stage2", "method", "offload")}
-_NO_EFFECT = (".steps", ".lr", ".init_from", ".fps")
+_NO_EFFECT = (".steps", ".lr", ".init_from", ".transformer", ".loras", ".fps")
 
 
 @dataclass(frozen=True)
