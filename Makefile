@@ -68,12 +68,16 @@ bench: install
 
 # Each run has a root of its own, which the studies go on to use.
 goldens: install
+	@set -e; for recipe in kandinsky5_i2v wan_i2v; do \
+		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=toy data.sample=dots root=data/$${recipe}_dots; \
+	done
 	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v; do for scale in toy mini; do \
 		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=$$scale; \
 	done; done
 
 # What the gate catches. It takes hours.
-# REAL names a folder of real reruns, laid out as in docs/goldens.md.
+# REAL names a folder of real reruns, laid out as in docs/goldens.md. CLIPS names a folder of captioned clips.
+# CIFAR names a folder for the study of a published model, which adds two hours.
 studies: goldens
 	$(BIN)/python -m pytest -n 2 -m long
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
@@ -85,6 +89,9 @@ studies: goldens
 	$(BIN)/python -m tests.benchmarks.real_wan
 	$(BIN)/python -m tests.benchmarks.oracle_power
 	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
+	$(if $(CLIPS),$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=wan scale=toy $(OWN_CLIPS) evaluation.gate=false)
+	$(if $(CLIPS),$(BIN)/python -m tests.benchmarks.real_motion data/wan_clips data/real_motion)
+	$(if $(CIFAR),$(BIN)/python -m tests.benchmarks.cifar $(CIFAR))
 
 install: $(VENV)/installed
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from oracle.files import atomic_path, write_text
-from tests.benchmarks import kid, ranking
+from tests.benchmarks import candidates, kid, ranking
 from tests.benchmarks.cifar.report import ANSWERS
 from tests.workflows import tiny
 from workflows.core import records
@@ -30,9 +30,13 @@ SIDE = 112
 
 
 def measure(finished, root, keys):
-    """The rows of the undistilled teacher and of the student, on a copy of the root."""
+    """The rows of the undistilled teacher and of the student, on a copy of the root.
+
+    With `keys` None, the root's own student is measured.
+    """
+    retrains = keys is not None
     if not root.exists():
-        retrained = shutil.ignore_patterns("stage2") if keys else None
+        retrained = shutil.ignore_patterns("stage2") if retrains else None
         with records.atomic_folder(root) as partial:
             shutil.copytree(finished, partial, symlinks=True, dirs_exist_ok=True, ignore=retrained)
     rows = {}
@@ -47,9 +51,9 @@ def measure(finished, root, keys):
         return result
 
     with mock.patch.object(contest, "run", run_and_measure):
-        for command in ("distill", "export", "evaluate") if keys else ("evaluate",):
+        for command in ("distill", "export", "evaluate") if retrains else ("evaluate",):
             resume = ["resume=true", "validation.every=0"] if command == "distill" else []
-            outcome = tiny.call(command, [*QUIET, f"root={root}", *keys, *resume])
+            outcome = tiny.call(command, [*QUIET, f"root={root}", *(keys or ()), *resume])
             if outcome.status:
                 sys.exit(outcome.err)
     return rows
@@ -93,7 +97,12 @@ def table(rows):
         means = [f"{row['measures'][each][0]:.3f}" if each in row["measures"] else "" for each in SHOWN]
         cells = [name, kids[name][0].shown(), kids[name][1].shown(1000, 1), *means, f"{row['merit']:.2f}"]
         lines.append(f"| {' | '.join([*cells, ANSWERS[row['good']]])} |")
-    return "\n".join([*lines, "", ranking.report({name: row["merit"] for name, row in rows.items()}, kids)])
+    lines.append("")
+    _, student, *others = rows
+    for name in others:
+        dino, resnet = (ours.less(theirs) for ours, theirs in zip(kids[name], kids[student], strict=True))
+        lines.append(f"{name} changes the student's KID by {dino.shown()} and {resnet.shown(1000, 1)}.")
+    return "\n".join([*lines, ranking.report({name: row["merit"] for name, row in rows.items()}, kids)])
 
 
 def main(finished, folder, *variants):
@@ -102,7 +111,9 @@ def main(finished, folder, *variants):
         name = content_key(records.digest(Path(finished, "student/transformer")), variant)[:8]
         stored = Path(folder, f"{name}.json")
         if not stored.exists():
-            write_text(stored, json.dumps(measure(finished, Path(folder, name), variant.split())))
+            keys, candidate = candidates.split(variant)
+            with candidates.applied(candidate):
+                write_text(stored, json.dumps(measure(finished, Path(folder, name), keys if variant else None)))
         found = json.loads(stored.read_text())
         rows.setdefault("undistilled", found["undistilled"])
         rows[f"`{variant}`" if variant else "the demo's student"] = found["student"]

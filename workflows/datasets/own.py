@@ -13,9 +13,9 @@ from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 from workflows.datasets.clips import UnusableClip, load_clip
 from workflows.datasets.manifests import Dataset, Skipped, nothing_usable, read_dataset
+from workflows.datasets.sample import OWN
 from workflows.datasets.windows import Cutting
 
-OWN = "own"
 # More pixels do not change a fit of so few weights.
 FITTED_PIXELS = 2**22
 MOST_WORDS = 1000

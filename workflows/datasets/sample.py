@@ -14,9 +14,9 @@ from oracle.video import write_video
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, require_choice
 from workflows.core.geometry import Geometry
-from workflows.datasets import own
 from workflows.toy import changing, checker, dataset, dots
 
+OWN = "own"
 View = tuple[float, float, float]
 
 
@@ -144,8 +144,8 @@ SAMPLES["changing_dots"] = replace(
     check_video=changing.check,
     crf=changing.CRF,
 )
-# It embeds no clips: `own` reads the user's.
-SAMPLES[own.OWN] = Embedded(captions={}, definition=None, clips=lambda _: iter(()), footage=lambda _: stock_footage())
+# It embeds no clips: the module `own` reads the user's.
+SAMPLES[OWN] = Embedded(captions={}, definition=None, clips=lambda _: iter(()), footage=lambda _: stock_footage())
 
 
 def sample_of(config: Config) -> Embedded:

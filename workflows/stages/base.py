@@ -11,7 +11,7 @@ from workflows import models
 from workflows.core import records
 from workflows.core.config.schema import Config
 from workflows.datasets import own
-from workflows.datasets.sample import sample_of
+from workflows.datasets.sample import OWN, sample_of
 from workflows.models import completeness, hub, source
 from workflows.models.overlay import Overlay
 from workflows.stages.job import Job
@@ -42,7 +42,7 @@ def run(job: Job) -> dict[str, Any]:
 
 def build_mini(config: Config, folder: Path) -> None:
     words: Sequence[str]
-    if config.data.sample == own.OWN:
+    if config.data.sample == OWN:
         dataset = own.dataset_of(config)
         clips, words = own.footage(dataset, config.video), own.words(entry.caption for entry in dataset.entries)
     else:

@@ -7,7 +7,8 @@ from workflows.core import records
 from workflows.core.chain import PIPELINES, STAGES, downstream, reads
 from workflows.core.config.compose import changes
 from workflows.core.folder import RunFolder
-from workflows.datasets import images, own
+from workflows.datasets import images
+from workflows.datasets.sample import OWN
 from workflows.models import source
 from workflows.models.protocol import TRANSFORMER
 from workflows.stages import resume
@@ -46,7 +47,7 @@ def inputs(plan: Plan, name: str) -> Manifest:
         settings["prompts"] = [request.prompt for request in plan.evaluation_requests]
     if requests and plan.outline.image_keys:
         settings["images"] = [images.digest(request.image) for request in requests]
-    is_fitted_to_the_data = name == "base" and plan.config.data.sample == own.OWN and not plan.config.model.init_from
+    is_fitted_to_the_data = name == "base" and plan.config.data.sample == OWN and not plan.config.model.init_from
     if "data" in (*stage.reads, stage.writes) or is_fitted_to_the_data:
         settings["dataset"] = plan.trained_on(stage.trains or "")
     return {"inputs": settings, "read": {needed: digest(plan, needed) for needed in reads(name, plan.config)}}

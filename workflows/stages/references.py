@@ -35,9 +35,7 @@ def training_clips(job: Job, prompts: Sequence[str]) -> dict[str, dict[str, Vide
         if job.family.image_keys:  # A sample starts at the first clip, and so has no other right answer.
             del found[1:]
         elif len(found) > CLIPS_PER_CAPTION:
-            log.warning(
-                "%d clips have the caption %r; the first %d are compared.", len(found), prompt, CLIPS_PER_CAPTION
-            )
+            log.info("%d clips have the caption %r; the first %d are compared.", len(found), prompt, CLIPS_PER_CAPTION)
             del found[CLIPS_PER_CAPTION:]
     clips = _frames(job, [row for found in rows.values() for row in found], job.config.video)
     return {prompt: {store.ids[row]: clips[row] for row in found} for prompt, found in rows.items()}

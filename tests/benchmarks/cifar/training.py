@@ -1,7 +1,7 @@
 """Our DMD2 and our loop, around the published UNet."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -52,17 +52,21 @@ def batch_of(draws, device):
 
 @dataclass
 class Noise:
-    """Stands where the loop has a dataset: DMD2 without a GAN term reads no clips."""
+    """Stands where the loop has a dataset. DMD2 itself reads no clips."""
 
     seed: int
     size: int
     device: torch.device
+    clips: torch.Tensor | None = None
 
     def at(self, step):
-        return [batch_of(Draws(self.seed, "stage2", step, tuple(range(self.size))), self.device)]
+        batch = batch_of(Draws(self.seed, "stage2", step, tuple(range(self.size))), self.device)
+        if self.clips is None:
+            return [batch]
+        return [replace(batch, latents=self.clips[(step * self.size + torch.arange(self.size)) % len(self.clips)])]
 
 
-def train(config, source, folder, device):
+def train(config, source, folder, device, clips=None):
     """The student, with its average for weights, and the CPU seconds of all its steps. It resumes from `folder`."""
     spec = DMD2Spec(config)
     models = {role.name: Flow(source, device) for role in spec.roles()}
@@ -85,7 +89,7 @@ def train(config, source, folder, device):
         steps=config.stage2.steps,
         method=spec.build(models, {}, None),
         train_states=states,
-        batches=Noise(config.seed, config.stage2.global_batch, device),
+        batches=Noise(config.seed, config.stage2.global_batch, device, clips),
         checkpoint=config.checkpoint,
         tracker=Tracker(folder, config={}, mode="disabled", project="", enabled=True),
         world=World(device),

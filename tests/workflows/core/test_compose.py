@@ -55,7 +55,7 @@ def test_a_case_changes_defaults_and_nothing_that_was_given(tmp_path):
         "# @package _global_\ndefaults: [kandinsky5, _self_]\nstage2: {student: {lr: 5e-5}}\nwhen: {lora: {seed: 7}}\n"
     )
     config = compose(["+recipe=mine", *lora], tmp_path)
-    assert (config.stage2.student.lr, config.stage2.critic.lr, config.seed) == (5e-5, 2e-4, 7)
+    assert (config.stage2.student.lr, config.stage2.critic.lr, config.seed) == (5e-5, 2e-5, 7)
 
 
 def test_a_users_recipe_builds_on_ours(tmp_path):

@@ -13,7 +13,7 @@ from workflows.datasets import own
 from workflows.datasets.folder import check_output, is_foreign
 from workflows.datasets.manifests import Dataset, read_dataset
 from workflows.datasets.prompts import Request
-from workflows.datasets.sample import sample_of
+from workflows.datasets.sample import OWN, sample_of
 from workflows.datasets.windows import Cutting, first_usable
 from workflows.stages import prompts
 from workflows.stages.plan import Plan
@@ -76,7 +76,7 @@ def _choose_folders(plan: Plan, raw: Path | None, output: Path, as_last_time: bo
 def _clips_to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
     """Returns the captions, and the raw dataset if it is the user's own."""
     config, run = plan.config, plan.run
-    if config.data.sample == own.OWN:
+    if config.data.sample == OWN:
         own.require_clips(config)
     usual = Path(f"data/{config.name}_overfit")
     if plan.judged and config.scale != "full":
@@ -105,7 +105,7 @@ def _clips_to_preprocess(plan: Plan) -> tuple[list[str], Dataset | None]:
     plan.first_caption = first_usable(dataset, Cutting.of(config)).caption
     plan.dataset = dataset.fingerprint()
     captions = [entry.caption for entry in dataset.entries]
-    if config.data.sample == own.OWN:
+    if config.data.sample == OWN:
         plan.notes += own.limits(captions)
     return captions, dataset
 
