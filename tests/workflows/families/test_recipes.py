@@ -19,8 +19,8 @@ from workflows.datasets.sample import SAMPLES
 
 pytestmark = pytest.mark.slow
 
-# So short a run from an image does not yet start at that image.
-STATUS = {"wan": 0, "wan_i2v": 1, "kandinsky5_i2v": 1}
+# So short a run of Wan does not yet start at its image.
+STATUS = {"wan": 0, "wan_i2v": 1, "kandinsky5_i2v": 0}
 RECIPES = list(STATUS)
 SHORT = (
     *("scale=toy", "oracle.reference=null", "wandb.mode=disabled", "model.mini.width=64", "model.mini.blocks=2"),
