@@ -38,7 +38,7 @@ class Features:
 
 
 def kid(ours, theirs):
-    """Binkowski et al., 2018: the unbiased squared MMD under the kernel (x . y / d + 1)^3.
+    """The unbiased squared MMD under the kernel (x . y / d + 1)^3.
 
     Rows of one index may come from the same noise, and so are never compared.
     """
@@ -51,7 +51,7 @@ def kid(ours, theirs):
 
 
 def precision(ours, theirs):
-    """Kynkaanniemi et al., 2019: the share of ours that lie as near to one of theirs as its third neighbour does."""
+    """The share of ours that lie as near to one of theirs as its third neighbour does."""
     radii = np.sort(distances(theirs, theirs), axis=1)[:, NEIGHBOURS]
     return (distances(ours, theirs) <= radii).any(1).mean()
 

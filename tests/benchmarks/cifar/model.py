@@ -14,7 +14,7 @@ HIGHEST_SIGMA = 0.9
 TEACHER_CALLS = 20
 # Other processors emulate it, which is many times slower than float32.
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
-# The weights of iPNDM (Zhang and Chen, 2023), from the newest prediction back.
+# The weights of iPNDM, from the newest prediction back.
 ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
 
 
