@@ -68,7 +68,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("variants", nargs="*", default=[""])
     parser.add_argument("--samples", type=int, default=512)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if arguments.samples < 2 * report.GROUPS:
         parser.error(f"--samples must be at least {2 * report.GROUPS}")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
