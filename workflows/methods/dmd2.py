@@ -14,7 +14,17 @@ from torch import Tensor, nn
 
 from workflows.core.config.schema import Config, MethodConfig
 from workflows.methods.draws import Draws
-from workflows.methods.flow import flow_loss, guided, per_sample, renoise, sample_mean, schedule, shifted, to_clean
+from workflows.methods.flow import (
+    Schedule,
+    flow_loss,
+    guided,
+    per_sample,
+    renoise,
+    sample_mean,
+    schedule,
+    shifted,
+    to_clean,
+)
 from workflows.methods.protocol import Batch, Head, Loss, Method, Phase, PhaseSpec, Rivals, RoleSpec, WarmUp
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Denoiser
@@ -51,7 +61,7 @@ class DMD2:
 
     @property
     def sigmas(self) -> list[float]:
-        return schedule(self.config.student_steps, self.config.schedule_shift)
+        return Schedule.of(self.config).sigmas
 
     def phases(self, step: int) -> Iterator[Phase]:
         matching_step = step - self.config.regression_steps
@@ -119,8 +129,7 @@ class DMD2:
 
     def _rollout(self, batch: Batch) -> Tensor:
         """Backward simulation: the student's own sampler, stopped at a random step, makes the inputs it trains on."""
-        fresh_noise = self.config.sampler == "renoise"
-        return few_step(self.student, batch, self.sigmas[: self._calls(batch)], fresh_noise)
+        return few_step(self.student, batch, self.sigmas[: self._calls(batch)], Schedule.of(self.config).renoise)
 
     def _calls(self, batch: Batch) -> int:
         return batch.draws.shared_index("exit", self.config.student_steps) + 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,6 +71,9 @@ class Overlay:
     def files(self) -> list[Path]:
         files = [self.transformer] if self.transformer else []
         return [*files, *(lora.path for lora in self.loras)]
+
+    def with_adapter(self, file: Path) -> "Overlay":
+        return replace(self, loras=(*self.loras, LoraFile(file)))
 
     def marks(self) -> list[Mark]:
         """What a run records of them. Many adapters share one file name, so they are told apart by their bytes."""

@@ -19,7 +19,7 @@ from workflows.evaluation.early_stopping import BEST
 from workflows.methods.flow import Schedule
 from workflows.models import completeness, hub, source
 from workflows.models.adapters import Lora
-from workflows.models.overlay import LoraFile, Overlay
+from workflows.models.overlay import Overlay
 from workflows.models.protocol import TRANSFORMER, Architecture
 from workflows.sampling.names import ModelRef
 from workflows.training import checkpoints
@@ -87,7 +87,7 @@ def check(model: ModelRef, config: Config) -> Architecture:
         completeness.require(model.pipeline, family, f"{key}={model.pipeline}", own_transformer)
     overlay = model.overlay
     if model.is_adapter:
-        overlay = replace(overlay, loras=(*overlay.loras, LoraFile(model.path)))
+        overlay = overlay.with_adapter(model.path)
     if overlay:
         overlay.check(family, architecture)
     return architecture

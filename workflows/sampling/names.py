@@ -161,22 +161,28 @@ def with_overlay(model: ModelRef, config: Config, keeps_its_weights: bool = Fals
     given = Overlay.of(config.model)
     given.check_headers()
     held = {sha: name for name, sha in ModelRef(model.key, model.pipeline).merged_files()}
+
+    def held_as(file: Path) -> str | None:
+        """A large file takes long to hash, and is not yet known to fit."""
+        return held.get(records.file_hash(file).hex()) if held else None
+
     transformer = None
-    if given.transformer and not keeps_its_weights and records.file_hash(given.transformer).hex() not in held:
+    if given.transformer and not keeps_its_weights and not held_as(given.transformer):
         if model.is_checkpoint:
             raise Refusal(f"{model} brings its own transformer. Leave model.transformer out, or export an adapter.")
         transformer, held = given.transformer, {}
     loras = []
     for lora in given.loras:
-        name = held.get(records.file_hash(lora.path).hex())
+        name = held_as(lora.path)
         if name is None:
             loras.append(lora)
         elif not name.endswith(f":{lora.strength:g}"):
             raise Refusal(f"{model.pipeline} already holds {name}, and model.loras gives it another strength.")
     overlay = Overlay(transformer, tuple(loras))
 
-    if model.is_adapter:
+    beneath = model.merged_files() if model.is_adapter else []
+    if beneath:
         present = {*held, *(sha for _, sha in overlay.marks())}
-        if absent := [name for name, sha in model.merged_files() if sha not in present]:
+        if absent := [name for name, sha in beneath if sha not in present]:
             log.warning("%s was trained over %s, and is sampled without.", model.path, " and ".join(absent))
     return replace(model, overlay=overlay)

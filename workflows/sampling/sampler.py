@@ -13,7 +13,7 @@ from workflows.core import sampling_record
 from workflows.core.errors import Refusal
 from workflows.debug.trace import Tracer, tracing
 from workflows.models import adapters, protocol, weights
-from workflows.models.overlay import LoraFile, merged
+from workflows.models.overlay import merged
 from workflows.models.protocol import IMAGE, Condition
 from workflows.models.schedulers import few_step_scheduler
 from workflows.runtime import process
@@ -125,7 +125,7 @@ def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module) -
     is_ours = bool(model.adapter and sampling_record.of_adapter(model.adapter))
     overlay = model.overlay
     if model.adapter and not is_ours:
-        overlay = replace(overlay, loras=(*overlay.loras, LoraFile(model.adapter)))
+        overlay = overlay.with_adapter(model.adapter)
 
     if model.checkpoint:
         checkpoint = checkpoints.read(model.checkpoint)

@@ -4,7 +4,7 @@ The first frame shows only which sites hold a dot. The caption gives the directi
 which colour, and which fades away, is left to chance.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -42,12 +42,12 @@ def draw(scene: dots.Scene, random: np.random.Generator, frames: int) -> np.ndar
 
 
 def clips(geometry: Geometry) -> Iterator[np.ndarray]:
-    return _draw_all(dataset.SCENES, seed=1, frames=geometry.num_frames)
+    return dataset.draw_all(dataset.SCENES, seed=1, frames=geometry.num_frames, draw=draw)
 
 
 def vae_footage(geometry: Geometry) -> np.ndarray:
     """A VAE that is fitted to shorter clips expects the dots to change faster, and overshoots."""
-    return np.stack(list(_draw_all(dots.MIXED, seed=0, frames=geometry.num_frames)))
+    return np.stack(list(dataset.draw_all(dots.MIXED, seed=0, frames=geometry.num_frames, draw=draw)))
 
 
 def first_frame(prompt: str) -> np.ndarray:
@@ -72,8 +72,3 @@ def check(video: np.ndarray, caption: str, image: np.ndarray | None = None) -> c
 
 def _moments(frames: int) -> tuple[float, ...]:
     return tuple(np.linspace(0, DURATION, frames))
-
-
-def _draw_all(scenes: Sequence[dots.Scene], seed: int, frames: int) -> Iterator[np.ndarray]:
-    random = np.random.default_rng(seed)
-    return (draw(scene, random, frames) for scene in scenes)

@@ -1,6 +1,6 @@
 """The toy world as a dataset: its clips and captions, and the settings that it can be run with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,8 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.geometry import Geometry
 from workflows.toy import dots
+
+Draw = Callable[[dots.Scene, np.random.Generator, int], np.ndarray]
 
 ABOUT = (
     "The task is a toy. Each video is a grid of coloured dots, and its caption gives their colours and the way that "
@@ -23,16 +25,18 @@ DEFINITION = [dots.COLOURS, dots.DIRECTIONS, dots.GROUND, dots.RADIUS, dots.SOFT
 
 
 def clips(geometry: Geometry) -> Iterator[np.ndarray]:
-    return _draw(SCENES, seed=1, frames=geometry.num_frames)
+    return draw_all(SCENES, seed=1, frames=geometry.num_frames)
 
 
 def vae_footage() -> np.ndarray:
-    return np.stack(list(_draw(dots.MIXED, seed=0, frames=dots.GEOMETRY.num_frames)))
+    return np.stack(list(draw_all(dots.MIXED, seed=0, frames=dots.GEOMETRY.num_frames)))
 
 
-def _draw(scenes: Sequence[dots.Scene], seed: int, frames: int) -> Iterator[np.ndarray]:
+def draw_all(
+    scenes: Sequence[dots.Scene], seed: int, frames: int, draw: Draw = dots.Scene.draw
+) -> Iterator[np.ndarray]:
     random = np.random.default_rng(seed)
-    return (scene.draw(random, frames) for scene in scenes)
+    return (draw(scene, random, frames) for scene in scenes)
 
 
 def as_understood(prompt: str) -> str:
