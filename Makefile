@@ -77,7 +77,7 @@ goldens: install
 
 # What the gate catches. It takes hours.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md. CLIPS names a folder of captioned clips.
-# CIFAR names a folder for the study of a published model, which adds two hours.
+# CIFAR names a folder for the study of a published model, which adds two hours. COMFYUI names your checkout of that.
 studies: goldens
 	$(BIN)/python -m pytest -n 2 -m long
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
@@ -91,6 +91,7 @@ studies: goldens
 	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
 	$(if $(CLIPS),$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=wan scale=toy $(OWN_CLIPS) evaluation.gate=false)
 	$(if $(CLIPS),$(BIN)/python -m tests.benchmarks.real_motion data/wan_clips data/real_motion)
+	$(BIN)/python -m tests.benchmarks.comfyui
 	$(if $(CIFAR),$(BIN)/python -m tests.benchmarks.cifar $(CIFAR))
 
 install: $(VENV)/installed

@@ -6,14 +6,17 @@ defaults:
 root: data/${name}_e2e
 seed: 0
 resume: false
+repeat: null
 device: auto
 deterministic: false
 
 model:
   transformer: null
+  transformer_2: null
   loras: []
   mini: {width: 128, feed_forward: 384, blocks: 4}
   dtype: bfloat16
+  base_dtype: null
   vae_dtype: float32
   vae_tiling: false
   activation_checkpointing: true
@@ -49,6 +52,7 @@ method:
   sampler: renoise
   schedule_shift: 1.0
   teacher_guidance: 4.5
+  teacher_guidance_2: null
   score_shift: 5.0
   score_from_next_step: false
   sigma_min: 0.02
@@ -71,6 +75,8 @@ evaluation:
   samples_per_clip: 2
   teacher_steps: 50
   teacher_guidance: [5.0, 3.5]
+  teacher_guidance_2: null
+  teacher_shift: null
   feature_model: facebook/dinov2-small
   prompt_model: auto
   checker: false
@@ -80,7 +86,7 @@ evaluation:
 
 data: {raw_dir: null, preprocessed_dir: null, encoding: null, sample: photos, prompts: null, buckets: [], windows: 1, prune: false}
 offload: {components: [], exclude_modules: [], level: block, blocks_per_group: 1, to: cpu}
-export: {weights: ema, checkpoint: null, lora_rank: 0}
+export: {weights: ema, checkpoint: null, lora_rank: 0, single_file: false}
 validation: {every: 0, prompts: 6, seeds: 2, patience: 2}
 checkpoint: {every: 500, keep: 2}
 distributed: {nproc: 1, shard_size: null, sequence_parallel: 1}

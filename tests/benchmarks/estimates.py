@@ -14,6 +14,7 @@ STAGES = ("stage1", "stage2")
 # By the GB that a card is sold with, the GiB that PyTorch can use of it.
 CARDS = {24: 23.5, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 141: 139.7}
 LORA = "model.lora_rank=64"
+FLOAT8 = "model.base_dtype=float8"
 SPLIT = "distributed.sequence_parallel="
 KANDINSKY = "model.init_from=kandinskylab/Kandinsky-5.0-T2V-{}-sft-5s-Diffusers"
 MODELS = {
@@ -22,6 +23,8 @@ MODELS = {
     "Wan 1.3B": ["+recipe=wan"],
     "Wan 5B, I2V": ["+recipe=wan_i2v"],
     "Wan 14B": ["+recipe=wan", "model.init_from=Wan-AI/Wan2.1-T2V-14B-Diffusers"],
+    "Wan A14B": ["+recipe=wan_a14b"],
+    "Wan A14B, I2V": ["+recipe=wan_a14b_i2v"],
 }
 # Ranks, then other keys.
 SETUPS = {
@@ -47,6 +50,8 @@ SETUPS = {
     "Wan 1.3B": [(1,), (8,), (1, LORA)],
     "Wan 5B, I2V": [(1,), (4,), (8,), (1, LORA)],
     "Wan 14B": [(8,), (8, f"{SPLIT}8"), (1, LORA), (2, LORA, f"{SPLIT}2")],
+    "Wan A14B": [(8, f"{SPLIT}8"), (1, LORA), (1, LORA, FLOAT8), (2, LORA), (2, LORA, FLOAT8, f"{SPLIT}2")],
+    "Wan A14B, I2V": [(1, LORA, FLOAT8), (2, LORA)],
 }
 
 

@@ -37,6 +37,10 @@ MEASURED = [
     ("stage2", "attention.backend=ATTN_QAT_TRAIN"),
     ("stage2", "model.activation_checkpointing=false"),
     ("stage2", "distributed.nproc=4"),
+    ("stage2", "model.lora_rank=16", "distributed.nproc=4"),
+    ("stage2", "+recipe=wan_a14b", "model.lora_rank=16"),
+    ("stage2", "+recipe=wan_a14b", "model.lora_rank=16", "model.base_dtype=float8"),
+    ("stage2", "+recipe=wan_a14b", "model.lora_rank=16", "distributed.nproc=2"),
 ]
 
 

@@ -74,7 +74,7 @@ FAULTS = {
     "the critic never trains": Fault("distill", Roles, "train_state", never_steps(False)),
     "teacher weights exported": Fault("export", export, "CheckpointWeights", exports_the_teacher),
     "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
-    "a tensor dropped from the export": Fault("export", weights, "_write_file", drops_a_tensor),
+    "a tensor dropped from the export": Fault("export", weights, "write_file", drops_a_tensor),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),
     "the prompt swapped for another caption": Fault("generate", generate, "encode_prompts", other_caption),
     "captions swapped in training": Fault(

@@ -2,7 +2,6 @@
 
 import gc
 import json
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,8 +10,10 @@ from torch import nn
 from workflows import models
 from workflows.core.config.compose import compose
 from workflows.datasets.store import Bucket, Row
+from workflows.models import experts
 from workflows.models.kandinsky5.outline import TEXT
 from workflows.models.loading import load_strictly
+from workflows.models.protocol import denoising_components
 from workflows.runtime import attention, sharding
 from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import Split
@@ -40,12 +41,12 @@ def configure(*overrides):
     return compose(list(by_key.values())).config
 
 
-def random_transformer(architecture, dtype=torch.float32, seed=0, device="cpu"):
+def random_transformer(architecture, dtype=torch.float32, seed=0, device="cpu", family=FAMILY):
     """As the stock loader leaves one. No weight is zero: shut gates would hide the blocks."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        transformer = FAMILY.new_transformer(architecture)
+        transformer = family.new_transformer(architecture)
     generator, weights = torch.Generator(device).manual_seed(seed), {}
     for name, meta in transformer.named_parameters():
         exact = set(name.split(".")) & set(transformer._keep_in_fp32_modules)
@@ -71,20 +72,27 @@ def channels_last(latent):
 
 class Rig:
     def __init__(self, config, architecture, caption_tokens=24, world=None, scratch=Path(), weights_on="cpu"):
-        self.config, self.shapes = config, FAMILY.shapes(architecture, config.video)
+        family = models.family(config.model.family)
+        self.config, self.shapes = config, family.shapes(architecture, config.video)
         self.world = world or World(torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu"))
-        loading, load = (
-            Loading.of(config, self.world.device, scratch),
-            partial(random_transformer, architecture, device=weights_on),
-        )
+        loading = Loading.of(config, self.world.device, scratch)
+
+        def load(dtype):
+            names = enumerate(denoising_components(family))
+            return experts.joined(
+                {name: random_transformer(architecture, dtype, n, weights_on, family) for n, name in names}
+            )
+
         mesh = sharding.mesh_of(self.world, config.distributed.shard_size)
         split, flop_counter = (
             Split.of(self.world, config.distributed.sequence_parallel),
             FlopCounter(config, architecture, self.world),
         )
         self.cast = Roles(
-            config, FAMILY, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, flop_counter
+            config, family, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, flop_counter
         )
+        self.cast.boundary = family.boundary(architecture)
+        caption_tokens = min(caption_tokens, self.shapes.condition[TEXT][0] - 1)
         generator, width = torch.Generator().manual_seed(1), self.shapes.condition[TEXT][1]
         latent = torch.randn(self.shapes.latent, generator=generator).permute(3, 0, 1, 2)
         text, negative = (torch.randn(n + 1, width, generator=generator) for n in (caption_tokens, caption_tokens // 2))
@@ -121,6 +129,7 @@ class Rig:
                 folder.name,
                 self.world,
                 self.cast.split.degree,
+                boundary=self.cast.boundary,
             ),
             checkpoint=self.config.checkpoint,
             tracker=Tracker(folder.parent, config={}, mode="disabled", project="", enabled=self.world.is_main),

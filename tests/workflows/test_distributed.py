@@ -50,7 +50,7 @@ def finish(process, log, status=0):
     return log.read_text()
 
 
-def assert_same_student(one, other):
+def assert_same_student(one, other, component="transformer"):
     """Measured against how far training moved the weights: they differ only by the order of sums.
 
     With no first moment, Adam turns the rounding of a gradient near zero into a whole step the other way. So the
@@ -58,7 +58,10 @@ def assert_same_student(one, other):
     """
     for pipeline, origin, share in (("teacher", "base", 1), ("student", "teacher", 0.999)):
         ours, theirs = (
-            {name: value - tiny.weights(root, origin)[name] for name, value in tiny.weights(root, pipeline).items()}
+            {
+                name: value - tiny.weights(root, origin, component)[name]
+                for name, value in tiny.weights(root, pipeline, component).items()
+            }
             for root in (one, other)
         )
         errors = torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).square().sort().values
@@ -79,6 +82,21 @@ def test_two_data_parallel_ranks_train_the_student_of_one(tiny_base, alone, tmp_
     finish(start(tiny.command("e2e", tiny_base, root, *EVERYTHING, "distributed.nproc=2"), log), log)
     assert len(list((root / "stage2" / "checkpoint-4").glob("*.safetensors"))) == 2
     assert_same_student(root, alone)
+
+
+@pytest.mark.parametrize(
+    "trained",
+    [("model.lora_rank=4", "model.base_dtype=float8"), pytest.param((), marks=pytest.mark.long)],
+    ids=["lora", "all"],
+)
+def test_two_ranks_enter_the_same_expert_and_train_the_student_of_one(trained, tmp_path):
+    keys = ("+recipe=wan_a14b", "model.mini.width=64", "model.mini.blocks=2", *EVERYTHING, *trained)
+    keys += ("stage1.steps=6", "stage2.steps=6", "stage2.global_batch=4", "method.generator_update_interval=1")
+    keys += ("stage2.student.lr=1e-3", "validation.every=6")
+    base, log = tiny.finish("e2e", "null", tmp_path / "alone", *keys).root / "base", tmp_path / "log"
+    finish(start(tiny.command("e2e", base, tmp_path / "two", *keys, "distributed.nproc=2"), log), log)
+    for expert in ("transformer", "transformer_2"):
+        assert_same_student(tmp_path / "two", tmp_path / "alone", expert)
 
 
 @pytest.mark.long

@@ -57,9 +57,9 @@ def test_stock_diffusers_gives_the_judged_video(finished_run, tmp_path):
 
 
 def test_the_model_cards_code_gives_the_judged_video(finished_run, tmp_path, monkeypatch):
-    monkeypatch.chdir(finished_run)
+    monkeypatch.chdir(tmp_path)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", Path("student/README.md").read_text(), re.S)[1], names)
+    exec(re.search(r"```python\n(.*?)```", (finished_run / "student/README.md").read_text(), re.S)[1], names)
     assert same_video(np.stack(names["frames"]), finished_run / "generated" / "video.mp4", tmp_path)
 
 

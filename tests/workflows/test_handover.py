@@ -50,7 +50,7 @@ def merged(base, file):
 
 
 def pixels(scope):
-    return (np.stack(scope["frames"]) * 255).round().astype(np.uint8)
+    return np.stack(scope["frames"])
 
 
 def card_code(root):
@@ -86,7 +86,7 @@ def test_distill_alone_starts_from_a_pipeline(finished_run, prompt_file, tmp_pat
 def test_stock_diffusers_alone_gives_the_judged_video_from_the_adapter(lora_run, tmp_path):
     ending = f"import numpy, sys\nnumpy.save({str(tmp_path / 'frames')!r}, numpy.stack(frames))\n"
     ending += "sys.exit(any(name.startswith(('workflows', 'oracle.video')) for name in sys.modules))"
-    subprocess.run([sys.executable, "-c", card_code(lora_run.root) + ending], cwd=lora_run.root, check=True)
+    subprocess.run([sys.executable, "-c", card_code(lora_run.root) + ending], cwd=tmp_path, check=True)
     write_video(tmp_path / "video.mp4", np.load(tmp_path / "frames.npy"), 12)
     assert np.array_equal(read_video(tmp_path / "video.mp4"), read_video(RunFolder(lora_run.root).video))
     assert lora_run.summary["adapter"]["ms_ssim"] == pytest.approx(1)

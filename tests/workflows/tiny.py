@@ -98,8 +98,8 @@ def feature_model(folder):
     return folder
 
 
-def weights(root, pipeline="student"):
-    return load_file(Path(root, pipeline, "transformer", "diffusion_pytorch_model.safetensors"))
+def weights(root, pipeline="student", component="transformer"):
+    return load_file(Path(root, pipeline, component, "diffusion_pytorch_model.safetensors"))
 
 
 def figures(root):

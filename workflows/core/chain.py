@@ -24,13 +24,13 @@ class Stage:
     """Running it again should change nothing, so later stages stay up to date unless its digest changes."""
 
 
-OVERLAY = ("model.transformer", "model.loras")
+OVERLAY = ("model.transformer", "model.transformer_2", "model.loras")
 MODEL = ("model.family", "model.init_from", *OVERLAY, "model.mini", "data.sample")
 CUTTING = ("data.buckets", "data.windows")
 LORA = ("model.lora_rank", "model.lora_layers")
 SCHEDULE = ("method.student_steps", "method.schedule_shift", "method.sampler")
 PRECISION = ("model.dtype", "model.vae_dtype", "model.vae_tiling")
-_TRAINING = (*MODEL, *PRECISION, "seed", "video", *LORA, "attention.teacher", "debug", *CUTTING)
+_TRAINING = (*MODEL, *PRECISION, "seed", "video", *LORA, "model.base_dtype", "attention.teacher", "debug", *CUTTING)
 _SAMPLING = (*PRECISION, "video", "generation", "attention")
 
 _PIPELINE_FILES = (
@@ -38,7 +38,7 @@ _PIPELINE_FILES = (
     r"[^/]+/[^/]+\.(json|safetensors|jinja|model)",
     r"[^/]+/(merges|vocab)\.txt",
 )
-_CARD_FILES = (r"README\.md", r"image\.png")
+_CARD_FILES = (r"README\.md", r"image\.png", r"samples\.(png|mp4)", r"comfyui\.json")
 _TRAINING_FILES = (
     r"settings\.json",
     r"(best/)?checkpoint-\d+/(checkpoint\.json|[^/]+\.safetensors)",
@@ -102,7 +102,7 @@ STAGES = {
         writes="student",
         files={
             "student": (*_PIPELINE_FILES, *_CARD_FILES, r"sampling\.json"),
-            "lora": (*_CARD_FILES, r"pytorch_lora_weights\.safetensors"),
+            "lora": (*_CARD_FILES, r"(pytorch_lora_weights|high_noise|low_noise)\.safetensors"),
         },
         keys=(*_SAMPLING, "export"),
     ),

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflows.core import records
+from workflows.core import records, sampling_record
 from workflows.core.errors import Refusal
+from workflows.core.experts import EXPERTS, adapters_in
 from workflows.core.ownership import MARKER as MARKER
 from workflows.core.ownership import is_ours, unused_name
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 UNFINISHED = "unfinished"
 NIGHTLY_STEPS = 3
 ADAPTER = "pytorch_lora_weights.safetensors"
+# By the name of the expert, if there are two.
+SINGLE_FILES = {None: "student.safetensors"} | {name: f"student.{name}.safetensors" for name in EXPERTS.values()}
 MARKER_TEXT = (
     "distillgate run folder, format 1. A fresh toy, mini or nightly run clears what an earlier run wrote here.\n"
 )
@@ -59,7 +62,15 @@ class RunFolder:
 
     @property
     def adapter(self) -> Path:
-        return self.root / "lora" / ADAPTER
+        """Its file, or for two experts the folder of both."""
+        folder = self.root / "lora"
+        return folder if adapters_in(folder) and not (folder / ADAPTER).exists() else folder / ADAPTER
+
+    @property
+    def single_files(self) -> list[Path]:
+        """Those that an export wrote. Their header says so: a user may have a file of the same name."""
+        paths = [self.root / name for name in SINGLE_FILES.values()]
+        return [path for path in paths if sampling_record.is_in(path)]
 
     @property
     def scale(self) -> str | None:
@@ -159,7 +170,7 @@ class RunFolder:
         """A run that was judged is cleared. One that was not may only have lacked resume=true, and is moved aside."""
         # Manifests first, so that a kill part-way leaves no proof of a stage whose files are gone.
         names = sorted(set(os.listdir(self.root)) - {MARKER}, key=lambda name: (name != "manifests", name))
-        ours = [name for name in names if is_ours(name)]
+        ours = [name for name in names if is_ours(name) or self.root / name in self.single_files]
         if self.has_checkpoints and not (records.read_record(self.root / "summary.json") or {}).get("oracle"):
             self._set_aside(ours)
         else:

@@ -6,6 +6,8 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -94,3 +96,15 @@ def quieten_libraries() -> None:
     warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
     # Its output is a view, and nothing here changes it in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module.*returned a view")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For work that is done a second time, and has said what it had to."""
+    logger = logging.getLogger("workflows")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

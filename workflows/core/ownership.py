@@ -17,6 +17,7 @@ FILES = ("run.json", "plan.json", "settings.json", "metrics.jsonl", "summary.jso
 _SHARED_FOLDERS = {
     "manifests": (r"\w+\.json",),
     "prompts": (ENCODED_TEXTS,),
+    "inputs": (r"(libraries|data\.prompts|(generation|evaluation)\.prompt_file)\.json",),
     "wandb": (r".*",),
     "offload": (r".*",),
     "benchmark": (r".*\.(json|gz|mp4)",),

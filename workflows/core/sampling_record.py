@@ -27,6 +27,8 @@ KEYS = (
     "generation.negative_prompt",
     "evaluation.teacher_steps",
     "evaluation.teacher_guidance",
+    "evaluation.teacher_guidance_2",
+    "evaluation.teacher_shift",
 )
 
 
@@ -39,6 +41,8 @@ class SamplingRecord:
     """The run's values under `KEYS`."""
     beneath: list[list[str]] = field(default_factory=list)
     """The name and the SHA-256 of each file that was merged into its base."""
+    expert: str | None = None
+    """high_noise or low_noise, in a file that is for one of two."""
 
     @classmethod
     def of(cls, config: Config, beneath: Sequence[list[str]] = ()) -> "SamplingRecord":
@@ -69,6 +73,13 @@ def of_adapter(file: Path) -> SamplingRecord | None:
     except SafetensorError as error:
         raise Refusal(f"{file} is not a whole safetensors file ({error}). Pickles are never loaded.") from None
     return _parsed(stored, file) if stored else None
+
+
+def is_in(file: Path) -> bool:
+    try:
+        return file.is_file() and of_adapter(file) is not None
+    except Refusal:
+        return False
 
 
 def _parsed(text: str | bytes, source: Path) -> SamplingRecord:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workflows.core import records
+from workflows.core import kept_inputs, records
 from workflows.core.chain import TRAINING
 from workflows.core.config.cases import CASES
 from workflows.core.config.compose import ADDED_KEYS, KEYS, Composed, flatten, settings_of
@@ -13,7 +13,7 @@ from workflows.core.folder import RunFolder
 
 FILE = "settings.json"
 # These say what one command is to do, not what the run is.
-NEVER_RESTORED = ("root", "resume", "oracle.write_reference", "export.checkpoint", "data.prune")
+NEVER_RESTORED = ("root", "resume", "repeat", "oracle.write_reference", "export.checkpoint", "data.prune")
 DATA = ("data.raw_dir", "data.preprocessed_dir")
 PATHS = (
     *DATA,
@@ -63,6 +63,26 @@ class SavedSettings:
                 settings[key] = self._from_here(settings[key])
         settings["oracle.good"] = [self._from_here(path) for path in settings["oracle.good"]]
         return settings
+
+    def to_repeat(self, composed: Composed, run: RunFolder) -> dict[str, Any]:
+        """The keys for a new root: with the prompts that `run` kept, and the very commit that it took from the hub."""
+        taken = self.restore(composed, run, None)
+        for key in kept_inputs.PROMPT_KEYS:
+            if taken.get(key) and kept_inputs.prompts_of(run, key).is_file():
+                taken[key] = str(kept_inputs.prompts_of(run, key))
+        for key in ("model.init_from", "model.transformer", "model.transformer_2"):
+            if taken.get(key):
+                taken[key] = self._from_here(taken[key])
+        if taken.get("model.loras"):
+            taken["model.loras"] = [self._lora_from_here(text) for text in taken["model.loras"]]
+        if "model.init_from" in taken:
+            taken["model.init_from"] = (run.result("base") or {}).get("source") or taken["model.init_from"]
+        return taken
+
+    def _lora_from_here(self, text: str) -> str:
+        """Its strength and its expert follow the file's name."""
+        file, suffix, rest = text.rpartition(".safetensors")
+        return self._from_here(file + suffix) + rest if suffix else text
 
     def _given(self, composed: Composed) -> set[str]:
         edited = {key for key, value in composed.own.items() if key not in self.own or self.own[key] != value}

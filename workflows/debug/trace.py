@@ -82,13 +82,14 @@ def check_layers(transformer: "nn.Module") -> None:
 
 
 @contextmanager
-def tracing(transformer: "nn.Module") -> Iterator[Tracer]:
+def tracing(*transformers: "nn.Module") -> Iterator[Tracer]:
     """Trace the calls made in here, if the variables ask for it. Tell the tracer when each denoising step begins."""
     settings = check_environment()
     if settings is None:
         yield Tracer()
         return
-    modules = _selected(transformer, settings)
+    # Two experts have the same names, and the step tells them apart.
+    modules = [named for transformer in transformers for named in _selected(transformer, settings).items()]
     tracer = Tracer(path=settings.output)
     settings.output.parent.mkdir(parents=True, exist_ok=True)
     # The default name holds the process's id, so two runs in one notebook share a file.
@@ -101,7 +102,7 @@ def tracing(transformer: "nn.Module") -> Iterator[Tracer]:
     with ExitStack() as stack:
         # A line at a time, so that the trace of a run that crashes ends at the last layer that returned.
         file = stack.enter_context(settings.output.open("a", encoding="utf-8", buffering=1))
-        for name, module in modules.items():
+        for name, module in modules:
             stack.enter_context(module.register_forward_hook(partial(_record, tracer, settings, file, name)))
         yield tracer
     if tracer.records:

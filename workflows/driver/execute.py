@@ -17,8 +17,8 @@ from workflows.core.chain import STAGES, TRAINING, downstream
 from workflows.core.config.schema import Config
 from workflows.core.errors import RunError, Stopped
 from workflows.driver.launch import launch
-from workflows.driver.report import tables
-from workflows.driver.verdict import judge
+from workflows.driver.report import cards, tables
+from workflows.driver.verdict import judge, questions
 from workflows.models.loading import release_memory
 from workflows.runtime import process
 from workflows.runtime.world import World
@@ -61,6 +61,9 @@ def execute(plan: Plan, world: World) -> int:
             _run_stages(Job(plan, world, tracker))
             if world.is_main and "evaluate" in plan.stages:
                 say(tables.evaluation_text(plan.run.result("evaluate") or {}, with_findings=not plan.judged))
+                if not plan.judged:
+                    with explained("evaluate", config):
+                        cards.write(plan, {"good": questions.all_good(plan.run.result("evaluate"), is_gated=True)})
             if not (world.is_main and plan.judged):
                 return 0
             with explained("oracle", config):

@@ -1,7 +1,7 @@
 """The one resolver, which gives every command its keys.
 
-A key that the user gave always wins. Any other comes from the first of these that applies: a benchmark file, the model
-that the command was given, the run that it continues, or the recipe at a scale.
+A key that the user gave always wins. Any other comes from the first of these that applies: the run that it
+repeats, a benchmark file, the model that it was given, the run that it continues, or the recipe at a scale.
 """
 
 import logging
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workflows.core import saved_settings
+from workflows.core import kept_inputs, saved_settings
 from workflows.core.chain import TRAINING, trained_by
 from workflows.core.config import rules
 from workflows.core.config.cases import SCALES
@@ -64,7 +64,9 @@ class ResolvedConfig:
 
 def resolve(command: Command) -> ResolvedConfig:
     composed = command.compose()
-    if command.from_file is not None:
+    if composed.config.repeat is not None:
+        resolved = _from_another_root(command, composed, RunFolder(Path(composed.config.repeat).expanduser()))
+    elif command.from_file is not None:
         resolved = _from_file(command, composed, command.from_file)
     elif command.is_standalone(composed.config):
         resolved = _from_model(command, composed)
@@ -153,6 +155,26 @@ def _from_root(command: Command, composed: Composed) -> ResolvedConfig | None:
     config = with_settings(composed.config, taken | {"root": str(run.root), "scale": scale, "resume": resumes})
     why = "auto: the root holds such a run" if asked == "auto" else "as asked"
     return ResolvedConfig(command, config, composed, why, saved, saved.as_seen_from_here() if saved else {})
+
+
+def _from_another_root(command: Command, composed: Composed, earlier: RunFolder) -> ResolvedConfig:
+    if command.name != "e2e":
+        raise Refusal("repeat is for `python -m workflows.e2e`. Leave it out here.")
+    saved, scale = saved_settings.read(earlier), earlier.scale
+    if not saved or not scale:
+        raise Refusal(f"repeat={earlier.root} is no run's root: it has no {saved_settings.FILE}.")
+    if "root" not in composed.chosen or Path(composed.config.root).resolve() == earlier.root.resolve():
+        raise Refusal(f"repeat={earlier.root} runs its settings in a new root. Name one, as in root=data/again.")
+    if composed.config.scale not in ("auto", scale):
+        raise Refusal(f"repeat={earlier.root} is a scale={scale} run. Leave scale out.")
+    if "recipe" in composed.given:
+        _require_same_model(earlier, saved, composed.config)
+    if scale in SCALES or command.config_dir:
+        composed = command.compose(scale)
+    for change in kept_inputs.changed_libraries(earlier):
+        log.warning("Changed since %s ran: %s", earlier.root, change)
+    config = with_settings(composed.config, saved.to_repeat(composed, earlier) | {"scale": scale})
+    return ResolvedConfig(command, config, composed, f"as in {earlier.root}", saved, saved.as_seen_from_here())
 
 
 def _require_same_model(run: RunFolder, saved: SavedSettings, config: Config) -> None:

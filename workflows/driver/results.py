@@ -41,7 +41,7 @@ class Distilled:
         if summary is None:
             raise RunError(f"{run / 'summary.json'} could not be written, so the run has no verdict.")
         student = run / "student" if "export" in summary["seconds"] else None
-        lora = run.adapter.parent if summary["adapter"] else None
+        lora = run / "lora" if summary["adapter"] else None
         return cls(summary["verdict"], run.root, student, lora, run / "report.html", summary)
 
 

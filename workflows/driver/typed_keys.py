@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from workflows.core.chain import OVERLAY, PRECISION, SCHEDULE
+from workflows.core.chain import LORA, OVERLAY, PRECISION, SCHEDULE
 from workflows.core.config.compose import GROUPS, Composed, compose, is_under, settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -37,7 +37,12 @@ _SAMPLING = (
 )
 _PROMPTS = ("generation.prompt", "generation.prompt_file", "generation.image")
 _DATA = ("data.raw_dir", "data.preprocessed_dir", "data.prompts", "data.buckets")
-TEACHER_SOLVER = ("evaluation.teacher_steps", "evaluation.teacher_guidance")
+TEACHER_SOLVER = (
+    "evaluation.teacher_steps",
+    "evaluation.teacher_guidance",
+    "evaluation.teacher_guidance_2",
+    "evaluation.teacher_shift",
+)
 TEACHER = (*TEACHER_SOLVER, "generation.negative_prompt")
 _ANY_MODEL = (*TEACHER, *OVERLAY, "model.init_from", "export.weights")
 _COMPARING = (
@@ -79,7 +84,7 @@ PARTS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("oracle.write_reference", False, ("oracle.good",)),
     ("wandb.mode", "disabled", ("wandb.project",)),
 ]
-TRAINING_KEYS = ("stage1", "stage2", "method", "validation", "checkpoint", "model.lora_rank", "model.lora_layers")
+TRAINING_KEYS = ("stage1", "stage2", "method", "validation", "checkpoint", *LORA, "model.base_dtype")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from oracle.judge.result import Check
 from workflows.core.errors import Refusal
+from workflows.core.experts import EXPERTS, in_words
 from workflows.models.weights import SafetensorsWeights
 
 VERSION = 1
@@ -24,6 +25,8 @@ LEAST_COSINE = 0.7
 
 MEANINGS = {
     "moved": "How far stage 2 moved the weights, as a share of their size.",
+    "moved_high_noise": "That share, of the high-noise expert alone.",
+    "moved_low_noise": "That share, of the low-noise expert alone.",
     "change_size": "That distance against the golden run's, as a factor: 1 means equal.",
     "change_direction": "Whether the weights moved the same way as in the golden run, as a cosine: 1 means the same.",
     "student/loss": "The student's loss against the golden run's, as a factor.",
@@ -37,7 +40,9 @@ Signature = dict[str, Any]
 
 def sign(teacher: Path, student: Path, metrics: Sequence[Mapping[str, Any]], draws: Mapping[str, int]) -> Signature:
     """From the two pipelines' folders, and stage 2's records. `draws` holds the seed, the steps and the batches."""
-    size, sketch = _change(teacher, student)
+    components = [name for name in EXPERTS if (student / name).is_dir()]
+    changes = {name: _change(teacher, student, name) for name in components}
+    moved, whole, sketch = (np.sum(parts, axis=0) for parts in zip(*changes.values(), strict=True))
     is_short = draws["stage1.steps"] + draws["stage2.steps"] <= SHORT_STEPS
     curves = {}
     for name in CURVES:
@@ -47,7 +52,11 @@ def sign(teacher: Path, student: Path, metrics: Sequence[Mapping[str, Any]], dra
     direction = None
     if is_short:
         direction = [round(float(value), 4) for value in sketch / (np.linalg.norm(sketch) or 1)]
-    return {"version": VERSION, "draws": dict(draws), "size": size, "direction": direction, "curves": curves}
+    size = float(moved / whole) ** 0.5
+    found = {"version": VERSION, "draws": dict(draws), "size": size, "direction": direction, "curves": curves}
+    if len(changes) > 1:
+        found["experts"] = {name: (moved / whole) ** 0.5 for name, (moved, whole, _) in changes.items()}
+    return found
 
 
 def of_golden(provenance: Mapping[str, Any] | None, golden: str) -> Signature | None:
@@ -69,10 +78,9 @@ def of_golden(provenance: Mapping[str, Any] | None, golden: str) -> Signature | 
 
 def checks(ours: Signature, golden: Signature | None, least: float) -> list[Check]:
     size = float(ours["size"])
-    hardly = ""
-    if not size >= least:
-        hardly = f"the student hardly differs from its teacher: its weights moved by {size:.1e} of their size"
-    found = [Check("moved", not hardly, size, least, detail=hardly, is_floor=True)]
+    found = [_moved("moved", "the student", size, least)]
+    for name, own in ours.get("experts", {}).items():
+        found.append(_moved(f"moved_{EXPERTS[name]}", f"the student's {in_words(name)}", own, least))
     if golden is None:
         return found
     is_twin = bool(golden["direction"]) and ours["draws"] == golden["draws"]
@@ -95,6 +103,13 @@ def checks(ours: Signature, golden: Signature | None, least: float) -> list[Chec
     return found
 
 
+def _moved(name: str, subject: str, size: float, least: float) -> Check:
+    hardly = ""
+    if not size >= least:
+        hardly = f"{subject} hardly differs from its teacher: its weights moved by {size:.1e} of their size"
+    return Check(name, not hardly, size, least, detail=hardly, is_floor=True)
+
+
 def _within(name: str, subject: str, ours: Sequence[float], theirs: Sequence[float], limit: float) -> Check:
     ratios = (np.array(ours, float) + 1e-30) / (np.array(theirs, float) + 1e-30)
     worst = float(ratios[np.abs(np.log(ratios)).argmax()])
@@ -104,10 +119,10 @@ def _within(name: str, subject: str, ours: Sequence[float], theirs: Sequence[flo
     return Check(name, False, factor, limit, detail=f"{subject} is {worst:.2g}x the golden's")
 
 
-def _change(teacher: Path, student: Path) -> tuple[float, np.ndarray]:
-    """Of all weight matrices, one at a time: the change's norm over the teacher's, and a count sketch of the change."""
-    before = SafetensorsWeights(teacher)
-    after = SafetensorsWeights(student)
+def _change(teacher: Path, student: Path, component: str) -> tuple[float, float, np.ndarray]:
+    """Of all weight matrices, one at a time: the squared norms of the change and the teacher, and a count sketch."""
+    before = SafetensorsWeights(teacher, component)
+    after = SafetensorsWeights(student, component)
     moved = whole = 0.0
     sketch = np.zeros(SKETCH)
     for name in before:
@@ -121,4 +136,4 @@ def _change(teacher: Path, student: Path) -> tuple[float, np.ndarray]:
         # The signs come from a hash, as no library promises the same random numbers in its next release.
         signs = np.unpackbits(np.frombuffer(hashlib.shake_128(name.encode()).digest(len(change) // 8), np.uint8))
         sketch += np.where(signs, change, -change).reshape(-1, SKETCH).sum(0, dtype=np.float64)
-    return (moved / whole) ** 0.5, sketch
+    return moved, whole, sketch

@@ -28,7 +28,6 @@ from workflows.methods.flow import (
 from workflows.methods.protocol import Batch, Head, Loss, Method, Phase, PhaseSpec, Rivals, RoleSpec, WarmUp
 from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Denoiser
-from workflows.runtime.process import send
 
 
 def dmd_gradient(sample: Tensor, clean_by_critic: Tensor, clean_by_teacher: Tensor) -> Tensor:
@@ -47,6 +46,11 @@ def distance(sample: Tensor, target: Tensor, huber: float) -> Tensor:
     if huber:
         return sample_mean((squares.mean(-1) + huber**2).sqrt() - huber)
     return sample_mean(squares)
+
+
+def exit_index(config: MethodConfig, draws: Draws) -> int:
+    """Which of the student's calls a training step trains."""
+    return draws.shared_index("exit", config.student_steps)
 
 
 @dataclass
@@ -80,7 +84,7 @@ class DMD2:
         noisy = renoise(fixed, batch.draws.normal("student noise", fixed), sigma)
 
         with torch.no_grad():
-            by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.teacher_guidance)
+            by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.guidance)
         by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
         gradient = dmd_gradient(
             batch.generated_frames(fixed),
@@ -121,7 +125,7 @@ class DMD2:
         config = self.config
         sigmas = schedule(config.student_steps * config.regression_substeps, config.schedule_shift)
         index = batch.draws.shared_index("regression", config.student_steps) * config.regression_substeps
-        noisy, end = euler_path(self.teacher, batch, sigmas, config.teacher_guidance, keep=index)
+        noisy, end = euler_path(self.teacher, batch, sigmas, config.guidance, keep=index)
         sigma = noisy.new_full((len(noisy),), sigmas[index])
         clean = to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma)
         loss = distance(batch.generated_frames(clean), batch.generated_frames(end), config.regression_huber)
@@ -132,7 +136,7 @@ class DMD2:
         return few_step(self.student, batch, self.sigmas[: self._calls(batch)], Schedule.of(self.config).renoise)
 
     def _calls(self, batch: Batch) -> int:
-        return batch.draws.shared_index("exit", self.config.student_steps) + 1
+        return exit_index(self.config, batch.draws) + 1
 
     def _score_sigma(self, batch: Batch, purpose: str) -> Tensor:
         config = self.config
@@ -141,8 +145,12 @@ class DMD2:
             # The sampler re-noises this sample to the next sigma: what shows only below it never reaches the video.
             following = [*self.sigmas, 0.0][self._calls(batch)]
             lowest = shifted(following, 1 / config.score_shift)
-        levels = lowest + (1 - lowest) * send(torch.tensor(batch.draws.uniform(purpose)), batch.device)
-        return shifted(levels, config.score_shift).clamp(config.sigma_min, config.sigma_max)
+
+        def from_uniform(chances: list[float]) -> Tensor:
+            levels = lowest + (1 - lowest) * torch.tensor(chances)
+            return shifted(levels, config.score_shift).clamp(config.sigma_min, config.sigma_max)
+
+        return batch.sigmas(purpose, from_uniform)
 
     def _ask_critic(self, noisy: Tensor, sigma: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Its velocity; with a GAN term, also the student's GAN loss and its gradient at `noisy`.
@@ -199,7 +207,7 @@ class DMD2Spec:
         method = self.config.method
         warm_up, interval = method.regression_steps, method.generator_update_interval
         end = self.config.stage2.steps + 1
-        teacher = 1 if method.teacher_guidance == 1 else 2  # Guidance adds an unconditional pass.
+        teacher = 1 if self._most_guidance() == 1 else 2  # Guidance adds an unconditional pass.
         gan = 1 if method.gan_weight else 0
         teacher_path = method.student_steps * method.regression_substeps * teacher
         # A step has one rollout, which the student and the critic share. It is counted with the critic.
@@ -221,7 +229,10 @@ class DMD2Spec:
     def shortened(self) -> Config:
         method = self.config.method
         brief = replace(method, regression_substeps=1, student_steps=min(method.student_steps, 2))
-        return replace(self.config, method=brief)
+        return replace(self.config, method=replace(brief, teacher_guidance=self._most_guidance()))
+
+    def _most_guidance(self) -> float:
+        return max(self.config.method.teacher_guidance, self.config.method.teacher_guidance_2 or 1)
 
     def _warm_up(self) -> WarmUp | None:
         """Regression has a fixed target, so it can take long steps with momentum, which would upset DMD itself."""

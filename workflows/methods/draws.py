@@ -34,6 +34,9 @@ class Draws:
     def uniform(self, purpose: str) -> list[float]:
         return [each.initial_seed() / 2**64 for each in self._generators(purpose)]
 
+    def shared_uniform(self, purpose: str) -> float:
+        return generator(self.seed, self.stream, self.step, purpose).initial_seed() / 2**64
+
     def shared_index(self, purpose: str, count: int) -> int:
         """The same on every rank: sharded ranks hang unless they make the same number of model calls."""
         return generator(self.seed, self.stream, self.step, purpose).initial_seed() % count

@@ -11,7 +11,6 @@ from workflows.core.config.schema import Config, Stage1Config
 from workflows.methods.flow import flow_loss, renoise, shifted
 from workflows.methods.protocol import Batch, Loss, Method, Phase, PhaseSpec, Rivals, RoleSpec
 from workflows.models.protocol import Condition, Denoiser
-from workflows.runtime.process import send
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Finetune:
         return Loss(loss, {"loss": loss})
 
     def sigma(self, batch: Batch) -> Tensor:
-        return shifted(send(torch.tensor(batch.draws.uniform("sigma")), batch.device), self.config.shift)
+        return batch.sigmas("sigma", lambda levels: shifted(torch.tensor(levels), self.config.shift))
 
     def dropped(self, batch: Batch) -> list[bool]:
         return [chance < self.config.caption_dropout for chance in batch.draws.uniform("dropout")]

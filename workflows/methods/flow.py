@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from workflows.core.config.schema import MethodConfig
+from workflows.core.config.schema import Guidance, MethodConfig
 from workflows.methods.protocol import Batch
+from workflows.models.experts import is_high
 from workflows.models.protocol import Denoiser
 
 Sigma = TypeVar("Sigma", float, Tensor)
@@ -53,8 +54,10 @@ class Schedule(NamedTuple):
         return schedule(self.steps, self.shift)
 
 
-def guided(model: Denoiser, noisy: Tensor, sigma: Tensor, batch: Batch, guidance: float) -> Tensor:
+def guided(model: Denoiser, noisy: Tensor, sigma: Tensor, batch: Batch, guidance: Guidance) -> Tensor:
     """Classifier-free guidance (CFG): u + w (c - u), with both in one batch. At w = 1, u is not computed."""
+    if isinstance(guidance, tuple):
+        guidance = guidance[0] if batch.boundary is None or is_high(sigma, batch.boundary) else guidance[1]
     if guidance == 1:
         return model(noisy, sigma, batch.conditions)
     pair = model(torch.cat([noisy, noisy]), torch.cat([sigma, sigma]), [*batch.conditions, *batch.negatives])

@@ -40,9 +40,13 @@ class FromScratch(Finetune):
 
     def sigma(self, batch: Batch) -> Tensor:
         config = self.config
-        # Every sampler starts at exactly 1, which a continuous draw would never hit.
-        levels = [min(chance / (1 - config.pure_noise_share), 1.0) for chance in batch.draws.uniform("sigma")]
-        return shifted(batch.clips.new_tensor([widened(level, config.spread) for level in levels]), config.shift)
+
+        def from_uniform(chances: list[float]) -> Tensor:
+            # Every sampler starts at exactly 1, which a continuous draw would never hit.
+            levels = [min(chance / (1 - config.pure_noise_share), 1.0) for chance in chances]
+            return shifted(torch.tensor([widened(level, config.spread) for level in levels]), config.shift)
+
+        return batch.sigmas("sigma", from_uniform)
 
 
 def towards_average(clean: Tensor, noise: Tensor, sigma: Tensor, rivals: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,6 +12,7 @@ from workflows.core.config.schema import Config, OptimizerConfig
 from workflows.core.geometry import Geometry
 from workflows.methods.draws import Draws
 from workflows.models.protocol import Condition, Denoiser, Shapes
+from workflows.runtime.process import send
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,23 @@ class Batch:
     latents: Tensor | None = None  # None where there are only prompts.
     rows: tuple[int, ...] = ()  # Places in the dataset.
     given_frames: int = 0
+    boundary: float | None = None  # The sigma between two experts.
+
+    def sigmas(self, purpose: str, from_uniform: Callable[[list[float]], Tensor]) -> Tensor:
+        """One for each sample. With two experts, a step's all lie on one side of the boundary, on every rank.
+
+        Sharded ranks would hang in different experts. So one shared draw picks the side, and each sample draws until
+        it is there, which leaves the distribution of its sigma as it was.
+        """
+        sigma = from_uniform(self.draws.uniform(purpose))
+        if self.boundary is not None:
+            is_high = from_uniform([self.draws.shared_uniform(purpose)]) >= self.boundary
+            for attempt in count():
+                is_there = (sigma >= self.boundary) == is_high
+                if is_there.all():
+                    break
+                sigma = sigma.where(is_there, from_uniform(self.draws.uniform(f"{purpose} {attempt}")))
+        return send(sigma, self.device)
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, device=self.device)

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from workflows.core.config.schema import Guidance
 from workflows.methods.flow import guided, renoise, to_clean
 from workflows.methods.protocol import Batch
 from workflows.models.protocol import Denoiser
@@ -33,7 +34,7 @@ def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float], fresh_noi
 
 @torch.no_grad()
 def euler_path(
-    model: Denoiser, batch: Batch, sigmas: Sequence[float], guidance: float, keep: int = 0
+    model: Denoiser, batch: Batch, sigmas: Sequence[float], guidance: Guidance, keep: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Follow the flow from noise. Returns the point at `sigmas[keep]`, and the clean end."""
     point = kept = batch.draws.normal("path", batch.zeros())

@@ -20,6 +20,8 @@ FAMILIES = {
     "kandinsky5_i2v": "workflows.models.kandinsky5.i2v",
     "wan": "workflows.models.wan",
     "wan_i2v": "workflows.models.wan.i2v",
+    "wan_a14b": "workflows.models.wan.a14b",
+    "wan_a14b_i2v": "workflows.models.wan.a14b.i2v",
 }
 
 

@@ -1,7 +1,7 @@
 """Whether each component of a pipeline has the tensors that its config calls for. No weight is read."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -12,16 +12,16 @@ from safetensors import safe_open
 
 from workflows.core.errors import Refusal, first_line
 from workflows.models import source
-from workflows.models.protocol import TRANSFORMER, Outline, with_weights
+from workflows.models.protocol import Outline, with_weights
 
 MOST_NAMES = 3
 
 
-def require(pipeline: Path, outline: Outline, name: str, own_transformer: bool = True) -> None:
+def require(pipeline: Path, outline: Outline, name: str, replaced: Collection[str] = ()) -> None:
     """`name` is what the user called the pipeline. Each library maps the names, as it will when it loads them."""
     index = json.loads((pipeline / "model_index.json").read_bytes())
     for component in with_weights(outline):
-        if component == TRANSFORMER and not own_transformer:
+        if component in replaced:
             continue
         library, class_name = index.get(component) or (None, None)
         if library not in REPORTERS:  # It is absent, or a plug-in's own.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workflows.core.geometry import Geometry
 from workflows.models.loading import load_strictly, release_memory
-from workflows.models.protocol import TRANSFORMER, Condition
+from workflows.models.protocol import Condition, Guidance
 from workflows.runtime.offloading import Loading
 
 
@@ -32,10 +32,7 @@ class DiffusersPipeline:
             if self.components[name] is None:  # It has no weights, so the pipeline loads it itself.
                 continue
             dtype = loading.vae_dtype if name == "vae" else loading.dtype
-            if name == TRANSFORMER and loading.transformer:
-                parts[name] = loading.transformer()
-            else:
-                parts[name] = load_strictly(self.components[name], folder / name, dtype)
+            parts[name] = loading.given(name) or load_strictly(self.components[name], folder / name, dtype)
             if name == "vae":
                 self.prepare_vae(parts[name])
             loading.place(name, parts[name])
@@ -103,7 +100,7 @@ class DiffusersSampler:
         negative: Condition,
         geometry: Geometry,
         steps: int,
-        guidance: float,
+        guidance: Guidance,
         on_step: Callable[[int], None] = lambda _: None,
         seeds: Sequence[int] = (),
     ) -> Tensor:
@@ -117,15 +114,18 @@ class DiffusersSampler:
         # diffusers' pipeline does not hand its generators to a scheduler that re-noises.
         if scheduler.config.get("stochastic_sampling"):
             scheduler.step = partial(scheduler.step, generator=generators)
+        scales: dict[str, Any] = {"guidance_scale": guidance}
+        if isinstance(guidance, tuple):
+            scales = {"guidance_scale": guidance[0], "guidance_scale_2": guidance[1]}
         on_step(0)
         return self.pipeline(
             **self.arguments(condition, negative, len(seeds) or 1),
+            **scales,
             generator=generators,
             height=geometry.height,
             width=geometry.width,
             num_frames=geometry.num_frames,
             num_inference_steps=steps,
-            guidance_scale=guidance,
             output_type="latent",
             callback_on_step_end=announce_next,
         ).frames.movedim(self.channel_axis, -1)

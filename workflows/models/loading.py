@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from workflows.core.errors import RunError
-from workflows.models.protocol import TRANSFORMER
+from workflows.core.experts import EXPERTS
 
 
 def load_strictly(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
@@ -21,7 +21,7 @@ def load_strictly(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
         raise RunError(f"Cannot load {folder}: {error}") from error
     faults = ["missing_keys", "mismatched_keys"]
     # A text encoder saved with its vision tower has tensors to spare, and loses nothing by it.
-    if folder.name == TRANSFORMER:
+    if folder.name in EXPERTS:
         faults.append("unexpected_keys")
     for fault in faults:
         if names := sorted(map(str, report.get(fault) or ())):

@@ -1,35 +1,42 @@
 """`model.transformer` and `model.loras`: the files that are laid over a pipeline's own transformer."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from workflows.core import records
+from workflows.core import records, sampling_record
 from workflows.core.config.schema import ModelConfig
 from workflows.core.errors import Refusal
+from workflows.core.experts import EXPERTS, TRANSFORMER, TRANSFORMER_2, adapter_files, in_words, named_by
 from workflows.models import weights
 from workflows.models.adapter_file import AdapterFile
-from workflows.models.protocol import Architecture, Family
+from workflows.models.protocol import Architecture, Family, Outline, denoising_components
 from workflows.models.single_file import SingleFile
 from workflows.models.tensor_file import TensorFile
 from workflows.models.weights import SafetensorsWeights, Weights
 
 # A file's name as `Overlay.names` gives it, and its SHA-256.
 Mark = list[str]
+SIDES = {"high": TRANSFORMER, "low": TRANSFORMER_2}
 
 
 class LoraFile(NamedTuple):
     path: Path
     strength: float = 1.0
+    expert: str | None = None
+    """A key of `SIDES`, if the user gave one."""
 
     @classmethod
     def read(cls, text: str) -> "LoraFile":
-        """FILE, or FILE:STRENGTH."""
+        """FILE or FILE:STRENGTH, and then @high or @low for one of two experts."""
+        start, at, side = text.rpartition("@")
+        if at and side in SIDES:
+            return cls.read(start)._replace(expert=side)
         name, colon, number = text.rpartition(":")
         try:
             strength = float(number) if colon else None
@@ -42,21 +49,54 @@ class LoraFile(NamedTuple):
         return cls(Path(name).expanduser(), strength)
 
     def __str__(self) -> str:
-        return f"{self.path.name}:{self.strength:g}"
+        return f"{self.path.name}:{self.how}"
+
+    @property
+    def how(self) -> str:
+        return f"{self.strength:g}@{self.expert}" if self.expert else f"{self.strength:g}"
+
+    def components(self, outline: Outline) -> list[str]:
+        """Those that it goes on: the expert that the user, its header or its name says, or else all."""
+        every = denoising_components(outline)
+        if len(every) == 1:
+            if self.expert:
+                raise Refusal(f"model.loras gives {self} to one of two experts, and this model has one transformer.")
+            return every
+        if self.expert:
+            require_expert(self.path, SIDES[self.expert])
+            return [SIDES[self.expert]]
+        own = _stated_expert(self.path) or named_by(self.path)
+        return [own] if own else every
+
+
+def _stated_expert(file: Path) -> str | None:
+    """The component that the header of one of our files names."""
+    record = sampling_record.of_adapter(file) if sampling_record.is_in(file) else None
+    return next((component for component, name in EXPERTS.items() if record and record.expert == name), None)
+
+
+def require_expert(file: Path, component: str, by_name: bool = False) -> None:
+    own = _stated_expert(file) or (named_by(file) if by_name else None)
+    if own and own != component:
+        raise Refusal(
+            f"{file} is for the {in_words(own)}, and is given to the {in_words(component)}. Are the two files swapped?"
+        )
 
 
 @dataclass(frozen=True)
 class Overlay:
-    transformer: Path | None = None
+    transformers: Mapping[str, Path] = field(default_factory=dict)
+    """By the component that each replaces."""
     loras: tuple[LoraFile, ...] = ()
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Overlay":
-        transformer = Path(model.transformer).expanduser() if model.transformer else None
-        return cls(transformer, tuple(map(LoraFile.read, model.loras)))
+        files = {TRANSFORMER: model.transformer, TRANSFORMER_2: model.transformer_2}
+        transformers = {component: Path(file).expanduser() for component, file in files.items() if file}
+        return cls(transformers, tuple(map(LoraFile.read, model.loras)))
 
     def __bool__(self) -> bool:
-        return bool(self.transformer or self.loras)
+        return bool(self.transformers or self.loras)
 
     def __str__(self) -> str:
         return " and ".join(self.names)
@@ -64,50 +104,57 @@ class Overlay:
     @property
     def names(self) -> list[str]:
         """Without their folders, so that they mean the same on another machine."""
-        names = [self.transformer.name] if self.transformer else []
-        return [*names, *map(str, self.loras)]
+        return [*(path.name for path in self.transformers.values()), *map(str, self.loras)]
 
     @property
     def files(self) -> list[Path]:
-        files = [self.transformer] if self.transformer else []
-        return [*files, *(lora.path for lora in self.loras)]
+        return [*self.transformers.values(), *(lora.path for lora in self.loras)]
 
-    def with_adapter(self, file: Path) -> "Overlay":
-        return replace(self, loras=(*self.loras, LoraFile(file)))
+    def with_adapter(self, adapter: Path) -> "Overlay":
+        """`adapter` is a file, or a folder with one for each expert."""
+        added = [LoraFile(adapter)]
+        if adapter.is_dir():
+            added = [LoraFile(adapter_files(adapter)[component], expert=side) for side, component in SIDES.items()]
+        return replace(self, loras=(*self.loras, *added))
 
     def marks(self) -> list[Mark]:
         """What a run records of them. Many adapters share one file name, so they are told apart by their bytes."""
         return [[name, records.file_hash(path).hex()] for name, path in zip(self.names, self.files, strict=True)]
 
     def digest(self) -> list[object]:
-        return [records.digest_of(self.files), [lora.strength for lora in self.loras]]
+        return [records.digest_of(self.files), list(self.transformers), [lora.how for lora in self.loras]]
 
     def check_headers(self) -> None:
         """What can be refused before the model is known."""
-        if self.transformer:
-            TensorFile(self.transformer, f"model.transformer={self.transformer}")
+        for component, path in self.transformers.items():
+            TensorFile(path, f"model.{component}={path}")
         for lora in self.loras:
             TensorFile(lora.path, f"The adapter {lora.path}")
 
     def check(self, family: Family, architecture: Architecture) -> None:
         with torch.device("meta"):
             skeleton = family.new_transformer(architecture)
-        if self.transformer:
-            SingleFile(self.transformer, family, skeleton)
-        self.adapters(family, skeleton)
+        components = denoising_components(family)
+        for component, path in self.transformers.items():
+            SingleFile(path, family, skeleton, component)
+            if len(components) > 1:
+                require_expert(path, component, by_name=True)
+        for component in components:
+            self.adapters(family, skeleton, component)
 
-    def adapters(self, family: Family, skeleton: nn.Module) -> list[tuple[AdapterFile, float]]:
-        return [(AdapterFile(path, family, skeleton), strength) for path, strength in self.loras]
+    def adapters(self, family: Family, skeleton: nn.Module, component: str) -> list[tuple[AdapterFile, float]]:
+        loras = [lora for lora in self.loras if component in lora.components(family)]
+        return [(AdapterFile(lora.path, family, skeleton), lora.strength) for lora in loras]
 
-    def over(self, family: Family, pipeline: Path) -> "Merged":
-        skeleton = weights.skeleton(family, pipeline, torch.float32)
+    def over(self, family: Family, pipeline: Path, component: str) -> "Merged":
+        skeleton = weights.skeleton(family, pipeline, torch.float32, component)
         start: Weights
-        if self.transformer:
-            start = SingleFile(self.transformer, family, skeleton)
+        if component in self.transformers:
+            start = SingleFile(self.transformers[component], family, skeleton, component)
         else:
-            start = SafetensorsWeights(pipeline)
+            start = SafetensorsWeights(pipeline, component)
             start.require_fit(skeleton)
-        return Merged(start, self.adapters(family, skeleton))
+        return Merged(start, self.adapters(family, skeleton, component))
 
 
 def merged(name: str, weight: Tensor, adapters: Sequence[tuple[AdapterFile, float]]) -> Tensor:

@@ -14,9 +14,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, dtype, nn
 
+from workflows.core.config.schema import Guidance as Guidance
 from workflows.core.config.schema import MiniSize as MiniSize
 from workflows.core.errors import Refusal as Refusal
+from workflows.core.experts import TRANSFORMER as TRANSFORMER
 from workflows.core.geometry import Geometry as Geometry
+from workflows.models.comfyui import ComfyModel
 from workflows.runtime.attention.external import Attend as Attend
 from workflows.runtime.offloading import Loading as Loading
 from workflows.runtime.sequence import Split as Split
@@ -27,8 +30,6 @@ Condition = Mapping[str, Tensor]
 Architecture = dict[str, dict[str, Any]]
 # What a sampler is given in place of `image_keys`: the picture itself, as uint8 [H, W, 3] at the video's size.
 IMAGE = "image"
-# The name of a pipeline's first denoising component, which every family has. `denoising_components` gives them all.
-TRANSFORMER = "transformer"
 Kind = Literal["transformer", "vae", "text_encoder", "image_encoder", "tokenizer", "other"]
 
 
@@ -85,7 +86,8 @@ class Sampler(Protocol):
     scheduler: Any
 
     @property
-    def transformer(self) -> nn.Module: ...
+    def transformer(self) -> nn.Module:
+        """With two experts, both, as `experts.joined` gives them."""
 
     def __call__(
         self,
@@ -93,13 +95,13 @@ class Sampler(Protocol):
         negative: Condition,
         geometry: Geometry,
         steps: int,
-        guidance: float,
+        guidance: Guidance,
         on_step: Callable[[int], None] = ...,
         seeds: Sequence[int] = ...,
     ) -> Tensor:
         """One sample, drawn from torch's global generator; or a batch, each as if that had been given its seed.
 
-        `on_step(i)` is called before step i.
+        `on_step(i)` is called before step i. Only a family of two experts is ever given a pair for `guidance`.
         """
 
 
@@ -129,6 +131,10 @@ class Outline(Protocol):
     def check_architecture(self, architecture: Architecture, source: str) -> None:
         """Refuse a pipeline that is not of this family. `source` names it, for the message."""
 
+    def boundary(self, architecture: Architecture) -> float | None:
+        """With two experts, the sigma from which `transformer` denoises. Below it, `transformer_2` does."""
+        return None
+
     def mini_architecture(self, size: MiniSize) -> Architecture:
         """That of the pipeline which `Family.build_mini` writes."""
 
@@ -144,7 +150,7 @@ def with_weights(outline: Outline) -> list[str]:
 
 
 def denoising_components(outline: Outline) -> list[str]:
-    """The components that are trained, exported and adapted. Each names a folder and a key of an `Architecture`."""
+    """Those that are trained, exported and adapted: `transformer`, and with two experts `transformer_2`."""
     return [name for name, kind in outline.components.items() if kind == "transformer"]
 
 
@@ -208,6 +214,10 @@ class Family(Outline, Protocol):
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:
         """What the model card says about running the student."""
         return Handover()
+
+    def comfyui(self, architecture: Architecture, source: str | None) -> ComfyModel | None:
+        """Its nodes and files in ComfyUI, if that runs it. `source` is the base's name on the hub, if it has one."""
+        return None
 
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Opened[Sampler]:
         """With `attend` None, the attention is the diffusers pipeline's own."""

@@ -27,6 +27,11 @@ def multistep_scheduler(shift: float) -> UniPCMultistepScheduler:
     return _UniPC(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
 
 
+def with_shift(scheduler: Any, shift: float) -> Any:
+    key = "flow_shift" if "flow_shift" in scheduler.config else "shift"
+    return scheduler.from_config(scheduler.config, **{key: shift})
+
+
 def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, float | bool]:
     """The scheduler spreads its sigmas from 1 down to its own smallest, shifts them by k, and stretches them to end
     at `shift_terminal`. That equals our schedule where r k^2 - 999 (1 - r) k + 999 = 0, with r as below.

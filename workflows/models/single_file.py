@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from workflows.core.errors import Refusal
 from workflows.models.completeness import some
-from workflows.models.protocol import Family
+from workflows.models.protocol import TRANSFORMER, Family
 from workflows.models.tensor_file import FLOAT8, FLOATS, TensorFile
 from workflows.models.weights import Weights, is_ignored, shapes_of
 
@@ -28,8 +28,8 @@ WAY_OUT = "Give a file in fp16, bf16 or fp8."
 class SingleFile(Weights):
     """By diffusers' names. Whatever would not load is refused here, before a weight is read."""
 
-    def __init__(self, path: Path, family: Family, skeleton: nn.Module) -> None:
-        self.file = TensorFile(path, f"model.transformer={path}")
+    def __init__(self, path: Path, family: Family, skeleton: nn.Module, component: str = TRANSFORMER) -> None:
+        self.file = TensorFile(path, f"model.{component}={path}")
         keys = {_without_prefix(key): key for key in self.file.shapes if not key.startswith(OTHER_COMPONENTS)}
         self._refuse_other_formats(keys)
         is_scaled = OLDER_MARKER in keys or any(name.endswith(WEIGHT_SCALES) for name in keys)

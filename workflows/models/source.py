@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from workflows import models
+from workflows.core import records
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, RunError, first_line
+from workflows.core.experts import EXPERTS
 from workflows.models import hub
 from workflows.models.protocol import TRANSFORMER, Architecture, Outline, with_weights
 
@@ -31,23 +34,25 @@ class PipelineInfo:
     """Of a hub model, NAME@COMMIT."""
 
 
-def inspect(source: str, outline: Outline, key: str = "model.init_from", own_transformer: bool = True) -> PipelineInfo:
+def inspect(
+    source: str, outline: Outline, key: str = "model.init_from", replaced: Collection[str] = ()
+) -> PipelineInfo:
     """Refuses what is not a whole pipeline within reach. Downloads no weights.
 
-    Without `own_transformer`, a single file takes its place, and only its config is needed.
+    Single files take the place of the `replaced` components, of which only the config is needed.
     """
     name = f"{key}={source}"
     if hub.is_folder(source):
         _refuse_other_folders(Path(source), name)
-        return _inspect_folder(Path(source), outline, name, own_transformer)
+        return _inspect_folder(Path(source), outline, name, replaced)
 
     repository, _ = hub.split(source)
     outline.check_name(repository)
     try:
         folder, hub_error = hub.reach(source, ["model_index.json", "*/config.json"])
         if hub_error is None:
-            files = hub.promptly(lambda: hub.download(source, _wanted(outline, own_transformer), dry_run=True))
-        elif damage(folder, outline, own_transformer):  # The cached copy is not whole either.
+            files = hub.promptly(lambda: hub.download(source, _wanted(outline, replaced), dry_run=True))
+        elif damage(folder, outline, replaced):  # The cached copy is not whole either.
             raise hub_error
     except Exception as error:
         raise Refusal(
@@ -57,7 +62,7 @@ def inspect(source: str, outline: Outline, key: str = "model.init_from", own_tra
         ) from None
     pinned = f"{repository}@{folder.name}"  # The cache names a snapshot by its commit.
     if hub_error is not None:
-        return replace(_inspect_folder(folder, outline, name, own_transformer), pinned=pinned)
+        return replace(_inspect_folder(folder, outline, name, replaced), pinned=pinned)
 
     if not any(file.filename.endswith(".safetensors") for file in files):
         raise Refusal(f"{name} has no safetensors weights, and pickles are never loaded.")
@@ -68,16 +73,20 @@ def inspect(source: str, outline: Outline, key: str = "model.init_from", own_tra
     return PipelineInfo(describe(folder, outline, name), parts.total(), absent, dict(parts), pinned)
 
 
-def _inspect_folder(folder: Path, outline: Outline, name: str, own_transformer: bool) -> PipelineInfo:
+def _inspect_folder(folder: Path, outline: Outline, name: str, replaced: Collection[str]) -> PipelineInfo:
     architecture = describe(folder, outline, name)
-    if fault := damage(folder, outline, own_transformer):
+    if fault := damage(folder, outline, replaced):
         raise Refusal(f"{name} is not whole: {fault}. Give a complete diffusers pipeline.")
-    total = sum(path.stat().st_size for pattern in _wanted(outline, own_transformer) for path in folder.glob(pattern))
+    total = sum(path.stat().st_size for pattern in _wanted(outline, replaced) for path in folder.glob(pattern))
     return PipelineInfo(architecture, total, 0, sizes(folder))
 
 
 def sizes(folder: Path) -> dict[str, int]:
     return {part.name: sum(path.stat().st_size for path in part.glob("*.safetensors")) for part in folder.glob("*/")}
+
+
+def digest_of_transformers(pipeline: Path) -> str:
+    return records.digest(*(pipeline / component for component in EXPERTS))
 
 
 def architecture(config: Config) -> Architecture:
@@ -106,7 +115,7 @@ def describe(folder: Path, outline: Outline, name: str) -> Architecture:
     return found
 
 
-def damage(folder: Path, outline: Outline, own_transformer: bool = True) -> str | None:
+def damage(folder: Path, outline: Outline, replaced: Collection[str] = ()) -> str | None:
     """Why the pipeline would not load, as far as its listing and the headers of its weights tell."""
     listing = _listing(folder)
     for name in outline.components:
@@ -116,7 +125,7 @@ def damage(folder: Path, outline: Outline, own_transformer: bool = True) -> str 
         has_weights = name in with_weights(outline)
         if not any((folder / name).glob("config.json" if has_weights else "*")):
             return f"it lacks {name}"
-        if name == TRANSFORMER and not own_transformer:
+        if name in replaced:
             continue
         if has_weights and (fault := _damage_to_weights(folder / name, library in LIBRARIES)):
             return fault
@@ -166,14 +175,14 @@ def _listing(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def fetch(source: str, outline: Outline, *more: str, own_transformer: bool = True) -> Path:
+def fetch(source: str, outline: Outline, *more: str, replaced: Collection[str] = ()) -> Path:
     if hub.is_folder(source):
         return Path(source)
     try:
         cached, hub_error = hub.reach(source, ["model_index.json"])
         if hub_error is not None:
             return cached
-        return Path(hub.download(source, [*_wanted(outline, own_transformer), *more]))
+        return Path(hub.download(source, [*_wanted(outline, replaced), *more]))
     except Exception as error:
         raise RunError(f"The download of {source} broke: {error}\nRun again: finished files are kept.") from error
 
@@ -184,10 +193,10 @@ def tokenizers(source: str, outline: Outline) -> Path:
     return Path(source) if hub.is_folder(source) else hub.reach(source, ["model_index.json", *names])[0]
 
 
-def _wanted(outline: Outline, own_transformer: bool) -> list[str]:
+def _wanted(outline: Outline, replaced: Collection[str]) -> list[str]:
     wanted = ["model_index.json"]
     for name in outline.components:
-        patterns = PATTERNS if own_transformer or name != TRANSFORMER else ["config.json"]
+        patterns = ["config.json"] if name in replaced else PATTERNS
         wanted += [f"{name}/{pattern}" for pattern in patterns]
     return wanted
 

@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from workflows.core.errors import RunError
 from workflows.models.protocol import TRANSFORMER, Family
 from workflows.runtime import sharding
+from workflows.runtime.float8 import Float8Linear
 
 STEM = "diffusion_pytorch_model"
 INDEX = f"{STEM}.safetensors.index.json"
 FLOAT32_BYTES = 4
+TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 # As diffusers splits a model. Kandinsky Lite is then one file, which ComfyUI needs.
 FILE_BYTES = 10 * 10**9
 
@@ -33,7 +35,11 @@ class Weights(Mapping[str, Tensor]):
         """Give an `empty` transformer its weights. Of a sharded one, only this rank's rows are read."""
         allocate(transformer, device)
         for name, weight in transformer.state_dict().items():
-            sharding.local(weight).copy_(sharding.share_of(self[name], weight))
+            value = self[name]
+            layer = transformer.get_submodule(name.rpartition(".")[0])
+            if isinstance(layer, Float8Linear) and name.endswith(".weight"):
+                value = layer.narrowed(value)
+            sharding.local(weight).copy_(sharding.share_of(value, weight))
 
 
 class SafetensorsWeights(Weights):
@@ -145,14 +151,14 @@ def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor], compon
     total_bytes = 0
     for name, like in sorted(skeleton.state_dict().items()):
         total_bytes += FLOAT32_BYTES * like.numel()
-        parts[total_bytes // FILE_BYTES][name] = like
+        parts[total_bytes // FILE_BYTES][name] = like.float()
 
     files: dict[str, str] = {}
     sums: dict[str, int] = {}
     for number, shapes in enumerate(parts.values(), 1):
         suffix = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
         path = folder / f"{STEM}{suffix}.safetensors"
-        sums |= _write_file(path, shapes, weight)
+        sums |= write_file(path, shapes, weight, {"format": "pt"})
         files |= dict.fromkeys(shapes, path.name)
     if len(parts) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
@@ -165,21 +171,27 @@ def write(pipeline: Path, skeleton: Any, weight: Callable[[str], Tensor], compon
         raise RunError(f"The exported {component} does not reload as it was saved: {', '.join(changed[:5])}.")
 
 
-def _write_file(path: Path, shapes: Mapping[str, Tensor], weight: Callable[[str], Tensor]) -> dict[str, int]:
-    """Returns each tensor's CRC-32. safetensors' own writer wants all of a file's tensors in memory at once."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def write_file(
+    path: Path, likes: Mapping[str, Tensor], weight: Callable[[str], Tensor], metadata: Mapping[str, str]
+) -> dict[str, int]:
+    """In the shapes and types of `likes`. Returns each tensor's CRC-32.
+
+    safetensors' own writer wants all of a file's tensors in memory at once.
+    """
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
-    for name, like in shapes.items():
+    for name, like in likes.items():
         start = end
-        end += FLOAT32_BYTES * like.numel()
-        entries[name] = {"dtype": "F32", "shape": list(like.shape), "data_offsets": [start, end]}
+        end += like.nbytes
+        entries[name] = {"dtype": TYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+
     sums = {}
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
-        for name in shapes:
-            data = weight(name).float().contiguous().numpy().data
+        for name, like in likes.items():
+            data = weight(name).to(like.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
             file.write(data)
             sums[name] = zlib.crc32(data)
     return sums

@@ -14,6 +14,7 @@ from torch import nn
 
 from workflows.core.config.schema import Config, OffloadConfig
 from workflows.core.errors import Refusal, RunError, require_choice
+from workflows.core.experts import TRANSFORMER_2
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ class Loading:
     vae_dtype: torch.dtype
     vae_tiling: bool
     place: Callable[[str, nn.Module], None]
-    transformer: Callable[[], nn.Module] | None = None
-    """Gives the transformer, where the pipeline's own is not to be read."""
+    given: Callable[[str], nn.Module | None] = lambda _: None
+    """Gives a component, where the pipeline's own is not to be read."""
 
     @classmethod
     def of(cls, config: Config, device: torch.device, scratch: Path) -> "Loading":
@@ -59,6 +60,7 @@ def check(config: Config, components: Collection[str], distilling: bool) -> list
     """Refuse offload settings that cannot work. Returns notes for the user on those that do less than they seem."""
     offload = config.offload
     ranks = config.distributed.nproc
+    components = [name for name in components if name != TRANSFORMER_2]  # `transformer` stands for both experts.
     for name in offload.components:
         require_choice("offload.components", name, [*components, "all"])
     for name in offload.exclude_modules:

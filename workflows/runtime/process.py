@@ -167,3 +167,8 @@ def stop_when_ready() -> Iterator[list[str]]:
     asked: list[str] = []
     with _handling(asked.append):
         yield asked
+
+
+def free_on_device(device: torch.device) -> int | None:
+    """Bytes. A CPU has no memory apart from the host's."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None

@@ -1,13 +1,13 @@
 """FSDP2, applied from outside the model, and the few places where a sharded tensor is not a plain one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from workflows.runtime.world import World
 
@@ -29,12 +29,14 @@ def kept_in_float32(module: nn.Module) -> list[nn.Module]:
 
 
 def shard(
-    module: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, shared: bool = False
+    module: nn.Module,
+    blocks: Iterable[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    left_whole: Collection[nn.Parameter] = (),
 ) -> None:
-    """Weights are gathered in `dtype`, and gradients summed in float32. With `shared`, frozen weights stay whole."""
-    unsharded = set()
-    if shared:
-        unsharded = {weight for weight in module.parameters() if not weight.requires_grad}
+    """Weights are gathered in `dtype`, and gradients summed in float32."""
+    unsharded = set(left_whole)
     if dtype != torch.float32:
         # Each of these is a unit of its own, with no mixed precision.
         for layer in kept_in_float32(module):
@@ -44,6 +46,16 @@ def shard(
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for unit in (*blocks, module):
             fully_shard(unit, mesh=mesh, ignored_params=unsharded, mp_policy=policy, reshard_after_forward=True)
+
+
+def distributed(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Cut as `shard` would cut it. Every rank has the same tensor, or one on the meta device."""
+    placements = [*(Replicate() for _ in range(mesh.ndim - 1)), Shard(0)]
+    return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from workflows.models import weights
+from workflows.models import experts, weights
 from workflows.models.adapters import Factors, Lora
-from workflows.models.protocol import Family
+from workflows.models.protocol import TRANSFORMER, Family, denoising_components
 from workflows.training.checkpoints import Checkpoint
 from workflows.training.roles import add_lora
 from workflows.training.train_state import trainable
@@ -19,11 +19,13 @@ READ_VALUES = 2**24
 class CheckpointWeights:
     """Float32 weights by name: those under `prefix` in the checkpoint or, with LoRA, `start`'s plus the adapter's."""
 
-    def __init__(self, family: Family, start: Path, checkpoint: Checkpoint, prefix: str, lora: Lora) -> None:
-        self.start = weights.SafetensorsWeights(start)
+    def __init__(
+        self, family: Family, start: Path, checkpoint: Checkpoint, prefix: str, lora: Lora, component: str = TRANSFORMER
+    ) -> None:
+        self.start = weights.SafetensorsWeights(start, component)
         self.checkpoint = checkpoint
-        self.prefix = prefix
-        skeleton = weights.empty(family, start, torch.float32)
+        self.prefix = f"{prefix}.{experts.prefix(family, component)}"
+        skeleton = weights.empty(family, start, torch.float32, component)
         if lora.rank:
             add_lora(skeleton, family, lora)
         else:
@@ -54,5 +56,13 @@ class CheckpointWeights:
                 room -= self._shapes[following].numel()
                 if room <= 0:
                     break
-            self.checkpoint.load({f"{self.prefix}.{key}": tensor for key, tensor in self._held.items()})
+            self.checkpoint.load({self.prefix + key: tensor for key, tensor in self._held.items()})
         return self._held[name]
+
+
+def of_each(
+    family: Family, start: Path, checkpoint: Checkpoint, prefix: str, lora: Lora
+) -> dict[str, CheckpointWeights]:
+    """By denoising component."""
+    names = denoising_components(family)
+    return {name: CheckpointWeights(family, start, checkpoint, prefix, lora, name) for name in names}

@@ -13,14 +13,16 @@ from workflows.core.chain import LORA, SCHEDULE
 from workflows.core.config.compose import ADDED_KEYS
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
+from workflows.core.experts import EXPERTS, adapter_files, adapters_in, in_words
 from workflows.core.logs import counted
 from workflows.datasets.shards import content_key
 from workflows.evaluation.early_stopping import BEST
+from workflows.methods import expert_rules
 from workflows.methods.flow import Schedule
 from workflows.models import completeness, hub, source
 from workflows.models.adapters import Lora
 from workflows.models.overlay import Overlay
-from workflows.models.protocol import TRANSFORMER, Architecture
+from workflows.models.protocol import Architecture, denoising_components
 from workflows.sampling.names import ModelRef
 from workflows.training import checkpoints
 
@@ -49,6 +51,10 @@ class ResolvedModel:
     lora: Lora = field(default_factory=Lora)
     """What the checkpoint trained."""
     overlay: Overlay = field(default_factory=Overlay)
+    guidance_2: float | None = None
+    """The low-noise expert's."""
+    shift: float | None = None
+    """In place of that of a teacher's own scheduler."""
 
     @property
     def title(self) -> str:
@@ -59,8 +65,10 @@ class ResolvedModel:
     def method(self) -> str:
         """How it is sampled, in words."""
         text = f"{counted(self.steps, 'step')} at guidance {self.guidance:g}"
-        if self.schedule:
-            text += f" and shift {self.schedule.shift:g}"
+        if self.guidance_2 and self.guidance > 1:
+            text += f", then {self.guidance_2:g}"
+        if self.schedule or self.shift:
+            text += f" and shift {self.schedule.shift if self.schedule else self.shift:g}"
         if self.schedule and not self.schedule.renoise:
             text += ", by Euler's method"
         return text
@@ -69,28 +77,46 @@ class ResolvedModel:
         """Stored samples and folders of videos are recognised by this, so its value must never change."""
         files = [self.pipeline / "model_index.json", *sorted(self.pipeline.glob("*/*"))]
         if self.adapter:
-            files.append(self.adapter)
+            files += adapter_files(self.adapter).values()
         elif self.checkpoint:
             files += sorted(self.checkpoint.glob("*"))
-        laid_over = self.overlay.digest() if self.overlay else []
-        return content_key(records.digest_of(files), self.schedule, self.prefix, *laid_over)
+        more = self.overlay.digest() if self.overlay else []
+        if self.guidance_2 or self.shift:
+            more += [self.guidance_2, self.shift]
+        return content_key(records.digest_of(files), self.schedule, self.prefix, *more)
 
 
 def check(model: ModelRef, config: Config) -> Architecture:
     """Refuse a model that would not load, as far as that can be known without downloading its weights."""
     family = models.family(config.model.family)
     key = f"the pipeline under {model.key}" if model.base else model.key
-    own_transformer = not model.overlay.transformer
-    architecture = source.inspect(str(model.pipeline), family, key, own_transformer).architecture
+    replaced = model.overlay.transformers
+    architecture = source.inspect(str(model.pipeline), family, key, replaced).architecture
     family.shapes(architecture, config.video)  # Refuses a size that this model of the family cannot take.
     if hub.is_folder(str(model.pipeline)):
-        completeness.require(model.pipeline, family, f"{key}={model.pipeline}", own_transformer)
+        completeness.require(model.pipeline, family, f"{key}={model.pipeline}", replaced)
     overlay = model.overlay
     if model.is_adapter:
+        _require_a_file_for_each(model, len(denoising_components(family)))
         overlay = overlay.with_adapter(model.path)
     if overlay:
         overlay.check(family, architecture)
     return architecture
+
+
+def _require_a_file_for_each(adapter: ModelRef, transformers: int) -> None:
+    if transformers == 1:
+        record = adapter.record()
+        if adapter.path.is_dir() or (record and record.expert):
+            raise Refusal(f"{adapter} is for two experts, and this model has one transformer. Use wan_a14b's recipe.")
+        return
+    way_out = "Name a folder that holds two files, one with high_noise in its name and one with low_noise."
+    if adapter.path.is_file():
+        raise Refusal(f"{adapter} is one adapter alone, and this model has two experts. {way_out}")
+    found = adapters_in(adapter.path)
+    for component in EXPERTS:
+        if (count := len(found.get(component, ()))) != 1:
+            raise Refusal(f"{adapter} holds {counted(count, 'adapter')} for the {in_words(component)}. {way_out}")
 
 
 def resolve_model(model: ModelRef, config: Config, given: Collection[str]) -> ResolvedModel:
@@ -135,15 +161,24 @@ def fetch(model: ModelRef, config: Config) -> Path:
     if hub.is_folder(name):
         return model.pipeline
     outline = models.outline(config.model.family)
-    own_transformer = not model.overlay.transformer
-    folder = source.fetch(name, outline, sampling_record.FILE, "README.md", own_transformer=own_transformer)
-    completeness.require(folder, outline, name, own_transformer)
+    replaced = model.overlay.transformers
+    folder = source.fetch(name, outline, sampling_record.FILE, "README.md", replaced=replaced)
+    completeness.require(folder, outline, name, replaced)
     return folder
 
 
 def _teacher(model: ModelRef, pipeline: Path, config: Config) -> ResolvedModel:
-    steps, guidance = config.evaluation.teacher_steps, config.evaluation.teacher_guidance[0]
-    return ResolvedModel(str(model.path), pipeline, steps, guidance, is_teacher=True, overlay=model.overlay)
+    evaluation = config.evaluation
+    return ResolvedModel(
+        str(model.path),
+        pipeline,
+        evaluation.teacher_steps,
+        evaluation.teacher_guidance[0],
+        is_teacher=True,
+        overlay=model.overlay,
+        guidance_2=evaluation.teacher_guidance_2,
+        shift=evaluation.teacher_shift,
+    )
 
 
 def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[str]) -> ResolvedModel:
@@ -177,6 +212,9 @@ def _student(model: ModelRef, pipeline: Path, config: Config, given: Collection[
             raise Refusal(f"The scheduler of {model} takes another kind of step than {sampler}. Give {SHIFT} too.")
 
     schedule = Schedule(int(steps), float(shift or 1), renoise=sampler == "renoise")
+    outline = models.outline(config.model.family)
+    if len(denoising_components(outline)) > 1:
+        expert_rules.check_schedule(schedule, outline.boundary(source.describe(pipeline, outline, str(pipeline))))
     student = replace(student, schedule=schedule)
     if model.is_adapter:
         return replace(student, base=str(model.base), adapter=model.path)
@@ -234,7 +272,7 @@ def _stage_record(checkpoint: ModelRef) -> dict:
 
 def _with_checkpoint(model: ModelRef, student: ResolvedModel, config: Config) -> ResolvedModel:
     record = _stage_record(model)
-    if record["start"] != records.digest(student.pipeline / TRANSFORMER):
+    if record["start"] != source.digest_of_transformers(student.pipeline):
         raise Refusal(f"{model} was distilled from another teacher than {model.base}.")
     if not checkpoints.read(model.path):
         raise Refusal(f"{model} is damaged or half-written.")

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from workflows import models
 from workflows.core import records, sampling_record, saved_settings
 from workflows.core.config.compose import KEYS, is_under
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
+from workflows.core.experts import adapter_files, adapters_in
 from workflows.core.folder import ADAPTER, MARKER, RunFolder
 from workflows.core.sampling_record import SamplingRecord
 from workflows.evaluation.early_stopping import BEST
 from workflows.models.overlay import Mark, Overlay
+from workflows.models.protocol import denoising_components
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelRef:
-    """A pipeline's folder or hub name, an adapter's file, or a checkpoint's folder."""
+    """A pipeline's folder or hub name, an adapter's file, a folder of two experts' adapters, or a checkpoint."""
 
     key: str
     """The key that named it, for messages."""
@@ -36,7 +39,7 @@ class ModelRef:
 
     @property
     def is_adapter(self) -> bool:
-        return self.path.is_file()
+        return self.path.is_file() or bool(adapters_in(self.path))
 
     @property
     def is_checkpoint(self) -> bool:
@@ -57,7 +60,7 @@ class ModelRef:
 
     def record(self) -> SamplingRecord | None:
         if self.is_adapter:
-            return sampling_record.of_adapter(self.path)
+            return sampling_record.of_adapter(next(iter(adapter_files(self.path).values())))
         return sampling_record.of_pipeline(self.path)
 
     def run_settings(self) -> dict[str, Any]:
@@ -160,29 +163,33 @@ def with_overlay(model: ModelRef, config: Config, keeps_its_weights: bool = Fals
     """Add `model.transformer` and `model.loras`, but for the files that the pipeline already holds."""
     given = Overlay.of(config.model)
     given.check_headers()
-    held = {sha: name for name, sha in ModelRef(model.key, model.pipeline).merged_files()}
+    held = ModelRef(model.key, model.pipeline).merged_files()
 
-    def held_as(file: Path) -> str | None:
+    def held_as(file: Path) -> list[str]:
         """A large file takes long to hash, and is not yet known to fit."""
-        return held.get(records.file_hash(file).hex()) if held else None
+        return [name for name, sha in held if sha == records.file_hash(file).hex()]
 
-    transformer = None
-    if given.transformer and not keeps_its_weights and not held_as(given.transformer):
-        if model.is_checkpoint:
-            raise Refusal(f"{model} brings its own transformer. Leave model.transformer out, or export an adapter.")
-        transformer, held = given.transformer, {}
+    transformers = {}
+    if not keeps_its_weights:
+        transformers = {component: file for component, file in given.transformers.items() if not held_as(file)}
+    if transformers and model.is_checkpoint:
+        raise Refusal(f"{model} brings its own transformer. Leave model.transformer out, or export an adapter.")
+    if transformers and held:
+        if len(transformers) < len(denoising_components(models.outline(config.model.family))):
+            raise Refusal(f"{model.pipeline} already holds {held[0][0]}. Give both experts' files, or another base.")
+        held = []
     loras = []
     for lora in given.loras:
-        name = held_as(lora.path)
-        if name is None:
+        names = held_as(lora.path)
+        if not names:
             loras.append(lora)
-        elif not name.endswith(f":{lora.strength:g}"):
-            raise Refusal(f"{model.pipeline} already holds {name}, and model.loras gives it another strength.")
-    overlay = Overlay(transformer, tuple(loras))
+        elif not any(name.endswith(f":{lora.how}") for name in names):
+            raise Refusal(f"{model.pipeline} already holds {names[0]}, and model.loras gives it another strength.")
+    overlay = Overlay(transformers, tuple(loras))
 
     beneath = model.merged_files() if model.is_adapter else []
     if beneath:
-        present = {*held, *(sha for _, sha in overlay.marks())}
+        present = {sha for _, sha in (*held, *overlay.marks())}
         if absent := [name for name, sha in beneath if sha not in present]:
             log.warning("%s was trained over %s, and is sampled without.", model.path, " and ".join(absent))
     return replace(model, overlay=overlay)

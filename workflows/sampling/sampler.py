@@ -1,5 +1,6 @@
 """The one place where a finished model is sampled. It runs the family's own diffusers pipeline."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,18 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from workflows.core import sampling_record
+from workflows.core.config.schema import guidance_of
 from workflows.core.errors import Refusal
+from workflows.core.experts import adapter_files
 from workflows.debug.trace import Tracer, tracing
-from workflows.models import adapters, protocol, weights
+from workflows.models import adapters, experts, protocol, weights
 from workflows.models.overlay import merged
-from workflows.models.protocol import IMAGE, Condition
-from workflows.models.schedulers import few_step_scheduler
-from workflows.runtime import process
+from workflows.models.protocol import IMAGE, TRANSFORMER, Condition, Guidance, denoising_components
+from workflows.models.schedulers import few_step_scheduler, with_shift
+from workflows.runtime import offloading, process
 from workflows.runtime.attention.external import Attend
 from workflows.sampling.checkpoint_weights import CheckpointWeights
 from workflows.sampling.loader import Loader
 from workflows.sampling.model import ResolvedModel
 from workflows.training import checkpoints
+
+log = logging.getLogger(__name__)
 
 
 class Solver(NamedTuple):
@@ -60,15 +65,16 @@ class Sampler:
         negative = with_image(self.texts[config.generation.negative_prompt], image) if guidance > 1 else condition
 
         calls = []
-        with (
-            self.pipeline.transformer.register_forward_hook(lambda *_: calls.append(1)),
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        ):
+        # The first guidance alone turns it on.
+        scales: Guidance = guidance_of(guidance, self.model.guidance_2) if guidance > 1 else guidance
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), ExitStack() as hooks:
+            for transformer in experts.each(self.pipeline.transformer).values():
+                hooks.enter_context(transformer.register_forward_hook(lambda *_: calls.append(1)))
             # One sample is drawn as the model card's call draws it, from torch's global generator.
             _seed(device, seeds[0])
             batch = seeds if len(seeds) > 1 else ()
             started = process.now(device)
-            latents = self.pipeline(condition, negative, config.video, steps, guidance, self.tracer.begin_step, batch)
+            latents = self.pipeline(condition, negative, config.video, steps, scales, self.tracer.begin_step, batch)
             seconds = process.now(device) - started
         return Drawn(latents.float().cpu(), seconds, len(calls))
 
@@ -86,17 +92,34 @@ def open_sampler(
     `texts` holds the encoded prompts. With `traced`, the activation trace runs if its variables ask for it.
     """
 
-    def place(component: str, module: nn.Module) -> None:
-        if loader.family.components[component] == "transformer":
-            _put_weights(loader, model, module)
-        loader.loading.place(component, module)
+    components = denoising_components(loader.family)
+    turns = experts.Turns(loader.device) if _must_take_turns(loader, model) else None
 
-    loading = replace(loader.loading, place=place)
-    if model.overlay.transformer:
-        loading = replace(loading, transformer=lambda: _unfilled(loader, model))
+    def unfilled(component: str) -> nn.Module | None:
+        """Where every weight is about to be replaced, the pipeline's own are not read."""
+        if component not in components or not (model.overlay or model.checkpoint):
+            return None
+        transformer = weights.skeleton(loader.family, model.pipeline, loader.loading.dtype, component)
+        weights.allocate(transformer, torch.device("cpu"))
+        return transformer
+
+    def place(component: str, module: nn.Module) -> None:
+        if component in components:
+            _put_weights(loader, model, module, component)
+        if component in components and turns:
+            turns.add(module)
+        else:
+            loader.loading.place(TRANSFORMER if component in components else component, module)
+
+    loading = replace(loader.loading, place=place, given=unfilled)
     with loader.family.sampler(model.pipeline, loading, attend) as pipeline, ExitStack() as stack:
-        tracer = stack.enter_context(tracing(pipeline.transformer)) if traced else Tracer()
-        scheduler = few_step_scheduler(*model.schedule) if model.schedule else pipeline.scheduler
+        transformers = experts.each(pipeline.transformer).values()
+        tracer = stack.enter_context(tracing(*transformers)) if traced else Tracer()
+        scheduler = pipeline.scheduler
+        if model.schedule:
+            scheduler = few_step_scheduler(*model.schedule)
+        elif model.shift:
+            scheduler = with_shift(scheduler, model.shift)
         yield Sampler(loader, model, pipeline, scheduler, texts, tracer)
 
 
@@ -120,9 +143,23 @@ def _seed(device: torch.device, seed: int) -> None:
             torch.cuda.manual_seed(seed)
 
 
-def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module) -> None:
+def _must_take_turns(loader: Loader, model: ResolvedModel) -> bool:
+    has_two = len(denoising_components(loader.family)) > 1
+    if not has_two or offloading.is_offloaded(loader.config.offload, TRANSFORMER):
+        return False
+    free = process.free_on_device(loader.device)
+    expert = weights.skeleton(loader.family, model.pipeline, loader.loading.dtype)
+    if free is None or experts.two_fit(expert, free):
+        return False
+    log.info("The two experts do not both fit the GPU, so each waits on the host while the other works.")
+    return True
+
+
+def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module, component: str) -> None:
     """One of our adapters goes through diffusers' loader, as its card says. That would misread many another tool's."""
-    is_ours = bool(model.adapter and sampling_record.of_adapter(model.adapter))
+    family = loader.family
+    file = adapter_files(model.adapter)[component] if model.adapter else None
+    is_ours = bool(file and sampling_record.of_adapter(file))
     overlay = model.overlay
     if model.adapter and not is_ours:
         overlay = overlay.with_adapter(model.adapter)
@@ -131,21 +168,15 @@ def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module) -
         checkpoint = checkpoints.read(model.checkpoint)
         if checkpoint is None:
             raise Refusal(f"{model.checkpoint} is damaged or half-written.")
-        trained = CheckpointWeights(loader.family, model.pipeline, checkpoint, model.prefix, model.lora)
-        loras = overlay.adapters(loader.family, transformer)
+        trained = CheckpointWeights(family, model.pipeline, checkpoint, model.prefix, model.lora, component)
+        loras = overlay.adapters(family, transformer, component)
         for name, weight in sorted(transformer.state_dict().items()):
             weight.copy_(merged(name, trained(name), loras))
     elif overlay:
-        transformer_weights = overlay.over(loader.family, model.pipeline)
+        transformer_weights = overlay.over(family, model.pipeline, component)
         for name, weight in transformer.state_dict().items():
             weight.copy_(transformer_weights[name])
-    if model.adapter and is_ours:
-        adapters.attach(loader.family, transformer, model.adapter)
+    if file and is_ours:
+        adapters.attach(family, transformer, file)
         adapters.merge(transformer)
         transformer.requires_grad_(False)
-
-
-def _unfilled(loader: Loader, model: ResolvedModel) -> nn.Module:
-    transformer = weights.skeleton(loader.family, model.pipeline, loader.loading.dtype)
-    weights.allocate(transformer, torch.device("cpu"))
-    return transformer

@@ -1,6 +1,7 @@
 """`lora/`: the student as an adapter over `model.init_from`, reloaded as a user would load it, and scored."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from oracle.metrics import ms_ssim
 from workflows.core import records
+from workflows.core.experts import adapter_files
 from workflows.core.folder import ADAPTER
-from workflows.core.sampling_record import SamplingRecord
 from workflows.methods.flow import Schedule
 from workflows.models import adapters, weights
 from workflows.models.adapters import Factors
@@ -32,16 +33,21 @@ SEEDS = 4
 LARGE_GAP = 0.5
 
 
-def write(job: Job, checkpoint: Checkpoint, student: CheckpointWeights) -> dict[str, Any]:
-    layers = _factors(job, student)
-    found: dict[str, Any] = {"rank": max(len(down) for _, down in layers.values()), "layers": len(layers)}
-    with records.atomic_folder(job.run.adapter.parent) as folder:
-        tensors = adapters.as_tensors(job.family, layers, job.loading.dtype)
-        record = SamplingRecord.of(job.config, job.run.merged_files)
-        save_file(tensors, folder / ADAPTER, record.as_header())
-        found |= {"bytes": (folder / ADAPTER).stat().st_size} | _score(job, folder / ADAPTER)
+def write(job: Job, checkpoint: Checkpoint, student: Mapping[str, CheckpointWeights]) -> dict[str, Any]:
+    """`student` is by component. Two experts get a file each."""
+    found: dict[str, Any] = {"rank": 0, "layers": 0, "bytes": 0}
+    with records.atomic_folder(job.run / "lora") as folder:
+        for component, trained in student.items():
+            layers, record = _factors(job, trained, component), job.record(component)
+            file = folder / (f"{record.expert}.safetensors" if record.expert else ADAPTER)
+            save_file(adapters.as_tensors(job.family, layers, job.loading.dtype), file, record.as_header())
+            found["rank"] = max(found["rank"], *(len(down) for _, down in layers.values()))
+            found["layers"] += len(layers)
+            found["bytes"] += file.stat().st_size
+        adapter = folder if len(student) > 1 else file
+        found |= _score(job, adapter)
         found["gap"] = _in_words(found)
-        model_card.write(job, folder, model_card.of_adapter(job, checkpoint, found))
+        model_card.write_for_adapter(job, folder, checkpoint, adapter_files(adapter), found["gap"])
     log.info("Wrote %s. %s", job.run.adapter, found["gap"])
     if found["distance_left"] > LARGE_GAP:
         log.warning("The adapter is far from the student. %s", advice(job))
@@ -73,15 +79,15 @@ def advice(job: Job, student_is_bad: bool = False) -> str:
     return said
 
 
-def _factors(job: Job, student: CheckpointWeights) -> dict[str, Factors]:
-    base = weights.SafetensorsWeights(job.run / "base")
-    names = sorted(adapters.linear_layers(weights.empty(job.family, job.run / "base", torch.float32)))
+def _factors(job: Job, student: CheckpointWeights, component: str) -> dict[str, Factors]:
+    base = weights.SafetensorsWeights(job.run / "base", component)
+    names = sorted(adapters.linear_layers(weights.empty(job.family, job.run / "base", torch.float32, component)))
     if job.config.export.lora_rank:
-        exported = weights.SafetensorsWeights(job.run / "student")
+        exported = weights.SafetensorsWeights(job.run / "student", component)
         return adapters.extract(names, exported, base, job.config.export.lora_rank)
 
     # A LoRA student keeps its own factors, joined to those of what stage 1 changed.
-    teacher = weights.SafetensorsWeights(job.run / "teacher")
+    teacher = weights.SafetensorsWeights(job.run / "teacher", component)
     layers = adapters.extract(names, teacher, base, job.config.model.lora_rank)
     for name in names:
         if own := student.factors(name):

@@ -28,10 +28,9 @@ def run(job: Job) -> dict[str, Any]:
             build_mini(job.config, partial)
         else:
             name = job.plan.source or model.init_from
-            own_transformer = not overlay.transformer
-            folder = source.fetch(name, job.family, own_transformer=own_transformer)
+            folder = source.fetch(name, job.family, replaced=overlay.transformers)
             if not hub.is_folder(name):  # Preflight has looked into a folder, and could not into this.
-                completeness.require(folder, job.family, f"model.init_from={name}", own_transformer)
+                completeness.require(folder, job.family, f"model.init_from={name}", overlay.transformers)
             if overlay:
                 log.info("Writing %s with %s.", name, overlay)
                 write_merged(job, folder, partial, overlay)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from workflows.core.experts import TRANSFORMER, TRANSFORMER_2
 from workflows.core.logs import progress
 from workflows.datasets import images
 from workflows.datasets.shards import content_key
@@ -15,7 +16,7 @@ from workflows.evaluation.samples import Sample
 from workflows.methods.correction import SIGMA, WORST_SHARE, correction
 from workflows.methods.draws import Draws
 from workflows.models import weights
-from workflows.models.protocol import TRANSFORMER, Condition
+from workflows.models.protocol import Condition
 from workflows.runtime.sequence import UNSPLIT
 from workflows.sampling.model import ResolvedModel
 from workflows.sampling.sampler import encode_prompts
@@ -56,9 +57,11 @@ def _corrector(evaluator: Evaluator, teacher: ResolvedModel) -> Callable[[Tensor
     job = evaluator.job
     device = job.world.device
     conditions = _conditions(evaluator, teacher)
-    transformer = weights.skeleton(job.family, teacher.pipeline, job.loading.dtype)
+    # It is asked at one sigma, so one expert is enough.
+    component = TRANSFORMER_2 if (job.plan.boundary or 0) > SIGMA else TRANSFORMER
+    transformer = weights.skeleton(job.family, teacher.pipeline, job.loading.dtype, component)
     denoiser = job.family.denoiser(transformer, job.attend("teacher"), job.loading.dtype, UNSPLIT)
-    teacher.overlay.over(job.family, teacher.pipeline).fill(transformer, torch.device("cpu"))
+    teacher.overlay.over(job.family, teacher.pipeline, component).fill(transformer, torch.device("cpu"))
     job.loading.place(TRANSFORMER, transformer)
 
     def measure(latents: Tensor, batch: Batch) -> list[Sample]:

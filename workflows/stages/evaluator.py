@@ -235,8 +235,10 @@ class Evaluator:
     def path(self, candidate: Candidate, batch: Batch) -> Path:
         """Named by all that its samples depend on. Those that earlier releases stored are found by this name."""
         job = self.job
-        # The files of an overlay count through the model's digest.
-        settings = {key: value for key, value in settings_of(job.config, *MEASURED_BY).items() if key not in OVERLAY}
+        # The files of an overlay count through the model's digest, and only training stores a base in 8 bits.
+        settings = settings_of(job.config, *MEASURED_BY)
+        for key in (*OVERLAY, "model.base_dtype"):
+            del settings[key]
         way = [samples.VERSION, candidate.model, candidate.name, candidate.steps, settings, job.plan.dataset]
         if candidate.schedule and not candidate.schedule.renoise:  # The others have their shift in their name.
             way.append(candidate.schedule.shift)

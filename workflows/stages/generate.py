@@ -8,8 +8,8 @@ from workflows.datasets import images
 from workflows.datasets.sample import sample_of
 from workflows.sampling.sampler import encode_prompts, open_sampler
 from workflows.stages.job import Job
-from workflows.stages.model_card import student_call
 from workflows.stages.references import image_of
+from workflows.stages.snippet import student_call
 
 log = logging.getLogger(__name__)
 

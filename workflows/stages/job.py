@@ -1,12 +1,15 @@
 """What a stage is given."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from workflows.core.config import command_line
 from workflows.core.errors import Refusal
+from workflows.core.experts import EXPERTS
+from workflows.core.sampling_record import SamplingRecord
 from workflows.datasets.encoded import PromptRows
 from workflows.datasets.preprocess import Encoders
 from workflows.datasets.sample import sample_of
@@ -52,9 +55,18 @@ class Job:
     def encoders(self) -> Encoders:
         return self.loader.encoders(self.plan.pipeline)
 
+    @cached_property
+    def command(self) -> str:
+        return command_line.of(self.config)
+
     def student(self) -> ResolvedModel:
         """The root's export, with the steps that it was trained for unless this command was given others."""
         return resolve_model(ModelRef("root", self.run / "student"), self.config, self.plan.given)
+
+    def record(self, component: str) -> SamplingRecord:
+        """For the header of that component's own file."""
+        expert = None if self.plan.boundary is None else EXPERTS[component]
+        return replace(SamplingRecord.of(self.config, self.run.merged_files), expert=expert)
 
     def check_data(self) -> None:
         if self.store.encoder_keys not in (None, (self.encoders.video_key, self.encoders.text_key)):

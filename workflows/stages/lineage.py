@@ -6,6 +6,7 @@ from typing import Any
 from workflows.core import records
 from workflows.core.chain import PIPELINES, STAGES, downstream, reads
 from workflows.core.config.compose import changes
+from workflows.core.experts import adapter_files
 from workflows.core.folder import RunFolder
 from workflows.datasets import images
 from workflows.datasets.sample import OWN
@@ -26,7 +27,7 @@ def digest(plan: Plan, name: str) -> str:
     if name in PIPELINES:
         files = [folder / "model_index.json", *sorted(folder.glob("*/*"))]
         if name == "student":
-            files.append(plan.run.adapter)
+            files += [*adapter_files(plan.run.adapter).values(), *plan.run.single_files]
         return records.digest_of(files)
     if name == "stage2":
         newest = list(checkpoints.numbered(folder).values())[:1]

@@ -1,136 +1,169 @@
-"""The READMEs of the student and its adapter. A pipeline's own steps and guidance are the teacher's."""
+"""The READMEs of the student and its adapter, and the files that they name. The verdict fills in its parts later."""
 
+import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from workflows.core.folder import ADAPTER
+import yaml
+
+from oracle.files import write_text
+from workflows.core import markdown
+from workflows.core.folder import SINGLE_FILES
 from workflows.datasets import images
 from workflows.methods.flow import Schedule
 from workflows.models import hub
+from workflows.models.comfyui import ComfyModel
 from workflows.models.overlay import Overlay
-from workflows.models.schedulers import scheduler_arguments
+from workflows.models.protocol import denoising_components
+from workflows.stages import comfyui, snippet
+from workflows.stages.comfyui import Stack
 from workflows.stages.job import Job
 from workflows.stages.references import image_of
 from workflows.training.checkpoints import Checkpoint
 
-
-def write(job: Job, folder: Path, card: str) -> None:
-    (folder / "README.md").write_text(card, encoding="utf-8")
-    if (image := image_of(job, job.plan.request)) is not None:
-        images.write(folder / "image.png", image)
-
-
-def student_call(job: Job, steps: int) -> dict[str, Any]:
-    video = job.config.video
-    return {
-        "prompt": job.plan.request.prompt,
-        "height": video.height,
-        "width": video.width,
-        "num_frames": video.num_frames,
-        "num_inference_steps": steps,
-        "guidance_scale": 1.0,
-    }
+CARD = "README.md"
+NOT_JUDGED = "> **Not judged.** No run has given this student a verdict."
+# Where ComfyUI has each loader look.
+PLACES = {
+    "UNETLoader": "models/diffusion_models",
+    "LoraLoaderModelOnly": "models/loras",
+    "CLIPLoader": "models/text_encoders",
+    "DualCLIPLoader": "models/text_encoders",
+    "CLIPVisionLoader": "models/clip_vision",
+    "VAELoader": "models/vae",
+    "LoadImage": "input",
+}
 
 
-def of_student(job: Job, checkpoint: Checkpoint) -> str:
-    heading = f"A {job.config.method.student_steps}-step student"
-    fits = job.family.handover(job.plan.architecture, job.loading).fits_comfyui
-    loading = "Load the transformer's weights" if fits else "It knows this model by other names, so load an adapter"
-    return _card(job, checkpoint, heading, "", _code(job, "student"), loading)
+def write_for_student(job: Job, folder: Path, checkpoint: Checkpoint) -> None:
+    usage = ""
+    if model := _comfy_model(job):
+        usage = "## In ComfyUI\n\nExport it again with `export.single_file=true`, for a file and a workflow."
+        if job.config.export.single_file:
+            files = {name: SINGLE_FILES[job.record(name).expert] for name in denoising_components(job.family)}
+            about = f"The run's root holds {' and '.join(files.values())}."
+            usage = _in_comfyui(job, folder, model, {name: Stack(file) for name, file in files.items()}, about)
+    _write(job, folder, checkpoint, f"A {job.config.method.student_steps}-step student", "", {}, usage)
 
 
-def of_adapter(job: Job, checkpoint: Checkpoint, found: dict[str, Any]) -> str:
-    about = "\nIt goes over the pipeline that the call below loads. "
-    if overlay := Overlay.of(job.config.model):
+def write_for_adapter(job: Job, folder: Path, checkpoint: Checkpoint, files: Mapping[str, Path], gap: str) -> None:
+    """`files` are by component."""
+    config, overlay = job.config, Overlay.of(job.config.model)
+    source = markdown.text(job.plan.source or config.model.init_from or "the model that the run built")
+    about = f"It goes over {source}"
+    if overlay:
         about += (
-            f"That is {job.plan.source or job.config.model.init_from} with {overlay}. In another tool, load those "
-            "beneath this adapter. The number after a LoRA's name is its strength. "
+            f" with {markdown.text(overlay)}. **Those must lie beneath it.** The number after a name is its strength"
         )
-    elif not job.plan.source:
-        about += f"That is the run's copy of {job.config.model.init_from or 'the model that it built'}. "
-    if job.config.export.lora_rank:
-        about += "It was extracted by SVD over every linear layer. "
-    about += f"{found['gap']}\n"
-    heading = f"An adapter for sampling in {job.config.method.student_steps} steps"
-    return _card(job, checkpoint, heading, about, _code(job, "lora"), "Load the file at a strength of 1")
+    if overlay or not job.plan.source:
+        about += ". The run keeps that model in `base/`, which the call below loads"
+    if config.export.lora_rank:
+        about += ". It was extracted by SVD over every linear layer"
+    about += f". {gap}"
+
+    usage = ""
+    if model := _comfy_model(job):
+        stacks = {}
+        unknown = ""
+        for index, (component, file) in enumerate(files.items()):
+            if component in overlay.transformers:
+                base = overlay.transformers[component].name
+            elif model.base_files:
+                base = model.base_files[index]
+            else:
+                base = SINGLE_FILES[job.record(component).expert].replace("student", "base")
+                unknown = f"Where it names a base, choose the transformer of {source} as one file."
+            styles = [
+                (lora.path.name, lora.strength) for lora in overlay.loras if component in lora.components(job.family)
+            ]
+            stacks[component] = Stack(base, [*styles, (file.name, 1.0)])
+        usage = _in_comfyui(job, folder, model, stacks, unknown)
+    _write(
+        job, folder, checkpoint, f"An adapter for sampling in {config.method.student_steps} steps", about, files, usage
+    )
 
 
-def _code(job: Job, folder: str) -> str:
-    """Python that makes the judged video from `folder`, which is `student` or `lora`."""
-    config = job.config
-    handover = job.family.handover(job.plan.architecture, job.loading)
-    is_adapter = folder == "lora"
-    classes = f"{handover.pipeline}, FlowMatchEulerDiscreteScheduler" if is_adapter else handover.pipeline
-    source = _base(job) if is_adapter else '"student"'
-    dtypes = f'{{"default": torch.{config.model.dtype}, "vae": torch.{config.model.vae_dtype}}}'
-
-    lines = ["import torch", f"from diffusers import {classes}"]
-    if job.family.image_keys:
-        lines.append("from diffusers.utils import load_image")
-    lines += ["", f"pipe = {handover.pipeline}.from_pretrained({source}, dtype={dtypes})"]
-    lines += handover.setup.splitlines()
-    if is_adapter:
-        arguments = scheduler_arguments(*Schedule.of(config.method))
-        scheduler = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-        lines.append(f'pipe.load_lora_weights("lora", weight_name="{ADAPTER}")')
-        lines.append("pipe.fuse_lora()")
-        lines.append(f"pipe.scheduler = FlowMatchEulerDiscreteScheduler({scheduler})")
-    lines.append(f'pipe.to("{job.world.device.type}")')
-    if config.model.vae_tiling:
-        lines.append("pipe.vae.enable_tiling()")
-    lines += [f"torch.manual_seed({config.generation.seed})", "frames = pipe("]
-    if job.family.image_keys:
-        lines.append(f'    image=load_image("{folder}/image.png"),')
-    for key, value in student_call(job, config.method.student_steps).items():
-        lines.append(f"    {key}={value!r},")
-    lines.append(f").frames[0]  # {config.video.fps:g} frames a second")
-    return "\n".join(lines)
+def fill_in(folder: Path, **parts: str) -> None:
+    """Replace what lies between each part's marks. The rest may be the user's, and an old card has no marks."""
+    card = (folder / CARD).read_text(encoding="utf-8", errors="surrogateescape")
+    filled = card
+    for name, content in parts.items():
+        if found := re.search(rf"(?sm)^<!-- {name} -->$.*?^<!-- /{name} -->$", filled):
+            filled = filled[: found.start()] + _part(name, content) + filled[found.end() :]
+    if filled != card:
+        write_text(folder / CARD, filled)
 
 
-def _base(job: Job) -> str:
-    """The arguments that load the adapter's base. `model.init_from` may be a path that means nothing from the root."""
-    if job.plan.source and not Overlay.of(job.config.model):
-        name, revision = hub.split(job.plan.source)
-        return f"{name!r}, revision={revision!r}"
-    return '"base"'
+def _part(name: str, content: str) -> str:
+    return f"<!-- {name} -->\n\n{content}\n\n<!-- /{name} -->"
 
 
-def _card(job: Job, checkpoint: Checkpoint, heading: str, about: str, code: str, loading: str) -> str:
+def _comfy_model(job: Job) -> ComfyModel | None:
+    return job.family.comfyui(job.plan.architecture, hub.split(job.plan.source)[0] if job.plan.source else None)
+
+
+def _write(
+    job: Job, folder: Path, checkpoint: Checkpoint, heading: str, about: str, adapter: Mapping[str, Path], usage: str
+) -> None:
     config, schedule = job.config, Schedule.of(job.config.method)
     sigmas = ", ".join(f"{sigma:.4g}" for sigma in schedule.sigmas)
     between = "re-noises from torch's global generator, which `generator=` does not seed"
-    return f"""---
-library_name: diffusers
-pipeline_tag: {"image" if job.family.image_keys else "text"}-to-video
-tags: [distillgate, dmd2]
----
+    sections = [
+        f"---\n{_front_matter(job, bool(adapter))}---",
+        f"# {heading}",
+        _part("verdict", NOT_JUDGED),
+        f"Distilled with DMD2: {checkpoint.updates.get('student', 0)} student updates in {checkpoint.step} steps, with "
+        f"{job.plan.attention['student']['name']} attention. These are the `{config.export.weights}` weights. "
+        "The teacher's licence applies to them.",
+        about,
+        _part("evidence", ""),
+        "## In diffusers",
+        "Pass the steps and the guidance as below: the pipeline's defaults are wrong for a student. Its scheduler "
+        f"calls it at sigmas {sigmas}, and {between if schedule.renoise else 'takes Euler steps'}.",
+        markdown.code(snippet.code(job, adapter), "python"),
+        f'To save the video, call `diffusers.utils.export_to_video(frames, "video.mp4", fps={config.video.fps:g})`, '
+        "which needs imageio and imageio-ffmpeg.",
+        usage,
+        "## How it was trained",
+        markdown.code(job.command, "sh"),
+    ]
+    (folder / CARD).write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
+    if (image := image_of(job, job.plan.request)) is not None:
+        images.write(folder / comfyui.IMAGE, image)
 
-# {heading}
 
-Distilled with DMD2: {checkpoint.updates.get("student", 0)} student updates in {checkpoint.step} steps, with
-{job.plan.attention["student"]["name"]} attention. These are the `{config.export.weights}` weights.
-The teacher's licence applies to them.
-{about}
-## In diffusers
+def _front_matter(job: Job, is_adapter: bool) -> str:
+    """As the Hugging Face hub reads it. It takes only its own names for a base."""
+    matter = {
+        "library_name": "diffusers",
+        "pipeline_tag": f"{'image' if job.family.image_keys else 'text'}-to-video",
+        "tags": ["distillgate", "dmd2", "lora"] if is_adapter else ["distillgate", "dmd2"],
+    }
+    if job.plan.source:
+        matter["base_model"] = hub.split(job.plan.source)[0]
+        matter["base_model_relation"] = "adapter" if is_adapter else "finetune"
+    return yaml.safe_dump(matter, sort_keys=False, default_flow_style=None)
 
-Run this in the folder above this one. Pass the steps and the guidance as below: the pipeline's defaults are wrong for a
-student. Its scheduler calls it at sigmas {sigmas}, and {between if schedule.renoise else "takes Euler steps"}.
 
-```python
-{code}
-```
-
-To save the video, call `diffusers.utils.export_to_video(frames, "video.mp4", fps={config.video.fps:g})`, which needs
-imageio and imageio-ffmpeg.
-
-## In ComfyUI
-
-Not run there: these settings come from reading its source. {loading}, and set:
-
-| sampler | scheduler | steps | cfg | shift, in `ModelSamplingSD3` |
-|---|---|---|---|---|
-| `{"lcm" if schedule.renoise else "euler"}` | `simple` | {schedule.steps} | 1 | {schedule.shift:g} |
-
-Its default shift gives other sigmas. diffusers' scheduler needs another number for the same sigmas, so do not copy one
-shift to the other. ComfyUI's noise is not torch's, so a seed gives another video there.
-"""
+def _in_comfyui(job: Job, folder: Path, model: ComfyModel, stacks: Mapping[str, Stack], about: str) -> str:
+    """Writes the workflow, and returns its section of the card."""
+    nodes = comfyui.workflow(job.plan, model, stacks)
+    (folder / comfyui.FILE).write_text(json.dumps(nodes, indent=2) + "\n")
+    files = {}
+    for node in nodes.values():
+        for key, value in node["inputs"].items():
+            if node["class_type"] in PLACES and ("_name" in key or key == "image"):
+                files[value] = PLACES[node["class_type"]]
+    schedule = Schedule.of(job.config.method)
+    settings = [comfyui.sampler_name(schedule), "simple", schedule.steps, 1, f"{schedule.shift:g}"]
+    sections = [
+        "## In ComfyUI",
+        f"Put these files in place, and open [{comfyui.FILE}]({comfyui.FILE}). {about}".strip(),
+        markdown.table(["file", "ComfyUI's folder"], list(files.items())),
+        "In a workflow of your own, use these settings. ComfyUI's default shift gives other sigmas, and so does the "
+        "number that diffusers' scheduler needs.",
+        markdown.table(["sampler", "scheduler", "steps", "cfg", "shift, in ModelSamplingSD3"], [settings]),
+        model.caveat(job.config.video),
+    ]
+    return "\n\n".join(sections)

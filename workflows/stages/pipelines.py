@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from workflows.core import records
 from workflows.models import weights
 from workflows.models.overlay import Overlay
-from workflows.models.protocol import TRANSFORMER
+from workflows.models.protocol import denoising_components
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 
@@ -43,11 +43,14 @@ def _link_or_copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], Tensor], scheduler: Any = None) -> None:
-    """`start` with other weights in its transformer and, if given, another scheduler."""
-    replaced = (TRANSFORMER, "scheduler") if scheduler else (TRANSFORMER,)
+def write_pipeline(
+    job: Job, start: Path, folder: Path, transformers: Mapping[str, Callable[[str], Tensor]], scheduler: Any = None
+) -> None:
+    """`start` with other weights in each of its `transformers` and, if given, another scheduler."""
+    replaced = [*transformers, "scheduler"] if scheduler else [*transformers]
     copy_components(start, folder, [name for name in job.family.components if name not in replaced])
-    weights.write(folder, weights.empty(job.family, start, torch.float32), weight)
+    for component, weight in transformers.items():
+        weights.write(folder, weights.empty(job.family, start, torch.float32, component), weight, component)
     if scheduler:
         scheduler.save_pretrained(str(folder / "scheduler"))
         # diffusers takes the scheduler's class from the index.
@@ -57,14 +60,15 @@ def write_pipeline(job: Job, start: Path, folder: Path, weight: Callable[[str], 
 
 
 def write_merged(job: Job, start: Path, folder: Path, overlay: Overlay) -> None:
-    """`start` with `overlay` in its transformer. Its config stays as it was published."""
-    copy_components(start, folder, [name for name in job.family.components if name != TRANSFORMER])
-    weights.write(
-        folder, weights.skeleton(job.family, start, torch.float32), overlay.over(job.family, start).__getitem__
-    )
-    shutil.copyfile(start / TRANSFORMER / "config.json", folder / TRANSFORMER / "config.json")
+    """`start` with `overlay` in its transformers. Their configs stay as they were published."""
+    transformers = denoising_components(job.family)
+    copy_components(start, folder, [name for name in job.family.components if name not in transformers])
+    for component in transformers:
+        skeleton = weights.skeleton(job.family, start, torch.float32, component)
+        weights.write(folder, skeleton, overlay.over(job.family, start, component).__getitem__, component)
+        shutil.copyfile(start / component / "config.json", folder / component / "config.json")
 
 
-def same_weights(one: Path, other: Path) -> bool:
-    ours, theirs = weights.SafetensorsWeights(one), weights.SafetensorsWeights(other)
+def same_weights(one: Path, other: Path, component: str) -> bool:
+    ours, theirs = weights.SafetensorsWeights(one, component), weights.SafetensorsWeights(other, component)
     return all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours if name in theirs)

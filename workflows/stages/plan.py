@@ -88,6 +88,10 @@ class Plan:
         return self.outline.shapes(self.architecture, self.config.video)
 
     @property
+    def boundary(self) -> float | None:
+        return self.outline.boundary(self.architecture)
+
+    @property
     def clears_root(self) -> bool:
         return self.judged and not self.config.resume and self.config.scale != "full"
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from workflows import models
+from workflows.core import kept_inputs
 from workflows.core.config.compose import settings_of
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -24,10 +25,12 @@ def read(config: Config, key: str) -> list[Request] | None:
     file = settings_of(config)[key]
     if not file:
         return None
+    # The copy that a run keeps is in UTF-8, whatever the user's files are in.
+    encoding = None if Path(file).match(f"{kept_inputs.FOLDER}/{key}.json") else config.data.encoding
     with _blaming(key):
         if takes_images(config):
-            return read_requests(Path(file), config.data.encoding)
-        return [Request(prompt) for prompt in read_prompts(Path(file), config.data.encoding)]
+            return read_requests(Path(file), encoding)
+        return [Request(prompt) for prompt in read_prompts(Path(file), encoding)]
 
 
 def to_generate(config: Config) -> list[Request]:

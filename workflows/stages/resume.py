@@ -12,7 +12,7 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.ownership import unused_name
 from workflows.debug import precision
-from workflows.models.protocol import TRANSFORMER
+from workflows.models import source
 from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def check_exportable(config: Config, folder: Path, teacher: Path) -> None:
     recorded = records.read_record(folder / SETTINGS)
     if recorded is None:
         return
-    if recorded["start"] != records.digest(teacher / TRANSFORMER):
+    if recorded["start"] != source.digest_of_transformers(teacher):
         raise Refusal(f"{folder} was distilled from another teacher than {teacher}. Run workflows.distill again.")
     now = settings_of(config, *SCHEDULE, *LORA)
     if changed := changes(recorded["settings"], now):

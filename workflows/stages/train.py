@@ -10,13 +10,12 @@ from workflows import models
 from workflows.core import records
 from workflows.core.logs import counted
 from workflows.debug import precision
-from workflows.models import weights
+from workflows.models import experts, source
 from workflows.models.adapters import Lora
 from workflows.models.loading import release_memory
-from workflows.models.protocol import TRANSFORMER
 from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
-from workflows.sampling.checkpoint_weights import CheckpointWeights
+from workflows.sampling import checkpoint_weights
 from workflows.stages import prompt_rows, resume
 from workflows.stages.job import Job
 from workflows.stages.pipelines import copy_components, write_pipeline
@@ -42,7 +41,9 @@ def pretrain(job: Job) -> dict[str, Any]:
     def export() -> None:
         checkpoint = checkpoints.Checkpoint(job.run / "stage1" / f"checkpoint-{steps}", steps, updates)
         with records.atomic_folder(job.run / "teacher") as folder:
-            teacher = CheckpointWeights(job.family, base, checkpoint, "teacher.model", Lora.of(job.config.model))
+            teacher = checkpoint_weights.of_each(
+                job.family, base, checkpoint, "teacher.model", Lora.of(job.config.model)
+            )
             write_pipeline(job, base, folder, teacher)
 
     job.world.on_main(export)
@@ -73,7 +74,7 @@ class Training:
         geometries = [bucket.geometry for bucket in self.rows.buckets.values()]
         models.check_split(config, job.plan.architecture, [config.video, *geometries])
         dataset = job.plan.trained_on(name)
-        world.on_main(lambda: resume.begin(config, self.folder, dataset, records.digest(self.start / TRANSFORMER)))
+        world.on_main(lambda: resume.begin(config, self.folder, dataset, source.digest_of_transformers(self.start)))
         needed = ["", config.generation.negative_prompt, job.plan.request.prompt]
         texts = world.on_main(lambda: dict(job.loader.texts(needed, job.plan.pipeline)))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
@@ -82,14 +83,15 @@ class Training:
             config,
             family,
             shapes,
-            empty=partial(weights.empty, family, self.start),
-            fill=weights.SafetensorsWeights(self.start).fill,
+            empty=partial(experts.empty, family, self.start),
+            fill=experts.PipelineWeights(family, self.start).fill,
             attend=job.attend,
             loading=job.loading,
             mesh=sharding.mesh_of(world, config.distributed.shard_size),
             split=Split.of(world, config.distributed.sequence_parallel),
             flop_counter=FlopCounter(config, job.plan.architecture, world),
             watch=self._attach_probe,
+            boundary=job.plan.boundary,
         )
 
     def run(self, negative: str) -> dict[str, int]:
@@ -109,6 +111,7 @@ class Training:
             job.world,
             self.roles.split.degree,
             job.plan.shapes.given_frames,
+            job.plan.boundary,
         )
         rivals = partial(batches.rivals, config.stage1.rival_clips) if config.stage1.rival_clips else None
         method, train_states = self.roles.build(name, rivals)

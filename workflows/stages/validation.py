@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oracle.video import write_video
 from workflows.core import records
+from workflows.core.config.schema import guidance_of
 from workflows.core.errors import JudgedBad
 from workflows.core.geometry import Geometry
 from workflows.datasets import images
@@ -95,8 +96,11 @@ class Validation:
         return few_step(self.roles[role].denoiser, batch, own.sigmas, own.renoise)
 
     def _many_steps(self, batch: Batch) -> Tensor:
-        sigmas = schedule(self.config.evaluation.teacher_steps, self.config.stage1.shift)
-        return euler_path(self.roles["teacher"].denoiser, batch, sigmas, self.config.evaluation.teacher_guidance[0])[1]
+        evaluation = self.config.evaluation
+        sigmas = schedule(evaluation.teacher_steps, evaluation.teacher_shift or self.config.stage1.shift)
+        guidance = evaluation.teacher_guidance[0]
+        scales = guidance_of(guidance, evaluation.teacher_guidance_2) if guidance > 1 else guidance
+        return euler_path(self.roles["teacher"].denoiser, batch, sigmas, scales)[1]
 
     def _batch(self, conditions: list[Condition], stream: str, first: int, geometry: Geometry) -> Batch:
         config, device, count = self.config, self.job.world.device, len(conditions)
@@ -104,7 +108,9 @@ class Validation:
         negatives: list[Condition] = [{**each, **self.texts[config.generation.negative_prompt]} for each in conditions]
         draws = Draws(config.generation.seed, stream, 0, tuple(range(first, first + count)))
         shape = count, *self.job.family.shapes(self.job.plan.architecture, geometry).latent
-        return Batch([stream] * count, geometry, shape, device, conditions, negatives, draws)
+        return Batch(
+            [stream] * count, geometry, shape, device, conditions, negatives, draws, boundary=self.job.plan.boundary
+        )
 
     def _show(self, latents: Tensor, step: int) -> None:
         job, path = self.job, self.folder / f"step-{step}.mp4"
@@ -177,6 +183,9 @@ class Validation:
     def _stored(self, name: str, sampling: Sampling) -> Samples:
         config, world = self.config, self.job.world
         evaluation = asdict(config.evaluation)
+        for added in ("teacher_guidance_2", "teacher_shift"):  # What earlier releases stored is found without them.
+            if evaluation[added] is None:
+                del evaluation[added]
         key = content_key(samples.VERSION, self._rows, evaluation, config.generation.seed, config.stage1.shift)
         path = self.folder / f"{name}-{key}.safetensors"
         found = world.on_main(lambda: samples.recall(path))

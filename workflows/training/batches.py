@@ -42,6 +42,7 @@ class Batches:
     together: int = 1
     """How many neighbouring ranks work on the same samples: the degree of sequence parallelism."""
     given_frames: int = 0
+    boundary: float | None = None
 
     def at(self, step: int) -> list[Batch]:
         """This rank's microbatches."""
@@ -94,6 +95,7 @@ class Batches:
             latents=latents,
             rows=numbers,
             given_frames=self.given_frames,
+            boundary=self.boundary,
         )
 
     def _row_number(self, rows: Sequence[int], step: int, sample: int) -> int:

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # Each sample's id, and its losses by name.
 Samples = list[tuple[str, dict[str, float]]]
+# By role and by an expert's prefix, which is empty for the whole role: that expert's updates, and the checksum.
+Progress = dict[tuple[str, str], tuple[int | None, list[float]]]
 
 
 def accumulate(
@@ -69,7 +71,7 @@ class Loop:
         stage = self.folder.name
         start, updates = self._restore()
         self.tracker.rewind(stage, start)
-        before = {role: train_state.checksum() for role, train_state in self.train_states.items()}
+        before = self._progress()
         updated: set[str] = set()
         with process.stop_when_ready() as signals, progress(stage, self.steps, start, self.world.is_main) as bar:
             for step in range(start + 1, self.steps + 1):
@@ -165,11 +167,22 @@ class Loop:
             "Check that sample's stored latent, or lower the learning rate."
         )
 
-    def _require_learning(self, before: dict[str, list[float]], updated: set[str]) -> None:
-        for role in sorted(updated):
-            if all(self.world.gather(self.train_states[role].checksum() == before[role])):
+    def _progress(self) -> Progress:
+        found: Progress = {}
+        for role, train_state in self.train_states.items():
+            found[role, ""] = None, train_state.checksum()
+            for prefix, updates in train_state.updates().items():
+                found[role, prefix] = updates, train_state.checksum(prefix)
+        return found
+
+    def _require_learning(self, before: Progress, updated: set[str]) -> None:
+        for (role, prefix), (updates, checksum) in sorted(self._progress().items()):
+            earlier_updates, earlier_checksum = before[role, prefix]
+            was_updated = updates != earlier_updates if prefix else role in updated
+            if was_updated and all(self.world.gather(checksum == earlier_checksum)):
+                whose = f"{role}'s {self.train_states[role].experts[prefix]}" if prefix else role
                 raise JudgedBad(
-                    f"The {role}'s weights are the same after its updates in {self.folder.name}: it never trained.\n"
+                    f"The {whose}'s weights are the same after its updates in {self.folder.name}: it never trained.\n"
                     f"Look at {role}/grad_norm and {role}/lr in metrics.jsonl."
                 )
 

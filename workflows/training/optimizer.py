@@ -43,9 +43,17 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 class Optimizer:
     def __init__(
-        self, config: OptimizerConfig, weights: dict[str, nn.Parameter], hidden: Collection[Tensor], last_step: int = 0
+        self,
+        config: OptimizerConfig,
+        weights: dict[str, nn.Parameter],
+        hidden: Collection[Tensor],
+        last_step: int = 0,
+        experts: Collection[str] = (),
     ) -> None:
-        """Muon trains the `hidden` matrices. `last_step` is given if its work ends before the stage does."""
+        """Muon trains the `hidden` matrices. `last_step` is given if its work ends before the stage does.
+
+        `experts` are how the names of each expert's weights begin. An update reaches only one of them.
+        """
         self.config = config
         self.weights = weights
         self.last_step = last_step
@@ -58,11 +66,14 @@ class Optimizer:
             self.first = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         self.second = {name: torch.zeros_like(weights[name]) for name in self.by_adamw}
         self.updates = torch.zeros(1, device="cpu")
+        # AdamW's correction of its moments goes by how often those very moments were updated.
+        self.updates_of = {prefix: torch.zeros(1, device="cpu") for prefix in experts}
 
     def state(self) -> dict[str, Tensor]:
         first = {f"first.{name}": moment for name, moment in self.first.items()}
         second = {f"second.{name}": moment for name, moment in self.second.items()}
-        return first | second | {"updates": self.updates}
+        updates = {f"{prefix}updates": count for prefix, count in self.updates_of.items()}
+        return first | second | updates | {"updates": self.updates}
 
     @torch.no_grad()
     def clip(self) -> Tensor:
@@ -76,10 +87,17 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> None:
         gradients = {name: weight.grad for name, weight in self.weights.items() if weight.grad is not None}
-        self._adamw({name: gradients[name] for name in self.by_adamw if name in gradients}, lr)
+        by_adamw = {name: gradients[name] for name in self.by_adamw if name in gradients}
+        for prefix, updates in self.updates_of.items():
+            own = [name for name in gradients if name.startswith(prefix)]
+            self._adamw({name: by_adamw.pop(name) for name in own if name in by_adamw}, lr, updates)
+            if own:
+                updates += 1
+        self._adamw(by_adamw, lr, self.updates)
         by_shape = defaultdict(list)
         for name in self.by_muon:
-            by_shape[self.weights[name].shape].append(name)
+            if name in gradients:
+                by_shape[self.weights[name].shape].append(name)
         for shape, names in by_shape.items():
             together = max(MUON_BATCH_VALUES // shape.numel(), 1)
             for start in range(0, len(names), together):
@@ -88,7 +106,7 @@ class Optimizer:
         for weight in self.weights.values():
             weight.grad = None
 
-    def _adamw(self, gradients: dict[str, Tensor], lr: float) -> None:
+    def _adamw(self, gradients: dict[str, Tensor], lr: float, updates: Tensor) -> None:
         if not gradients:
             return
         weights = [local(self.weights[name]) for name in gradients]
@@ -98,7 +116,7 @@ class Optimizer:
             exp_avgs=[local(self.first.get(name, gradient)) for name, gradient in gradients.items()],
             exp_avg_sqs=[local(self.second[name]) for name in gradients],
             max_exp_avg_sqs=[],
-            state_steps=list(self.updates.to(weights[0].device).repeat(len(weights)).unbind()),
+            state_steps=list(updates.to(weights[0].device).repeat(len(weights)).unbind()),
             fused=True,
             amsgrad=False,
             beta1=self.config.betas[0],

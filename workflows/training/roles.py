@@ -1,6 +1,5 @@
 """Builds the roles that a method asks for. A role's attention, precision and sharding are bound when it is built."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,12 +14,14 @@ from workflows.core.config.schema import Config
 from workflows.methods import specs
 from workflows.methods.draws import generator
 from workflows.methods.protocol import Head, Method, Rivals, RoleSpec
+from workflows.models import experts
 from workflows.models.adapters import Lora, linear_layers
 from workflows.models.protocol import TRANSFORMER, Denoiser, Family, Shapes
 from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
 from workflows.training.cost import FlopCounter
+from workflows.training.frozen_base import FrozenBase
 from workflows.training.train_state import TrainState
 
 # All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
@@ -30,6 +31,7 @@ COMPILED_VARIANTS = 64
 @dataclass
 class Role:
     transformer: nn.Module
+    """With two experts, both."""
     denoiser: Denoiser
 
 
@@ -83,6 +85,7 @@ class Roles:
     flop_counter: FlopCounter | None = None
     watch: Callable[[nn.Module], None] = lambda _: None
     """Is called with the model that the stage exports, before it is sharded, to attach debug hooks."""
+    boundary: float | None = None
     roles: dict[str, Role] = field(default_factory=dict)
 
     def build(self, stage: str, rivals: Rivals | None = None) -> tuple[Method, dict[str, TrainState]]:
@@ -95,17 +98,21 @@ class Roles:
         return spec.build(denoisers, heads, rivals), train_states
 
     def role(self, spec: RoleSpec) -> Denoiser:
-        transformer = self._trainable(spec.name) if spec.learns else self._frozen()
+        model = self._trainable(spec.name) if spec.learns else self._frozen()
         if spec.is_result:
-            self.watch(transformer)
-        denoiser = self.family.denoiser(transformer, self.attend(spec.attention), self.loading.dtype, self.split)
+            self.watch(model)
+        denoisers = []
+        for transformer in experts.each(model).values():
+            attend = self.attend(spec.attention)
+            denoisers.append(self.family.denoiser(transformer, attend, self.loading.dtype, self.split))
+            if self.config.model.compile:
+                for block in self.family.blocks(transformer):
+                    block.forward = compiled(block.forward)  # type: ignore[method-assign]
+        denoiser = experts.routed(denoisers, self.boundary)
         if self.flop_counter:
             denoiser = self.flop_counter.counting(denoiser)
-        if self.config.model.compile:
-            for block in self.family.blocks(transformer):
-                block.forward = compiled(block.forward)  # type: ignore[method-assign]
-        self._load_weights(transformer, spec)
-        self.roles[spec.name] = Role(transformer, denoiser)
+        self._load_weights(model, spec)
+        self.roles[spec.name] = Role(model, denoiser)
         return denoiser
 
     def head(self, spec: Head) -> nn.Module:
@@ -119,48 +126,47 @@ class Roles:
         if spec.optimizer is None:
             raise ValueError(f"The {spec.name} is frozen, and has no train state.")
         transformer = self.roles[spec.name].transformer
-        hidden = self.family.hidden_matrices(transformer)
+        hidden = [weight for each in experts.each(transformer).values() for weight in self.family.hidden_matrices(each)]
         return TrainState(transformer, head, spec.optimizer, hidden, spec.ema_decay, spec.warm_up)
 
     def is_offloaded(self, spec: RoleSpec) -> bool:
         return not spec.learns and offloading.offloads_teacher(self.config)
 
-    def _load_weights(self, transformer: nn.Module, spec: RoleSpec) -> None:
-        if self.is_offloaded(spec):
-            self.fill(transformer, torch.device("cpu"))
-            self.loading.place(TRANSFORMER, transformer)
-            return
-        shares_base = self.config.model.lora_rank > 0
-        if self.mesh:
-            blocks = self.family.blocks(transformer)
-            sharding.shard(transformer, blocks, self.mesh, self.loading.dtype, shared=shares_base)
-        if not shares_base:  # The shared base already has its weights.
-            self.fill(transformer, self.loading.device)
+    def _load_weights(self, model: nn.Module, spec: RoleSpec) -> None:
+        transformers = experts.each(model).values()
+        if self.config.model.lora_rank:
+            self.base.share(model)
+        elif self.is_offloaded(spec):
+            self.fill(model, torch.device("cpu"))
+            for transformer in transformers:
+                self.loading.place(TRANSFORMER, transformer)
+        else:
+            if self.mesh:
+                for transformer in transformers:
+                    sharding.shard(transformer, self.family.blocks(transformer), self.mesh, self.loading.dtype)
+            self.fill(model, self.loading.device)
 
     def _trainable(self, name: str) -> nn.Module:
         """Float32 master weights, or float32 adapters over the shared base."""
-        model = self.config.model
+        config = self.config.model
+        model = self.base.copy() if config.lora_rank else self.empty(torch.float32).requires_grad_()
         transformer: Any
-        if model.lora_rank:
-            transformer = self._frozen()
-            with seeded(self.config.seed, name, "lora"):
-                add_lora(transformer, self.family, Lora.of(model))
-        else:
-            transformer = self.empty(torch.float32).requires_grad_()
-        if model.activation_checkpointing:
-            transformer.enable_gradient_checkpointing()
-        return transformer
+        with seeded(self.config.seed, name, "lora"):
+            for transformer in experts.each(model).values():
+                if config.lora_rank:
+                    add_lora(transformer, self.family, Lora.of(config))
+                if config.activation_checkpointing:
+                    transformer.enable_gradient_checkpointing()
+        return model
 
     def _frozen(self) -> nn.Module:
-        """With LoRA, modules of its own around shared tensors, so no role ever has to switch another's adapter off."""
-        if not self.config.model.lora_rank:
-            return self.empty(self.loading.dtype)
-        # deepcopy leaves alone what its memo already holds.
-        memo = {id(parameter): parameter for parameter in self._base.parameters()}
-        return copy.deepcopy(self._base, memo)
+        return self.base.copy() if self.config.model.lora_rank else self.empty(self.loading.dtype)
 
     @cached_property
-    def _base(self) -> nn.Module:
-        base = self.empty(self.loading.dtype)
-        self.fill(base, self.loading.device)
-        return base
+    def base(self) -> FrozenBase:
+        dtype, in_float8 = self.loading.dtype, self.config.model.base_dtype == "float8"
+
+        def fill(model: nn.Module) -> None:
+            self.fill(model, self.loading.device)
+
+        return FrozenBase(self.family, self.empty(dtype), fill, dtype, in_float8, self.mesh)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from workflows.core.config.schema import OptimizerConfig
+from workflows.core.experts import in_words
 from workflows.methods.protocol import WarmUp
+from workflows.models import experts
 from workflows.runtime.sharding import local
 from workflows.training.ema import EMA
 from workflows.training.optimizer import Optimizer
@@ -39,10 +41,15 @@ class TrainState:
         self.weights = _prefixed("model", model_weights)
         if head is not None:
             self.weights |= _prefixed("head", trainable(head))
-        self.optimizer = Optimizer(config, self.weights, hidden)
-        self.warm_up = Optimizer(warm_up.optimizer, self.weights, hidden, warm_up.steps) if warm_up else None
+        transformers = experts.each(transformer)
+        self.experts = {f"model.{name}.": in_words(name) for name in transformers} if len(transformers) > 1 else {}
+        """What each is called, by how the names of its weights begin."""
+        self.optimizer = Optimizer(config, self.weights, hidden, experts=self.experts)
+        self.warm_up = None
+        if warm_up:
+            self.warm_up = Optimizer(warm_up.optimizer, self.weights, hidden, warm_up.steps, self.experts)
         self.average = EMA(model_weights, ema_decay)
-        modules: tuple[object, ...] = transformer, head
+        modules: tuple[object, ...] = *transformers.values(), head
         self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
         self._syncs_gradients = True
 
@@ -69,9 +76,15 @@ class TrainState:
         self.average.update()
 
     @torch.no_grad()
-    def checksum(self) -> list[float]:
-        """Changes when this rank's share of the weights does."""
-        return torch.stack([local(weight).sum(dtype=torch.float64) for weight in self.weights.values()]).tolist()
+    def checksum(self, prefix: str = "") -> list[float]:
+        """Changes when this rank's share of the weights does, or of those whose names begin so."""
+        weights = [weight for name, weight in self.weights.items() if name.startswith(prefix)]
+        return torch.stack([local(weight).sum(dtype=torch.float64) for weight in weights]).tolist()
+
+    def updates(self) -> dict[str, int]:
+        """Of each expert so far, by its prefix."""
+        optimizers = [self.optimizer, self.warm_up] if self.warm_up else [self.optimizer]
+        return {prefix: sum(int(each.updates_of[prefix]) for each in optimizers) for prefix in self.experts}
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors: a checkpoint is saved from them, and loaded into them."""

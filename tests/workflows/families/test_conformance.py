@@ -9,13 +9,14 @@ from tests.workflows import rig, tiny
 from workflows import conformance, models
 from workflows.core import plugins
 from workflows.core.errors import Refusal
+from workflows.models import experts
 from workflows.models.kandinsky5.i2v import family as kandinsky_i2v
 from workflows.models.wan import attention
 from workflows.models.wan import family as wan
 from workflows.models.wan.denoiser import WanDenoiser
 from workflows.tools.conformance import checks
 
-NAMES = ["wan", "wan 5B", "wan_i2v", "wan_i2v 5B", "wan_i2v 14B", "kandinsky5_i2v"]
+NAMES = ["wan", "wan 5B", "wan_i2v", "wan_i2v 5B", "wan_i2v 14B", "kandinsky5_i2v", "wan_a14b", "wan_a14b_i2v"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -47,6 +48,10 @@ def names_of_diffusers(patch):
     patch.setattr(wan, "OWN_NAMES", {})
 
 
+def experts_swapped(patch):
+    patch.setattr(experts, "is_high", lambda sigma, boundary: bool(sigma[0] < boundary))
+
+
 def feeds(tiny_pipeline):
     checks.training_feeds_what_sampling_does(tiny_pipeline, torch.float32)
 
@@ -58,6 +63,7 @@ def feeds(tiny_pipeline):
         ("wan", padding_counted_once, feeds, "the velocity differs"),
         ("wan", unscaled_latents, checks.latents_decode_to_their_clip, "mean colour"),
         ("wan", names_of_diffusers, checks.adapters_train_and_load, "does not load"),
+        ("wan_a14b", experts_swapped, feeds, "the velocity differs"),
         ("kandinsky5_i2v", image_left_out, feeds, "hidden_states"),
         ("kandinsky5_i2v", image_left_out, checks.samples_are_independent, "the given frame"),
     ],

@@ -28,6 +28,8 @@ from workflows.tools.conformance.tiny_pipeline import TinyPipeline, loading
         ("wan", "2.1-T2V-14B", 14_288_491_584, 32_760),
         ("wan", "2.2-TI2V-5B", 4_999_787_712, 8_190),
         ("wan_i2v", "2.1-I2V-14B-480P", 16_394_878_784, 31 * 44 * 80),
+        ("wan_a14b", "2.2-T2V-A14B", 14_288_491_584, 32_760),  # Of each expert.
+        ("wan_a14b_i2v", "2.2-I2V-A14B", 14_288_901_184, 32_760),
     ],
 )
 def test_sizes(recipe, name, parameters, tokens):

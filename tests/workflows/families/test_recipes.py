@@ -20,11 +20,11 @@ from workflows.datasets.sample import SAMPLES
 pytestmark = pytest.mark.slow
 
 # So short a run of Wan does not yet start at its image.
-STATUS = {"wan": 0, "wan_i2v": 1, "kandinsky5_i2v": 0}
+STATUS = {"wan": 0, "wan_i2v": 1, "kandinsky5_i2v": 0, "wan_a14b_i2v": 1}
 RECIPES = list(STATUS)
 SHORT = (
     *("scale=toy", "oracle.reference=null", "wandb.mode=disabled", "model.mini.width=64", "model.mini.blocks=2"),
-    *(f"stage{n}.{key}" for n in (1, 2) for key in ("steps=4", "global_batch=2", "micro_batch=2")),
+    *(f"stage{n}.{key}" for n in (1, 2) for key in ("steps=8", "global_batch=2", "micro_batch=2")),
     *("validation.every=2", "validation.prompts=2", "validation.seeds=1", "validation.patience=0"),
     *("evaluation.max_prompts=2", "evaluation.samples_per_clip=1", "evaluation.teacher_steps=3", "export.lora_rank=2"),
 )
@@ -50,7 +50,7 @@ def run_of(tmp_path_factory):
 
 
 def frames_by_card(root, folder, monkeypatch):
-    monkeypatch.chdir(root)
+    monkeypatch.chdir(root.parent)
     code, names = re.search(r"(?s)```python\n(.*?)```", (root / folder / "README.md").read_text())[1], {}
     assert {*re.findall(r"(?m)^(?:from|import) (\w+)", code)} == {"torch", "diffusers"}
     exec(code, names)

@@ -263,7 +263,7 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(tensors, header, cau
 
 def test_a_strength_follows_the_last_colon():
     read = [LoraFile.read(text) for text in ("a.safetensors", "a:b.safetensors:-0.5", "a:b.safetensors")]
-    assert [(str(path), strength) for path, strength in read] == [
+    assert [(str(path), strength) for path, strength, _ in read] == [
         ("a.safetensors", 1),
         ("a:b.safetensors", -0.5),
         ("a:b.safetensors", 1),
@@ -281,10 +281,12 @@ def test_a_strength_follows_the_last_colon():
         ("Wan2.1-I2V-14B-480P", "6bfcfb3b342cb286ce886889d519a77e"),
         ("Wan2.1-I2V-14B-720P", "6bfcfb3b342cb286ce886889d519a77e"),
         ("Wan2.2-TI2V-5B", "1f5ab7703c6fc803fdded85ff040c316"),
+        ("Wan2.2-T2V-A14B", "aafcfd9672c3a2456dc46e1cb6e52c70"),
+        ("Wan2.2-I2V-A14B", "5b013604280dd715f8457c6ed6d6a626"),
     ],
 )
 def test_the_tensors_that_we_expect_are_those_that_wans_makers_published(name, published):
-    family = models.family("wan_i2v" if "-I2V" in name else "wan")
+    family = models.family(("wan_a14b" if "A14B" in name else "wan") + ("_i2v" if "-I2V" in name else ""))
     with torch.device("meta"):
         skeleton = family.new_transformer(family.published[f"Wan-AI/{name}-Diffusers"])
     entries = []

@@ -5,6 +5,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from tests.benchmarks import estimates, memory
 from tests.workflows import rig
 from workflows.memory import main
 from workflows.models import source
@@ -80,6 +81,16 @@ def test_within_15_percent_of_the_allocator(stage, overrides, tmp_path):
     assert estimated.checkpoint == pytest.approx(saved, rel=0.15)
 
 
+@pytest.mark.parametrize("key", ["model.base_dtype=float8", "distributed.nproc=2"])
+def test_two_experts_over_a_smaller_base_are_near_the_allocator_and_fit_80_gb(key):
+    config = rig.configure(*memory.HERE, "+recipe=wan_a14b", "model.lora_rank=16", "model.mini.blocks=6", key)
+    architecture = source.architecture(config)
+    measured = memory.measure(config, architecture, "stage2")
+    assert estimate(config, architecture, "stage2").peak == pytest.approx(measured, rel=0.15)
+    real = memory_of("stage2", "+recipe=wan_a14b", "scale=full", "model.lora_rank=64", key)
+    assert estimates.smallest_card(real.peak) == "80 GB"
+
+
 def test_extrapolation_equals_tracing_every_block(monkeypatch):
     deep = (*HERE, *PLAIN, "model.mini.blocks=7", "model.activation_checkpointing=true")
     extrapolated = memory_of("stage1", *deep)
@@ -107,7 +118,7 @@ def test_sharding_offloading_and_the_average_leave_the_gpu():
 
 def test_advice_leaves_out_what_is_already_set():
     assert "1. offload.components=[all]\n  2. more GPUs" in advice(rig.configure("scale=nightly"))
-    assert "1. fewer frames" in advice(rig.configure("scale=nightly", "model.lora_rank=8"))
+    assert "2. model.base_dtype=float8\n  3. fewer" in advice(rig.configure("scale=nightly", "model.lora_rank=8"))
 
 
 def test_command_needs_no_gpu_and_no_network(capsys, monkeypatch):

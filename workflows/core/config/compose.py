@@ -59,6 +59,13 @@ ADDED_KEYS: dict[str, Any] = {
     "method.sampler": "renoise",
     "model.transformer": None,
     "model.loras": [],
+    "model.transformer_2": None,
+    "model.base_dtype": None,
+    "method.teacher_guidance_2": None,
+    "evaluation.teacher_guidance_2": None,
+    "evaluation.teacher_shift": None,
+    "export.single_file": False,
+    "repeat": None,
 }
 
 
@@ -145,7 +152,10 @@ KEYS = tuple(settings_of(Config()))
 
 
 def compose(
-    overrides: Sequence[str], config_dir: Path | None = None, values: Mapping[str, Any] | None = None
+    overrides: Sequence[str],
+    config_dir: Path | None = None,
+    values: Mapping[str, Any] | None = None,
+    reads_variables: bool = True,
 ) -> Composed:
     """A typed key beats an environment variable, which beats the recipe. Of two alike, the later counts.
 
@@ -162,8 +172,8 @@ def compose(
         cases = _take_cases(tree)
         merged = OmegaConf.merge(_writable(OmegaConf.structured(Config)), tree)
         for key, value in values.items():
-            OmegaConf.update(merged, key, _literal(value), merge=False)
-        given = typed | _apply_variables(merged, typed)
+            OmegaConf.update(merged, key, literal(value), merge=False)
+        given = typed | _apply_variables(merged, typed) if reads_variables else typed
         _apply_cases(merged, cases, given | own.keys())
         config = cast(Config, OmegaConf.to_object(merged))
     except MissingConfigException as error:
@@ -267,16 +277,16 @@ def _apply_variables(merged: Any, typed: set[str]) -> set[str]:
         setters["distributed.nproc"] = "WORLD_SIZE"
     for key, name in setters.items():
         try:
-            OmegaConf.update(merged, key, _literal(os.environ[name]))
+            OmegaConf.update(merged, key, literal(os.environ[name]))
         except OmegaConfBaseException as error:
             raise Refusal(f"{name}={os.environ[name]} cannot set {key}: {first_line(error)}") from None
     return set(setters)
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Escaped, so that OmegaConf does not interpolate a `${x}` in it."""
     if isinstance(value, list | tuple):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     if isinstance(value, str | os.PathLike):
         # Backslashes before the dollar are doubled, and one more escapes it.
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))

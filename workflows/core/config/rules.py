@@ -17,6 +17,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "model.dtype": DTYPES,
     "model.vae_dtype": DTYPES,
+    "model.base_dtype": ("float8",),
     "model.mini.attention": ("nearby", "along_time"),
     "model.lora_layers": ("blocks", "all"),
     "oracle.tolerance": ("auto", "exact", "rerun"),
@@ -45,12 +46,15 @@ AT_LEAST_ONE = (
     "method.student_steps",
     "method.schedule_shift",
     "method.teacher_guidance",
+    "method.teacher_guidance_2",
     "method.regression_substeps",
     "generation.prompt_count",
     "evaluation.max_prompts",
     "evaluation.samples_per_clip",
     "evaluation.teacher_steps",
     "evaluation.teacher_guidance",
+    "evaluation.teacher_guidance_2",
+    "evaluation.teacher_shift",
     "validation.prompts",
     "validation.seeds",
     "checkpoint.keep",
@@ -119,6 +123,10 @@ def _check_together(config: Config) -> None:
         raise Refusal("A golden is to be recorded, but oracle.reference is null. Give it a path, or auto.")
     if config.model.init_from is None and config.model.vae_dtype != "float32":
         raise Refusal("The mini VAE only works in float32. Set model.vae_dtype=float32.")
+    if config.model.base_dtype and not config.model.lora_rank:
+        raise Refusal("model.base_dtype=float8 stores the frozen weights under an adapter. Set model.lora_rank=64 too.")
+    if config.model.base_dtype and (config.debug.config or config.debug.recipe):
+        raise Refusal("The precision features read a layer's weight as it is stored. Leave model.base_dtype out.")
     if config.export.weights == "ema" and method.ema_decay == 0:
         raise Refusal("export.weights=ema, but method.ema_decay=0 keeps no average. Set export.weights=student.")
     if len(config.buckets) > MOST_BUCKETS:
@@ -132,7 +140,7 @@ def _check_together(config: Config) -> None:
 
 
 def _check_value(key: str, value: object) -> None:
-    if key in CHOICES:
+    if key in CHOICES and value is not None:
         require_choice(key, str(value), CHOICES[key])
     if isinstance(value, dict | list):
         raise Refusal(f"{key} takes plain values, not {value}.")

@@ -7,6 +7,13 @@ from omegaconf import MISSING
 
 from workflows.core.geometry import Geometry, read_bucket
 
+# One weight, or one for the high-noise expert and one for the low-noise one.
+Guidance = float | tuple[float, float]
+
+
+def guidance_of(weight: float, low_noise: float | None) -> Guidance:
+    return weight if low_noise is None else (weight, low_noise)
+
 
 @dataclass(frozen=True)
 class MiniSize:
@@ -29,7 +36,9 @@ class ModelConfig:
     lora_rank: int = MISSING
     lora_layers: str = "blocks"
     transformer: str | None = None
+    transformer_2: str | None = None
     loras: list[str] = field(default_factory=list)
+    base_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,11 @@ class MethodConfig:
     regression_lr: float = 0.0
     regression_huber: float = 0.0
     sampler: str = "renoise"
+    teacher_guidance_2: float | None = None
+
+    @property
+    def guidance(self) -> Guidance:
+        return guidance_of(self.teacher_guidance, self.teacher_guidance_2)
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,7 @@ class ExportConfig:
     weights: str = MISSING
     checkpoint: str | None = None
     lora_rank: int = 0
+    single_file: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,6 +157,8 @@ class EvaluationConfig:
     gate: bool = MISSING
     teacher: str | None = None
     student: Any = None  # One, or a list.
+    teacher_guidance_2: float | None = None
+    teacher_shift: float | None = None
 
 
 @dataclass(frozen=True)
@@ -213,6 +230,7 @@ class Config:
     root: str = MISSING
     seed: int = MISSING
     resume: bool = MISSING
+    repeat: str | None = None
     device: str = MISSING
     deterministic: bool = MISSING
     video: Geometry = field(default_factory=lambda: Geometry(MISSING, MISSING, MISSING, MISSING))

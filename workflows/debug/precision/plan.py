@@ -16,6 +16,7 @@ from workflows.debug.precision.features import FEATURES, Feature
 from workflows.debug.precision.probe import Probe
 from workflows.debug.precision.rules import Rules
 from workflows.debug.precision.yaml_reader import Node
+from workflows.models import experts
 from workflows.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,11 @@ class Plan:
 
     def attach(self, module: nn.Module, log_path: Path, world: World) -> Probe:
         """Call it before sharding the model, and after making any copy of it."""
-        return Probe(module, self.rules_by_layer(module), Path(log_path), world)
+        rules: dict[str, Rules] = {}
+        for component, transformer in experts.each(module).items():
+            prefix = "" if transformer is module else f"{component}."
+            rules |= {prefix + name: own for name, own in self.rules_by_layer(transformer).items()}
+        return Probe(module, rules, Path(log_path), world)
 
     def rules_by_layer(self, module: nn.Module) -> dict[str, Rules]:
         """Refuses what does not fit this model, which may be on the meta device."""

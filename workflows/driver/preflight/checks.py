@@ -1,7 +1,7 @@
 """From resolved keys to a `Plan` and a claimed root, or a refusal. What needs diffusers, a slow import, comes last."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import torch
 
 from oracle.errors import OracleError
 from workflows import models
-from workflows.core import logs, records, saved_settings
+from workflows.core import kept_inputs, logs, records, saved_settings
 from workflows.core.config.compose import settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -21,15 +21,19 @@ from workflows.driver.preflight import backends, data, machine, prompt_lengths, 
 from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.verdict import goldens, judge
 from workflows.evaluation import early_stopping, features
+from workflows.methods import expert_rules
 from workflows.models import completeness, hub, source
 from workflows.models.overlay import Overlay
 from workflows.models.protocol import with_weights
 from workflows.runtime import offloading
 from workflows.stages import lineage
 from workflows.stages.plan import Plan
+from workflows.stages.prompts import read as read_prompt_file
 from workflows.training import tracking
 
 log = logging.getLogger(__name__)
+
+ONLY_SAMPLING = ("generate", "evaluate")
 
 
 def prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
@@ -52,7 +56,19 @@ def prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
     lineage.upgrade(plan)
     records.write_record(plan.run / saved_settings.FILE, asdict(_settings_to_save(resolved, plan)))
     records.write_record(plan.run / "plan.json", asdict(plan))
+    if command.name not in ONLY_SAMPLING:
+        _keep_inputs(plan)
     return plan
+
+
+def _keep_inputs(plan: Plan) -> None:
+    for key in kept_inputs.PROMPT_KEYS:
+        # A file that this command needs has passed its checks. Another may be gone, or not yet be written.
+        with suppress(Refusal), logs.silenced():
+            if requests := read_prompt_file(plan.config, key):
+                kept_inputs.keep_prompts(plan.run, key, requests)
+    if plan.training_folders:
+        kept_inputs.keep_libraries(plan.run)
 
 
 def require_shared_root(plan: Plan) -> None:
@@ -74,7 +90,7 @@ def _new_plan(resolved: ResolvedConfig, config: Config) -> Plan:
 
 def _settings_to_save(resolved: ResolvedConfig, plan: Plan) -> SavedSettings:
     saved = resolved.saved
-    if saved and resolved.command.name in ("generate", "evaluate"):
+    if saved and resolved.command.name in ONLY_SAMPLING:
         return saved  # Trying another prompt or seed does not change what the run is.
     own = (saved.own if saved else {}) | resolved.composed.own
     return SavedSettings(settings_of(resolved.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
@@ -100,6 +116,8 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     root.check_resume(plan)
     info = _find_architecture(plan)
     data.check_fit(plan)
+    if "distill" in plan.stages:
+        expert_rules.check_training(config, plan.boundary)
     needs_trial = backends.choose(plan)
     plan.notes += offloading.check(config, with_weights(plan.outline), "distill" in plan.stages)
     probes = precision.load(config.debug.config, config.debug.recipe)
@@ -108,7 +126,9 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     logs.quieten_libraries()
     pipeline = (plan.source or config.model.init_from) if _builds_base(plan) else str(plan.pipeline)
     if info and pipeline and hub.is_folder(pipeline):
-        completeness.require(Path(pipeline), plan.outline, f"model.init_from={pipeline}", not config.model.transformer)
+        completeness.require(
+            Path(pipeline), plan.outline, f"model.init_from={pipeline}", Overlay.of(config.model).transformers
+        )
     if info and (overlay := Overlay.of(config.model)):
         overlay.check(models.family(config.model.family), plan.architecture)
     prompt_lengths.check(plan, pipeline, training)
@@ -128,6 +148,7 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
 def _check_keys(plan: Plan) -> None:
     """The rules that depend on the command or on the model's family."""
     config = plan.config
+    expert_rules.check_keys(config, plan.outline)
     if plan.judged and config.export.checkpoint not in (None, early_stopping.BEST):
         raise Refusal("e2e judges the student that it trained. export.checkpoint is for `python -m workflows.export`.")
     if plan.judged and config.export.checkpoint and not early_stopping.is_on(config):
@@ -156,9 +177,7 @@ def _find_architecture(plan: Plan) -> source.PipelineInfo | None:
             raise Refusal(f"{overlay} must go over a pipeline, and model.init_from is null. Name one.")
         plan.architecture = outline.mini_architecture(model.mini)
         return None
-    info = source.inspect(
-        goldens.pinned_source(plan) or model.init_from, outline, own_transformer=not overlay.transformer
-    )
+    info = source.inspect(goldens.pinned_source(plan) or model.init_from, outline, replaced=overlay.transformers)
     plan.architecture = info.architecture
     plan.source = info.pinned
     if info.pinned:

@@ -15,6 +15,7 @@ from workflows.driver.preflight import hardware
 from workflows.evaluation import early_stopping
 from workflows.models import hub, source
 from workflows.models.overlay import Overlay
+from workflows.models.protocol import denoising_components
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import MemoryEstimate, size
 
@@ -78,7 +79,10 @@ def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, i
     if exports:
         with torch.device("meta"):
             transformer = models.family(config.model.family).new_transformer(plan.architecture)
-        planned |= dict.fromkeys(exports, sum(weight.nbytes for weight in transformer.parameters()))
+        values = len(denoising_components(plan.outline)) * sum(weight.numel() for weight in transformer.parameters())
+        planned |= dict.fromkeys(exports, values * torch.float32.itemsize)
+        if "export" in plan.stages and config.export.single_file:
+            planned["student"] += values * getattr(torch, config.model.dtype).itemsize
     if "evaluate" in plan.stages:
         planned["evaluation"] = plan.evaluation_samples * math.prod(plan.shapes.latent) * torch.float32.itemsize
     return planned

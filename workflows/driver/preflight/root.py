@@ -1,16 +1,17 @@
 """Whether the root may be used, and holds what the stages read."""
 
 import logging
+import os
 from pathlib import Path
 
 from workflows.core import records
 from workflows.core.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
+from workflows.core.folder import SINGLE_FILES
 from workflows.evaluation.early_stopping import BEST
 from workflows.models import source
 from workflows.models.overlay import Overlay
-from workflows.models.protocol import TRANSFORMER
 from workflows.stages import lineage, resume
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
@@ -39,6 +40,11 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
     trained = any(checkpoints.numbered(run / folder) for folder in plan.training_folders)
     if config.scale == "full" and not config.resume and trained:
         raise Refusal(f"{full} Resume it, or choose another root.")
+    if config.export.single_file and "export" in plan.stages:
+        for name in SINGLE_FILES.values():
+            if os.path.lexists(run / name) and run / name not in run.single_files:
+                raise Refusal(f"export.single_file would replace {run / name}, which is not ours. Move it away.")
+
     inputs = {"the raw dataset": config.data.raw_dir if plan.judged else None, "the golden": plan.golden}
     inputs |= {"model.init_from": config.model.init_from}
     inputs |= {f"the model's file {path.name}": str(path) for path in Overlay.of(config.model).files}
@@ -46,6 +52,7 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
     if plan.clears_root:
         run.check_holds_no_run()
         inputs |= {"the preprocessed data": config.data.preprocessed_dir, "the working directory": "."}
+        inputs |= {"repeat": config.repeat}
         inputs |= {"--config-dir": str(config_dir) if config_dir else None, **settings_of(config, *READ_AT_THE_START)}
     run.check_holds_none({key: value for key, value in inputs.items() if value != "auto"})
 
@@ -127,6 +134,6 @@ def _has_new_teacher(plan: Plan) -> bool:
     """Stage 2 then starts again, so what its checkpoints were trained with no longer binds it."""
     began = records.read_record(plan.run / "stage2" / resume.SETTINGS)
     made = lineage.read(plan, "pretrain")
-    if not (began and made) or began["start"] == records.digest(plan.run / "teacher" / TRANSFORMER):
+    if not (began and made) or began["start"] == source.digest_of_transformers(plan.run / "teacher"):
         return False
     return bool(made["wrote"] == {"teacher": lineage.digest(plan, "teacher")})

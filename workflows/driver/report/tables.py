@@ -1,7 +1,7 @@
 """The tables that a run and a comparison both show."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ COLUMNS = {
     "kernel_distance": "kernel distance",
     "subject_consistency": "consistency",
 }
+MEASURES_HEADER = ["against the teacher", "result", "student", "95% interval", "limit", "few-step teacher"]
 KEY_TO_THE_TABLE = (
     "Calls and seconds are for one video. teacher_few_step is the teacher with no distillation, in the student's "
     "calls. docs/glossary.md explains the other words."
@@ -38,8 +39,10 @@ KEY_TO_THE_TABLE = (
 Rows = Mapping[str, Mapping[str, Any]]
 
 
-def evaluation_table(rows: Rows, title: str = "Teacher, few-step teacher and student") -> Table:
-    shown = [key for key in COLUMNS if any(row[key] is not None for row in rows.values())]
+def evaluation_table(
+    rows: Rows, title: str = "Teacher, few-step teacher and student", columns: Iterable[str] = COLUMNS
+) -> Table:
+    shown = [key for key in columns if any(row[key] is not None for row in rows.values())]
     body = [[name, *(_cell(row[key]) for key in shown), row["sampler"]] for name, row in rows.items()]
     return Table(title, ["", *(COLUMNS[key] for key in shown), "sampler"], body)
 
@@ -94,9 +97,11 @@ def worst_samples(title: str, folder: Path, conclusion: Mapping[str, Any]) -> st
 
 def measures_table(measures: Rows) -> str:
     """HTML: the student against its teacher on each measure."""
-    header = ["against the teacher", "result", "student", "95% interval", "limit", "few-step teacher"]
-    rows = [[name, *_measure_cells(found)] for name, found in measures.items()]
-    return html.table(header, rows, [found["status"] for found in measures.values()])
+    return html.table(MEASURES_HEADER, measure_rows(measures), [found["status"] for found in measures.values()])
+
+
+def measure_rows(measures: Rows) -> list[list[str]]:
+    return [[name, *_measure_cells(found)] for name, found in measures.items()]
 
 
 def _measure_cells(found: Mapping[str, Any]) -> list[str]:

@@ -12,6 +12,7 @@ from workflows.core.torchrun import local_ranks
 from workflows.driver import execute, threads
 from workflows.driver.preflight import backends, machine
 from workflows.driver.resolve import ResolvedConfig
+from workflows.methods import expert_rules
 from workflows.models.protocol import with_weights
 from workflows.runtime import offloading, process
 from workflows.runtime.world import join
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 def on_device(resolved: ResolvedConfig) -> Config:
     config = backends.with_canonical_name(resolved.config)
     models.outline(config.model.family).check_geometry(config.video)
+    expert_rules.check_keys(config, models.outline(config.model.family))
     if local_ranks(1) > 1:
         raise Refusal(f"workflows.{resolved.command.name} samples in one process. Start it without torchrun.")
     config = machine.on_device(config, 1)

@@ -59,7 +59,7 @@ def provenance(plan: Plan, case: Case) -> dict[str, Any]:
     if config.model.init_from and Path(config.model.init_from).exists():
         chosen["model.init_from"] = Path(config.model.init_from).resolve().name
     overlay = Overlay.of(config.model)
-    chosen["model.transformer"] = overlay.transformer.name if overlay.transformer else None
+    chosen |= {f"model.{component}": path.name for component, path in overlay.transformers.items()}
     chosen["model.loras"] = list(map(str, overlay.loras))
     return {
         "prompt": case.request.prompt,

@@ -16,7 +16,7 @@ from workflows.core import records
 from workflows.core.chain import STAGES
 from workflows.core.errors import RunError
 from workflows.datasets import images
-from workflows.driver.report import overview
+from workflows.driver.report import cards, overview
 from workflows.driver.report import run as report
 from workflows.driver.verdict import goldens, questions
 from workflows.driver.verdict.questions import Answer
@@ -147,6 +147,8 @@ def _finish(
     shown = min(judged, key=lambda case: judged[case].passed, default=None)
     summary = {"verdict": verdict, "message": message} | _findings(plan, judged, shown, answers)
     records.write_record(run / "summary.json", summary)
+    if verdict != "error":
+        cards.write(plan, answers, None if answers else message)
     if shown is None:
         report.write_failure(plan, summary)
         write_junit_error(run / "junit.xml", plan.config.name, message)

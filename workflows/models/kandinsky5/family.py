@@ -10,7 +10,9 @@ import torch
 from diffusers import Kandinsky5T2VPipeline, Kandinsky5Transformer3DModel
 from torch import Tensor, nn
 
+from workflows.models.comfyui import ComfyModel
 from workflows.models.kandinsky5 import pipeline as parts
+from workflows.models.kandinsky5.comfyui import ComfyKandinsky
 from workflows.models.kandinsky5.denoiser import KandinskyDenoiser
 from workflows.models.kandinsky5.mini.build import build_mini
 from workflows.models.kandinsky5.outline import DENSE, Kandinsky5Outline
@@ -54,6 +56,9 @@ class Kandinsky5(Kandinsky5Outline, Family):
         if architecture["transformer"].get("attention_type") == "nabla":
             return Handover(setup='pipe.transformer.register_to_config(attention_type="regular")\n')
         return Handover()
+
+    def comfyui(self, architecture: Architecture, source: str | None) -> ComfyModel:
+        return ComfyKandinsky(architecture, source)
 
     def load_adapter(self, transformer: nn.Module, tensors: dict[str, Tensor]) -> None:
         Kandinsky5T2VPipeline.load_lora_into_transformer(Kandinsky5T2VPipeline.lora_state_dict(tensors), transformer)

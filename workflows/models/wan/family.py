@@ -12,6 +12,7 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from torch import Tensor, nn
 
+from workflows.models.comfyui import ComfyModel
 from workflows.models.protocol import (
     Architecture,
     Attend,
@@ -22,8 +23,10 @@ from workflows.models.protocol import (
     MiniSize,
     Sampler,
     Split,
+    denoising_components,
 )
 from workflows.models.wan import pipeline as parts
+from workflows.models.wan.comfyui import ComfyWan
 from workflows.models.wan.denoiser import WanDenoiser
 from workflows.models.wan.mini.build import build_mini
 from workflows.models.wan.outline import SPACE_STRIDE, WanOutline
@@ -61,7 +64,7 @@ class Wan(WanOutline, Family):
     count_tokens = staticmethod(parts.count_tokens)
 
     def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
-        build_mini(WanPipeline, size, footage, words).save_pretrained(str(folder))
+        build_mini(WanPipeline, self.mini_architecture(size), size, footage, words).save_pretrained(str(folder))
 
     def new_transformer(self, architecture: Architecture) -> nn.Module:
         return WanTransformer3DModel.from_config(architecture["transformer"])
@@ -80,7 +83,7 @@ class Wan(WanOutline, Family):
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with parts.PIPELINE.open(pipeline, loading, "transformer", "scheduler") as opened:
+        with parts.PIPELINE.open(pipeline, loading, *denoising_components(self), "scheduler") as opened:
             # Without its VAE, the pipeline assumes Wan 2.1's.
             opened.vae_scale_factor_spatial = _vae_config(pipeline).get("scale_factor_spatial") or SPACE_STRIDE
             yield parts.WanSampler(opened, attend)
@@ -98,6 +101,9 @@ class Wan(WanOutline, Family):
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:
         return Handover("WanPipeline", fits_comfyui=False)
+
+    def comfyui(self, architecture: Architecture, source: str | None) -> ComfyModel:
+        return ComfyWan(architecture, source)
 
 
 def _vae_config(pipeline: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ COMPONENTS: Mapping[str, Kind] = {
 }
 MINI_HEAD = 32
 MINI_TEXT_WIDTH = 32
-_NO_EXPERTS = "is one of Wan 2.2's two-expert models, which are not supported. Use Wan 2.1, or Wan 2.2 TI2V-5B."
+_TWO_EXPERTS = "is one of Wan 2.2's two-expert models. Use +recipe=wan_a14b, or wan_a14b_i2v from an image."
 _NEEDED = {
     "num_attention_heads",
     "attention_head_dim",
@@ -71,15 +71,19 @@ class WanOutline(Outline):
 
     def check_name(self, source: str) -> None:
         if re.search(r"(?i)wan[^/]*[-_]A14B", source):
-            raise Refusal(f"{source} {_NO_EXPERTS}")
+            raise OtherFamily(f"{source} {_TWO_EXPERTS}")
 
     def check_architecture(self, architecture: Architecture, source: str) -> None:
         index = architecture["model_index"]
-        if index.get("boundary_ratio") is not None or any(index.get("transformer_2") or ()):
-            raise Refusal(f"{source} {_NO_EXPERTS}")
+        self.check_experts(architecture, source)
         self.check_class(index, source)
         if absent := sorted(_NEEDED - architecture["transformer"].keys()):
             raise Refusal(f"{source} lacks {', '.join(absent)} in transformer/config.json. Give a whole pipeline.")
+
+    def check_experts(self, architecture: Architecture, source: str) -> None:
+        index = architecture["model_index"]
+        if index.get("boundary_ratio") is not None or any(index.get("transformer_2") or ()):
+            raise OtherFamily(f"{source} {_TWO_EXPERTS}")
 
     def check_class(self, index: Mapping[str, Any], source: str) -> None:
         if index.get("_class_name") != "WanPipeline":

@@ -11,6 +11,8 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from workflows.core.experts import EXPERTS
+from workflows.models import experts
 from workflows.models.diffusers_pipeline import DiffusersPipeline, DiffusersSampler
 from workflows.models.protocol import Attend, Condition, Loading
 from workflows.models.wan import attention
@@ -20,6 +22,7 @@ from workflows.models.wan.outline import COMPONENTS, TEXT, TEXT_ROWS
 
 MODELS = dict.fromkeys(COMPONENTS) | {
     "transformer": WanTransformer3DModel,
+    "transformer_2": WanTransformer3DModel,
     "vae": AutoencoderKLWan,
     "text_encoder": UMT5EncoderModel,
 }
@@ -68,10 +71,17 @@ class WanSampler(DiffusersSampler):
 
     def __init__(self, pipeline: Any, attend: Attend | None) -> None:
         super().__init__(pipeline)
-        self.context = attention.install(pipeline.transformer, attend) if attend else attention.Context()
+        transformers = experts.each(self.transformer).values()
+        self.contexts = [attention.install(transformer, attend) for transformer in transformers] if attend else []
+
+    @property
+    def transformer(self) -> Any:
+        loaded = {name: getattr(self.pipeline, name) for name in EXPERTS}
+        return experts.joined({name: transformer for name, transformer in loaded.items() if transformer is not None})
 
     def arguments(self, condition: Condition, negative: Condition, count: int) -> dict[str, Any]:
-        self.context.longest_caption = max(len(condition[TEXT]), len(negative[TEXT]))
+        for context in self.contexts:
+            context.longest_caption = max(len(condition[TEXT]), len(negative[TEXT]))
         return {
             "prompt_embeds": padded(condition).to(self.device).repeat(count, 1, 1),
             "negative_prompt_embeds": padded(negative).to(self.device).repeat(count, 1, 1),

@@ -19,7 +19,9 @@ from workflows.core.config.schema import Config
 from workflows.datasets import images, sample
 from workflows.datasets.prompts import Request
 from workflows.driver.execute import explained
+from workflows.models import experts
 from workflows.models.protocol import Condition
+from workflows.models.schedulers import with_shift
 from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.sampling.model import ResolvedModel
@@ -78,12 +80,11 @@ class Generation:
         )
         self.decode = stack.enter_context(job.loader.decoder(model.pipeline))
         if benchmark.file.flow_shift is not None:
-            scheduler = self.sampler.own_scheduler
-            shift = "flow_shift" if "flow_shift" in scheduler.config else "shift"
-            self.sampler.own_scheduler = scheduler.from_config(scheduler.config, **{shift: benchmark.file.flow_shift})
+            self.sampler.own_scheduler = with_shift(self.sampler.own_scheduler, benchmark.file.flow_shift)
         if config.model.compile:
-            for block in job.family.blocks(self.sampler.pipeline.transformer):
-                block.compile()
+            for transformer in experts.each(self.sampler.pipeline.transformer).values():
+                for block in job.family.blocks(transformer):
+                    block.compile()
         self.image = benchmark.image() if job.family.image_keys else None
         self.seconds: dict[str, float] = {}
         self.model_calls = 0

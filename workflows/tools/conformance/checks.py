@@ -1,7 +1,7 @@
 """What a family must hold to. Each check raises a `Breach` that says what it found."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from workflows.evaluation.samples import to_pixels
 from workflows.methods.flow import Schedule, to_clean
-from workflows.models import adapters
+from workflows.models import adapters, experts
+from workflows.models.protocol import denoising_components
 from workflows.models.schedulers import few_step_scheduler
 from workflows.tools.conformance.tiny_pipeline import CAPTIONS, SDPA, TinyPipeline, loading
 from workflows.training.roles import add_lora
@@ -52,7 +53,9 @@ def _recording(transformer: nn.Module) -> Iterator[list[Call]]:
         first_output = output if isinstance(output, Tensor) else output[0]
         calls.append((tensors({**dict(enumerate(args)), **kwargs}), first_output.clone()))
 
-    with transformer.register_forward_hook(record, with_kwargs=True), torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad():
+        for expert in experts.each(transformer).values():
+            hooks.enter_context(expert.register_forward_hook(record, with_kwargs=True))
         yield calls
 
 
@@ -97,15 +100,24 @@ def training_feeds_what_sampling_does(pipeline: TinyPipeline, dtype: torch.dtype
         with _recording(sampler.transformer) as calls:
             sampler(request, request, pipeline.video, SCHEDULE.steps, 1.0, seeds=[0])
     _require(len(calls) == SCHEDULE.steps, f"{SCHEDULE.steps} steps without guidance take {len(calls)} calls")
-    theirs, expected = calls[1]
+    # With two experts, the second step and the last go to different ones.
+    boundary = pipeline.family.boundary(pipeline.architecture)
+    for step in [1] if boundary is None else [1, SCHEDULE.steps - 1]:
+        _require_same_call(pipeline, dtype, SCHEDULE.sigmas[step], calls[step])
+
+
+def _require_same_call(pipeline: TinyPipeline, dtype: torch.dtype, sigma: float, sampled: Call) -> None:
+    theirs, expected = sampled
     conditions = pipeline.conditions(dtype)[:1]
     noisy, axis = _noisy_among(theirs, pipeline.shapes.latent)
     noisy[:, : pipeline.shapes.given_frames] = 0  # The denoiser must put the image there itself.
     # A frozen role is loaded in the run's dtype; one that learns has float32 weights, and computes in that dtype.
-    for transformer in map(pipeline.transformer, {dtype, torch.float32}):
-        denoiser = pipeline.denoiser(transformer, dtype)
-        with _recording(transformer) as calls:
-            velocity = denoiser(noisy, torch.tensor(SCHEDULE.sigmas[1:2]), conditions)
+    for stored in {dtype, torch.float32}:
+        transformers = {name: pipeline.transformer(stored, name) for name in denoising_components(pipeline.family)}
+        denoisers = [pipeline.denoiser(transformer, dtype) for transformer in transformers.values()]
+        denoiser = experts.routed(denoisers, pipeline.family.boundary(pipeline.architecture))
+        with _recording(experts.joined(transformers)) as calls:
+            velocity = denoiser(noisy, torch.tensor([sigma]), conditions)
         ((ours, _),) = calls
         _require(ours.keys() == theirs.keys(), f"training passes {sorted(ours)}, and sampling {sorted(theirs)}")
         for name, given in theirs.items():

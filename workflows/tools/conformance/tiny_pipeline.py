@@ -13,7 +13,7 @@ from workflows.core import records
 from workflows.core.config.schema import Config
 from workflows.datasets import images, sample
 from workflows.models import source, weights
-from workflows.models.protocol import TRANSFORMER, Architecture, Condition, Denoiser, Shapes
+from workflows.models.protocol import TRANSFORMER, Architecture, Condition, Denoiser, Shapes, denoising_components
 from workflows.runtime.attention.external import through_diffusers
 from workflows.runtime.offloading import Loading
 from workflows.runtime.sequence import UNSPLIT
@@ -61,8 +61,9 @@ class TinyPipeline:
             is_gain = like.ndim == 1 and name.endswith("weight")
             return values + 1 if is_gain else values
 
-        records.remove(self.place / TRANSFORMER)  # Its files may be links to the user's.
-        weights.write(self.place, skeleton, random)
+        for component in denoising_components(self.family):
+            records.remove(self.place / component)  # Its files may be links to the user's.
+            weights.write(self.place, skeleton, random, component)
         return self.place
 
     @cached_property
@@ -95,9 +96,9 @@ class TinyPipeline:
         image = self.clip[0] if self.family.image_keys else None
         return [with_image(text, image) for text in self.texts]
 
-    def transformer(self, dtype: torch.dtype = torch.float32) -> Any:
-        transformer = weights.empty(self.family, self.folder, dtype)
-        weights.SafetensorsWeights(self.folder).fill(transformer, CPU)
+    def transformer(self, dtype: torch.dtype = torch.float32, component: str = TRANSFORMER) -> Any:
+        transformer = weights.empty(self.family, self.folder, dtype, component)
+        weights.SafetensorsWeights(self.folder, component).fill(transformer, CPU)
         return transformer
 
     def denoiser(self, transformer: Any, dtype: torch.dtype = torch.float32) -> Denoiser:

@@ -2,6 +2,7 @@
 
 The fake tensors are the CPU's, whose fused attention keeps what a GPU's keeps. Sharding and offloading move real
 bytes, so they are not run: the `MemoryTracker` is told which share of each tensor stays on the device.
+Of two experts, both are held and only the first is called, which takes what the second would.
 """
 
 import copy
@@ -21,12 +22,13 @@ from workflows.core.config.schema import Config
 from workflows.methods import specs
 from workflows.methods.draws import Draws
 from workflows.methods.protocol import Batch, Head, Method, Phase, RoleSpec
-from workflows.models import weights
-from workflows.models.protocol import Condition, Denoiser, Shapes
+from workflows.models import experts, weights
+from workflows.models.protocol import Condition, Denoiser, Shapes, denoising_components
 from workflows.runtime import attention, offloading
 from workflows.runtime.attention import external, qat
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import Split
+from workflows.training.frozen_base import divides
 from workflows.training.loop import accumulate
 from workflows.training.memory.tracker import MemoryTracker
 from workflows.training.roles import Roles
@@ -82,7 +84,8 @@ class DryRun(Roles):
         self.tracker = MemoryTracker()
         self.traced = TracedBytes()
         # The share of a sharded tensor that one rank holds, and the bytes that FSDP gathers beside that.
-        self._share = 1 / (config.distributed.shard_size or config.distributed.nproc)
+        self._shards = config.distributed.shard_size or config.distributed.nproc
+        self._share = 1 / self._shards
         self._gathered = 0
         self._fakes: dict[Tensor, Tensor] = {}
 
@@ -103,12 +106,12 @@ class DryRun(Roles):
     def role(self, spec: RoleSpec) -> Denoiser:
         with _disable_current_modes(), META:
             denoiser = super().role(spec)
-        transformer = self.roles[spec.name].transformer
-        self._make_fake(transformer)
-        if self.is_offloaded(spec):
-            self._offload(transformer)
-        elif self.config.distributed.nproc > 1:
-            self._shard(transformer)
+        for transformer in experts.each(self.roles[spec.name].transformer).values():
+            self._make_fake(transformer)
+            if self.is_offloaded(spec):
+                self._offload(transformer)
+            elif self.config.distributed.nproc > 1:
+                self._shard(transformer)
         return denoiser
 
     def head(self, spec: Head) -> nn.Module:
@@ -134,7 +137,8 @@ class DryRun(Roles):
     def _charge_train_state(self, train_state: TrainState) -> None:
         state = train_state.state()
         self.traced.checkpoint += bytes_of(state.values())
-        self.traced.gradients = max(self.traced.gradients, bytes_of(train_state.weights.values()))
+        gradients = bytes_of(train_state.weights.values()) / max(len(train_state.experts), 1)
+        self.traced.gradients = max(self.traced.gradients, gradients)
         self.tracker.charge(state.values(), self._share)
         if self.on_gpu:
             self.tracker.charge(train_state.ema.values(), 0)
@@ -164,15 +168,26 @@ class DryRun(Roles):
         """FSDP holds whole: what lies outside the blocks, and its gradient; and four blocks' worth of buffers.
 
         Those are the block at work, the next one, the block's gradient, and the last gradient on its way out. All are
-        counted at the weights' own size, which is an upper bound where they are gathered in bfloat16.
+        counted at the weights' own size, which is an upper bound where they are gathered in bfloat16. A frozen base
+        has no gradient, so it takes three: the block at work, and the next one as it arrives and as it is unpacked.
         """
         sharded = set(transformer.parameters())
-        if self.config.model.lora_rank:  # The shared base stays whole.
+        frozen: set[Tensor | None] = set()
+        if self.config.model.lora_rank:
+            large = [layer.weight for layer in self.base.large.values() if divides(layer.weight, self._shards)]
+            frozen = {self._fakes.get(weight) for weight in large}
+            self.tracker.charge(sharded & frozen, self._share)
             sharded = {weight for weight in sharded if weight.requires_grad}
         self.tracker.charge(sharded, self._share)
+        frozen_values = max(
+            sum(weight.numel() for weight in block.parameters() if weight in frozen)
+            for block in self.family.blocks(transformer)
+        )
         blocks = [bytes_of(sharded & set(block.parameters())) for block in self.family.blocks(transformer)]
         outside_blocks = bytes_of(sharded) - sum(blocks)
-        self._gathered = max(self._gathered, 2 * outside_blocks + 4 * max(blocks))
+        self._gathered = max(
+            self._gathered, 2 * outside_blocks + 4 * max(blocks) + 3 * frozen_values * self.loading.dtype.itemsize
+        )
 
     def _offload(self, transformer: nn.Module) -> None:
         offload = self.config.offload
@@ -191,7 +206,8 @@ class DryRun(Roles):
         transformer.register_forward_hook(lambda *_: loaded.clear())
 
     def _copy_of_skeleton(self, dtype: torch.dtype) -> nn.Module:
-        return weights.as_loaded(copy.deepcopy(self.skeleton), dtype)
+        names = denoising_components(self.family)
+        return experts.joined({name: weights.as_loaded(copy.deepcopy(self.skeleton), dtype) for name in names})
 
     def _attend(self, role: str) -> Attend:
         """All backends but the 4-bit one keep what PyTorch's fused attention keeps."""

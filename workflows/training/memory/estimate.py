@@ -17,7 +17,7 @@ DEPTHS = (2, 4)
 # The settings that a stage's estimate depends on, which are the key of its cache.
 _SHARED = ("video", "model", "distributed", "attention")
 _KEYS = {"stage1": (*_SHARED, "stage1"), "stage2": (*_SHARED, "stage2", "method", "offload")}
-_NO_EFFECT = (".steps", ".lr", ".init_from", ".transformer", ".loras", ".fps")
+_NO_EFFECT = (".steps", ".lr", ".init_from", ".transformer", ".transformer_2", ".loras", ".fps")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def advice(config: Config) -> str:
         options.append("model.activation_checkpointing=true")
     if trains_every_weight_on_gpu and not offloading.offloads_teacher(config):
         options.append("offload.components=[all]")
-    if trains_every_weight_on_gpu:
+    if config.device != "cpu":
         options.append("more GPUs, with distributed.nproc")
     if config.distributed.replicas > 1:
         options.append("a sample split over several, with distributed.sequence_parallel")
@@ -113,6 +113,8 @@ def advice(config: Config) -> str:
         options.append("model.dtype=bfloat16")
     if not model.lora_rank:
         options.append("model.lora_rank=64")
+    elif not model.base_dtype:
+        options.append("model.base_dtype=float8")
     if config.method.gan_weight > 0:
         options.append("method.gan_weight=0")
     options.append("fewer frames or pixels, with video.num_frames, video.height and video.width")

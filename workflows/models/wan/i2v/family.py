@@ -26,6 +26,7 @@ from workflows.models.protocol import (
     MiniSize,
     Sampler,
     Split,
+    denoising_components,
 )
 from workflows.models.wan import pipeline as parts
 from workflows.models.wan.denoiser import WanDenoiser
@@ -85,7 +86,10 @@ def _image_parts(pipeline: Path) -> list[str]:
 
 class WanI2V(WanI2VOutline, Wan):
     def build_mini(self, folder: Path, size: MiniSize, footage: Tensor, words: Sequence[str] = ()) -> None:
-        build_mini(WanImageToVideoPipeline, size, footage, words, expand_timesteps=True).save_pretrained(str(folder))
+        architecture = self.mini_architecture(size)
+        if keeps_first_frame(architecture["transformer"]):
+            architecture["model_index"] = {"expand_timesteps": True}
+        build_mini(WanImageToVideoPipeline, architecture, size, footage, words).save_pretrained(str(folder))
 
     def denoiser(self, transformer: nn.Module, attend: Attend, dtype: torch.dtype, split: Split = UNSPLIT) -> Denoiser:
         config: Any = transformer.config
@@ -120,7 +124,8 @@ class WanI2V(WanI2VOutline, Wan):
 
     @contextmanager
     def sampler(self, pipeline: Path, loading: Loading, attend: Attend | None) -> Iterator[Sampler]:
-        with PIPELINE.open(pipeline, loading, "transformer", "scheduler", *_image_parts(pipeline)) as opened:
+        names = *denoising_components(self), "scheduler", *_image_parts(pipeline)
+        with PIPELINE.open(pipeline, loading, *names) as opened:
             yield ImageSampler(opened, attend)
 
     def handover(self, architecture: Architecture, loading: Loading) -> Handover:

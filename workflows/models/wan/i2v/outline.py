@@ -23,7 +23,7 @@ def keeps_first_frame(transformer: Mapping[str, Any]) -> bool:
 
 
 class WanI2VOutline(WanOutline):
-    components = {**COMPONENTS, **CLIP}  # noqa: RUF012
+    components: Mapping[str, Kind] = {**COMPONENTS, **CLIP}
     optional = tuple(CLIP)
     image_keys: tuple[str, ...] = (LATENT, TOKENS)
     published: Mapping[str, Architecture] = {

@@ -9,7 +9,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
-from workflows.models.protocol import MiniSize
+from workflows.core.experts import EXPERTS
+from workflows.models.protocol import Architecture, MiniSize
 from workflows.models.wan.mini.codec import fit_codec
 from workflows.models.wan.mini.transformer import build_transformer
 from workflows.models.wan.outline import MINI_TEXT_WIDTH as TEXT_WIDTH
@@ -18,7 +19,9 @@ PAD = "<pad>"
 END = "</s>"
 
 
-def build_mini(pipeline_class: Any, size: MiniSize, footage: Tensor, words: Sequence[str], **options: Any) -> Any:
+def build_mini(
+    pipeline_class: Any, architecture: Architecture, size: MiniSize, footage: Tensor, words: Sequence[str]
+) -> Any:
     """It takes the place of published weights, so it does not depend on the run's seed."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -26,10 +29,10 @@ def build_mini(pipeline_class: Any, size: MiniSize, footage: Tensor, words: Sequ
         return pipeline_class(
             tokenizer=tokenizer,
             text_encoder=_encoder(tokenizer, words),
-            transformer=build_transformer(size),
+            **{name: build_transformer(architecture[name], size) for name in EXPERTS if name in architecture},
             vae=fit_codec(footage),
             scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0),
-            **options,
+            **architecture.get("model_index", {}),
         )
 
 

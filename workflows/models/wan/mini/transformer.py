@@ -6,7 +6,7 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from workflows.models.protocol import MiniSize
-from workflows.models.wan.outline import LATENT_CHANNELS, MINI_HEAD, OUTLINE
+from workflows.models.wan.outline import LATENT_CHANNELS, MINI_HEAD
 
 PATCH_VALUES = 4 * LATENT_CHANNELS
 # For time, height and width, the pair of channels that RoPE turns the most: a radian a token.
@@ -14,8 +14,8 @@ FASTEST_PAIRS = [0, 6, 11]
 
 
 @torch.no_grad()
-def build_transformer(size: MiniSize) -> WanTransformer3DModel:
-    transformer = WanTransformer3DModel(**OUTLINE.mini_architecture(size)["transformer"])
+def build_transformer(config: dict[str, Any], size: MiniSize) -> WanTransformer3DModel:
+    transformer = WanTransformer3DModel(**config)
     _pass_patches_through(transformer)
     embedder = transformer.condition_embedder
     for parameter in embedder.time_proj.parameters():
@@ -41,6 +41,8 @@ def _pass_patches_through(transformer: Any) -> None:
         parameter.zero_()
     value = torch.arange(PATCH_VALUES)
     entry.weight.flatten(1)[value, value] = 1
+    if entry.in_channels > LATENT_CHANNELS:  # The image's latent is in the last channels.
+        entry.weight.flatten(1)[(PATCH_VALUES + value) % entry.out_channels, value - PATCH_VALUES] = 1
     exit_.weight[value % 4 * LATENT_CHANNELS + value // 4, value] = 0.7
 
 

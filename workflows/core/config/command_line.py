@@ -1,0 +1,57 @@
+"""From a `Config` back to a command line that gives it."""
+
+import re
+import shlex
+from importlib.resources import files
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from workflows.core.config.cases import CASES, SCALES
+from workflows.core.config.compose import DEFAULT_RECIPE, compose, literal, settings_of
+from workflows.core.config.schema import Config
+from workflows.core.errors import Refusal
+from workflows.core.saved_settings import NEVER_RESTORED
+
+
+def of(config: Config) -> str:
+    """With only the keys that differ from the recipe's. A user's own recipe becomes keys too."""
+    scale = config.scale if config.scale in SCALES else "full"
+    groups = [f"+recipe={_recipe(config)}", f"scale={scale}"]
+    wanted = {key: value for key, value in settings_of(config).items() if key not in (*NEVER_RESTORED, "scale")}
+    keys: dict[str, Any] = {}
+    while True:
+        composed = compose(groups, values=keys, reads_variables=False)
+        found = settings_of(composed.config)
+        differing = [key for key in wanted if found[key] != wanted[key] and key not in keys]
+        if not differing:
+            break
+        # Other keys follow these, and may need no mention once they are set.
+        leaders = {"distributed.nproc", *composed.follows.values(), *(case.key for case in CASES.values())}
+        keys |= {key: wanted[key] for key in [key for key in differing if key in leaders] or differing}
+    overrides = [f"{key}={_in_hydras_syntax(value)}" for key, value in keys.items()]
+    return shlex.join(["python", "-m", "workflows.e2e", *groups, *overrides])
+
+
+def _recipe(config: Config) -> str:
+    """A family's recipe has its name, or for a plug-in perhaps the run's."""
+    if files("recipes").joinpath(f"recipe/{config.model.family}.yaml").is_file():
+        return config.model.family
+    for name in (config.model.family, config.name):
+        try:
+            compose([f"+recipe={name}", "scale=full"], reads_variables=False)
+        except Refusal:
+            continue
+        return name
+    return DEFAULT_RECIPE
+
+
+def _in_hydras_syntax(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_hydras_syntax, value))}]"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    is_plain = re.fullmatch(r"[A-Za-z_/.][\w/.:@-]*", value, re.ASCII)
+    if is_plain and not re.fullmatch(r"(?i)true|false|null|nan|inf|\.\d.*", value):
+        return value
+    return QuotedString(literal(value), Quote.double).with_quotes()
