@@ -286,10 +286,22 @@ def test_a_strength_follows_the_last_colon():
     ],
 )
 def test_the_tensors_that_we_expect_are_those_that_wans_makers_published(name, published):
-    family = models.family(("wan_a14b" if "A14B" in name else "wan") + ("_i2v" if "-I2V" in name else ""))
+    recipe = ("wan_a14b" if "A14B" in name else "wan") + ("_i2v" if "-I2V" in name else "")
+    assert hash_of_tensors(recipe, f"Wan-AI/{name}-Diffusers") == published
+
+
+# The same hash of the class of Kandinsky's makers, at each of their configs. They load their files into it strictly.
+@pytest.mark.parametrize("recipe", ["kandinsky5", "kandinsky5_i2v"])
+def test_the_tensors_that_we_expect_are_those_of_kandinskys_makers(recipe):
+    lite, pro = (hash_of_tensors(recipe, name) for name in models.outline(recipe).published)
+    assert (lite, pro) == ("99b9d4dc3f2166b4472f7f61f1d5ee68", "f24ec97b29f8697aeae817f17c7d2592")
+
+
+def hash_of_tensors(recipe, name):
+    family = models.family(recipe)
     with torch.device("meta"):
-        skeleton = family.new_transformer(family.published[f"Wan-AI/{name}-Diffusers"])
+        skeleton = family.new_transformer(family.published[name])
     entries = []
     for key, weight in in_own_names(family, skeleton).items():
         entries += [key, f"{key}:{'_'.join(map(str, weight.shape))}"]
-    assert hashlib.md5(",".join(sorted(entries)).encode()).hexdigest() == published
+    return hashlib.md5(",".join(sorted(entries)).encode()).hexdigest()
