@@ -20,7 +20,7 @@ when:
     evaluation: {teacher_steps: 40, teacher_shift: 12.0, teacher_guidance: [4.0], teacher_guidance_2: 3.0}
   nightly: *published
   toy:
-    stage1: {steps: 2600, shift: 3.0}
+    stage1: {steps: 1800, position_aid: 0.3}
     method: {schedule_shift: 5.0}
   mini:
     stage1: {steps: 3000}

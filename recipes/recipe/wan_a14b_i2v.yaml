@@ -20,7 +20,7 @@ when:
   nightly: *published
   toy:
     data: {sample: changing_dots}
-    stage1: {steps: 2600, shift: 3.0}
+    stage1: {steps: 1800, position_aid: 0.3}
     method: {schedule_shift: 5.0, teacher_guidance: 1.4}
     evaluation: {teacher_guidance: [1.25]}
   mini:
