@@ -39,6 +39,7 @@ stage1:
 
 stage2:
   steps: 4000
+  init_from: null
   global_batch: ${distributed.nproc}
   micro_batch: 1
   student:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def read(golden: Path) -> Sidecar | None:
     path = sidecar_path(golden)
     if not path.exists():
         return None
-    again = f"Run `python -m oracle calibrate {golden}` again."
+    again = f"Run `python -m oracle calibrate {shlex.quote(str(golden))}` again."
     try:
         data = _load(path)
     except ValueError as error:

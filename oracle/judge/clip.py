@@ -1,6 +1,7 @@
 """`check`: from two files to a verdict."""
 
 import math
+import shlex
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -176,7 +177,7 @@ def _limits(golden: Source | None, tolerance: str | None) -> tuple[str | None, d
     else:
         note = f"{why}, so the default limits of `rerun` apply."
     if is_file(golden):
-        note += f" `python -m oracle calibrate {golden} --tolerance {tolerance}` fits them to it."
+        note += f" `python -m oracle calibrate {shlex.quote(str(golden))} --tolerance {tolerance}` fits them to it."
     return tolerance, defaults, [note]
 
 

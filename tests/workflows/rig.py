@@ -92,11 +92,13 @@ class Rig:
             config, family, [self.shapes], load, nn.Module.to, self.attend, loading, mesh, split, flop_counter
         )
         self.cast.boundary = family.boundary(architecture)
-        caption_tokens = min(caption_tokens, self.shapes.condition[TEXT][0] - 1)
+        # With several lengths, each has a row.
+        most = self.shapes.condition[TEXT][0] - 1
+        lengths = [min(each, most) for each in ([caption_tokens] if type(caption_tokens) is int else caption_tokens)]
         generator, width = torch.Generator().manual_seed(1), self.shapes.condition[TEXT][1]
         latent = torch.randn(self.shapes.latent, generator=generator).permute(3, 0, 1, 2)
-        text, negative = (torch.randn(n + 1, width, generator=generator) for n in (caption_tokens, caption_tokens // 2))
-        self.rows = Rows([Row("clip", "", latent, {TEXT: text})], config.video)
+        *texts, negative = (torch.randn(n + 1, width, generator=generator) for n in (*lengths, max(lengths) // 2))
+        self.rows = Rows([Row("clip", "", latent, {TEXT: text}) for text in texts], config.video)
         self.negative = on_device({TEXT: negative}, self.world.device)
 
     def __getattr__(self, role):
@@ -134,7 +136,6 @@ class Rig:
             checkpoint=self.config.checkpoint,
             tracker=Tracker(folder.parent, config={}, mode="disabled", project="", enabled=self.world.is_main),
             world=self.world,
-            validate=lambda step: {},
             flop_counter=self.cast.flop_counter,
         )
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.workflows import tiny
-from workflows.stages.validation import Validation
+from workflows.stages.validation_samples import ValidationSamples
 from workflows.training.tracking import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def test_a_run_that_diverges_is_stopped_early_with_its_reason(tiny_base, root):
     assert (outcome.status, outcome.summary["verdict"], outcome.summary["proves"]) == (1, "fail", [])
     assert "Stage 2 was stopped at step" in outcome.err and "Its videos are" in (root / "report.html").read_text()
     assert max(record["step"] for record in read_metrics(root) if record["stage"] == "stage2") <= 50
-    assert tiny.call("export", [f"root={root}", "export.checkpoint=best"]).status == 0
+    assert outcome.summary["advice"]["key"] == "stage2.student.lr"
 
 
 def test_validation_changes_no_weight_and_its_best_student_can_be_the_export(tiny_base, trained_run, root):
@@ -36,7 +36,7 @@ def test_validation_changes_no_weight_and_its_best_student_can_be_the_export(tin
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(trained_run)) == 0
 
     looks = json.loads((root / "stage2/validation/watch.json").read_text())["looks"]
-    best = max(looks, key=lambda look: (-len(look["failing"]), look["merit"]))["step"]
+    best = max(looks, key=lambda look: (look["is_usable"], -len(look["failing"]), look["merit"]))["step"]
     assert [look["step"] for look in looks] == [10, 20, 30, 40]
     assert [path.name for path in (root / "stage2/best").iterdir()] == [f"checkpoint-{best}"]
     tiny.finish("e2e", tiny_base, root, *WATCHED, "resume=true", "export.checkpoint=best")
@@ -49,13 +49,13 @@ def test_validation_changes_no_weight_and_its_best_student_can_be_the_export(tin
 
 @pytest.mark.parametrize("exported", ["ema", "student"])
 def test_validation_samples_the_weights_that_are_exported(tiny_base, root, exported, monkeypatch):
-    real, seen = Validation._sample, []
+    real, seen = ValidationSamples.of_student, []
 
-    def sample(validation, sampling):
+    def sample(validation, *given):
         seen.append({name: x.clone() for name, x in validation.roles["student"].transformer.state_dict().items()})
-        return real(validation, sampling)
+        return real(validation, *given)
 
-    monkeypatch.setattr(Validation, "_sample", sample)
+    monkeypatch.setattr(ValidationSamples, "of_student", sample)
     keys = (*WATCHED, "stage2.steps=12", f"export.weights={exported}")
     for command in ("distill", "export"):
         assert tiny.run(command, tiny_base, root, *keys).status == 0

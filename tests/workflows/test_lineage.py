@@ -83,7 +83,7 @@ def test_generate_after_a_new_distill_is_refused_until_export(copied_run):
     assert alone("distill", copied_run, "stage2.steps=6").status == 0
     for entry in ("generate", "evaluate"):
         outcome = alone(entry, copied_run)
-        assert (outcome.status, "Run `python -m workflows.export` first" in outcome.err) == (2, True)
+        assert (outcome.status, f"Run `python -m workflows.export root={copied_run}` first" in outcome.err) == (2, True)
     assert [alone(entry, copied_run).status for entry in ("export", "generate")] == [0, 0]
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.workflows import tiny
 
 COMMANDS = {
-    "srun": 'echo $$ > "$NOTES/step"; exec "$@"',
+    "srun": 'echo $$ > "$NOTES/step"; while [ "${1#-}" != "$1" ]; do shift; done; exec "$@"',
     "scancel": 'kill -"${1#--signal=}" "$(cat "$NOTES/step")"',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> "$NOTES/asked"; fi',
 }
@@ -27,6 +27,7 @@ def test_a_job_that_runs_out_of_time_saves_requeues_and_resumes(tiny_base, tmp_p
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_ON_NODE": "1"}
+    job |= {"SLURM_CPUS_PER_TASK": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
     env = tiny.environment(
         **job, PATH=f"{tmp_path}:{os.environ['PATH']}", NOTES=str(tmp_path), PYTHON=sys.executable, PORT=port
     )

@@ -6,13 +6,15 @@ import io
 import json
 import logging
 import os
+import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file
 
-from workflows import benchmark
+from workflows import benchmark, plan
 from workflows.driver import cli
 from workflows.training.tracking import read_metrics
 
@@ -63,11 +65,23 @@ def call(entry, arguments, root=None):
     before = logger.handlers, logger.propagate, logger.level
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = benchmark.main(arguments) if entry == "benchmark" else cli.main(entry, argv=arguments)
+            tool = {"benchmark": benchmark, "plan": plan}.get(entry)
+            status = tool.main(arguments) if tool else cli.main(entry, argv=arguments)
     finally:
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])
     return Outcome(status, out.getvalue(), err.getvalue(), root and Path(root))
+
+
+def printed_commands(text):
+    """Each `python -m workflows.ENTRY KEY=VALUE ...` in a message, between backticks or on a line of its own."""
+    found = re.findall(r"(?m)`(python -m workflows\.\w+ [^`]+)`|^(python -m workflows\..+)$", text)
+    return [quoted or alone for quoted, alone in found]
+
+
+def paste(command, root=None):
+    _, _, module, *arguments = shlex.split(command)
+    return call(module.removeprefix("workflows."), arguments, root)
 
 
 def run(entry, base, root, *extra, without=()):

@@ -41,12 +41,13 @@ _PIPELINE_FILES = (
 _CARD_FILES = (r"README\.md", r"image\.png", r"samples\.(png|mp4)", r"comfyui\.json")
 _TRAINING_FILES = (
     r"settings\.json",
-    r"(best/)?checkpoint-\d+/(checkpoint\.json|[^/]+\.safetensors)",
+    r"(best/|origin/)?checkpoint-\d+/(checkpoint\.json|[^/]+\.safetensors)",
     r"validation/(watch\.json|step-\d+\.mp4|\w+-[0-9a-f]{32}\.safetensors)",
 )
 ENCODED_TEXTS = r"[\w-]+\.safetensors"
 EVALUATION_FILES = (
     r"rows\.png",
+    r"scores\.safetensors",
     r"samples/\w+\.safetensors",
     r"(teacher|teacher_few_step|student|adapter)(-\d+)?(\.grid|\.worst-\d+)?\.mp4",
 )
@@ -120,6 +121,7 @@ STAGES = {
         files={"evaluation": EVALUATION_FILES},
         # The undistilled baseline is tried at stage 1's shift.
         keys=(*_SAMPLING, *SCHEDULE, "evaluation", "stage1.shift"),
+        on_all_ranks=True,
     ),
 }
 PIPELINES = ("base", "teacher", "student")

@@ -15,6 +15,9 @@ class RunError(Exception):
         # When one rank fails the others soon do too, and the earliest error is the cause.
         self.time = time.time()
 
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *notes_of(self)])
+
 
 class Refusal(RunError):
     """Bad input, found before any long work."""
@@ -33,10 +36,28 @@ class Stopped(RunError):
     """By Ctrl-C, or by another signal."""
 
 
+class Diverged(RunError):
+    """A loss or a gradient is not finite."""
+
+
+class RankLost(RunError):
+    """Another rank ended while this one waited for it."""
+
+
 class JudgedBad(RunError):
     """The work finished, and its result is not good."""
 
     exit_status = 1
+
+
+def notes_of(error: BaseException) -> list[str]:
+    return list(getattr(error, "__notes__", ()))
+
+
+def with_notes(error: RunError, notes: Iterable[str]) -> RunError:
+    for note in notes:
+        error.add_note(note)
+    return error
 
 
 def first_line(error: BaseException) -> str:

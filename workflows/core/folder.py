@@ -121,6 +121,11 @@ class RunFolder:
                 "Choose a new or empty folder."
             )
 
+    def require_shared(self) -> None:
+        """On each rank, once rank 0 has claimed it."""
+        if not (self.root / "run.json").exists():
+            raise Refusal(f"root={self.root} is not the same folder on every node. Put it on a shared file system.")
+
     def check_holds_no_run(self) -> None:
         for marker in self.root.glob(f"*/**/{MARKER}"):
             if is_ours(marker.relative_to(self.root).parts[0]):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from oracle.files import write_text
+from oracle.files import atomic_path, write_text
 from workflows.core.errors import Refusal
 from workflows.core.ownership import rescue
 
@@ -68,6 +68,23 @@ def file_hash(path: Path) -> bytes:
         with path.open("rb") as file:
             _hashes[key] = hashlib.file_digest(file, "sha256").digest()
     return _hashes[key]
+
+
+def link_file(source: Path, target: Path) -> None:
+    """A hard link, or across disks a copy. Only for files that are never changed in place."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        with atomic_path(target) as partial:
+            shutil.copy2(source, partial)
+
+
+def link_folder(source: Path, target: Path) -> None:
+    with atomic_folder(target) as partial:
+        for path in source.rglob("*"):
+            if path.is_file():
+                link_file(path, partial / path.relative_to(source))
 
 
 def partial_of(folder: Path) -> Path:

@@ -75,6 +75,8 @@ class SavedSettings:
                 taken[key] = self._from_here(taken[key])
         if taken.get("model.loras"):
             taken["model.loras"] = [self._lora_from_here(text) for text in taken["model.loras"]]
+        if taken.get("stage2.init_from") and (origin := next((run / "stage2").glob("origin/checkpoint-*"), None)):
+            taken["stage2.init_from"] = str(origin)
         if "model.init_from" in taken:
             taken["model.init_from"] = (run.result("base") or {}).get("source") or taken["model.init_from"]
         return taken

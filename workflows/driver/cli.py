@@ -17,13 +17,33 @@ from workflows.driver import help_texts
 from workflows.driver.command import Command
 from workflows.driver.resolve import ResolvedConfig, resolve
 from workflows.driver.run import run
+from workflows.driver.sweep import runner
 
 log = logging.getLogger(__name__)
 
 
 def main(name: str, description: str | None = None, argv: Sequence[str] | None = None) -> int:
-    arguments = parser(name, description).parse_intermixed_args(argv)
+    made = parser(name, description)
+    sweeps = "make a run for each value of key=a,b,c" if name == "e2e" else argparse.SUPPRESS
+    made.add_argument("--multirun", "-m", action="store_true", help=sweeps)
+    arguments = made.parse_intermixed_args(argv)
+    if arguments.multirun:
+        return guarded(lambda: _sweep(Command(name, arguments.overrides, arguments.config_dir), arguments.cfg))
     return carry_out(name, arguments, lambda resolved: run(resolved).exit_status)
+
+
+def _sweep(command: Command, only_prints: bool) -> int:
+    if command.name != "e2e":
+        raise Refusal("-m sweeps whole runs, so it is for `python -m workflows.e2e`.")
+    root, trials = runner.prepare(command)
+    if not only_prints:
+        return runner.run(root, trials)
+    say("\n---\n".join(_as_yaml(trial.resolved) for trial in trials))
+    return 0
+
+
+def _as_yaml(resolved: ResolvedConfig) -> str:
+    return yaml.safe_dump(asdict(resolved.config), sort_keys=False, allow_unicode=True).rstrip("\n")
 
 
 def parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -52,7 +72,7 @@ def carry_out(
         resolved = resolve(adjust(command) if adjust else command)
         if not arguments.cfg:
             return work(resolved)
-        say(yaml.safe_dump(asdict(resolved.config), sort_keys=False, allow_unicode=True).rstrip("\n"))
+        say(_as_yaml(resolved))
         return 0
 
     return guarded(resolve_and_work)

@@ -17,7 +17,7 @@ STANDALONE_KEYS = {
     "benchmark": ("generation.pipeline",),
 }
 # These tools do not run stages. They take the keys of the command beside them.
-STANDS_FOR = {"benchmark": "generate", "memory": "e2e", "conformance": "e2e"}
+STANDS_FOR = {"benchmark": "generate", "memory": "e2e", "plan": "e2e", "conformance": "e2e"}
 
 
 @dataclass(frozen=True)

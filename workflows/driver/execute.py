@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 
 import torch
 
@@ -15,17 +16,17 @@ from oracle.files import say
 from workflows.core import logs, records
 from workflows.core.chain import STAGES, TRAINING, downstream
 from workflows.core.config.schema import Config
-from workflows.core.errors import RunError, Stopped
-from workflows.driver.launch import launch
+from workflows.core.errors import RunError, Stopped, notes_of, with_notes
+from workflows.driver.launch import on_ranks
 from workflows.driver.report import cards, tables
-from workflows.driver.verdict import judge, questions
+from workflows.driver.verdict import advice, judge, questions
 from workflows.models.loading import release_memory
 from workflows.runtime import process
 from workflows.runtime.world import World
 from workflows.stages import lineage
 from workflows.stages.job import Job
 from workflows.stages.plan import Plan
-from workflows.training.memory.estimate import advice
+from workflows.training.memory import estimate
 from workflows.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -35,16 +36,16 @@ FROZEN_MODEL_ADVICE = "Try these, in order: model.vae_tiling=true, offload.compo
 
 
 def start(plan: Plan, world: World, ranks: int) -> int:
-    """Here, or in new processes if there are to be more `ranks` than the world has."""
     try:
-        return execute(plan, world) if world.size >= ranks else int(launch(execute, plan))
+        return int(on_ranks(execute, plan, world, ranks))
     except RunError as error:
+        advised = advice.after_error(plan, error) if world.is_main else None
         if plan.judged and world.is_main:
             try:
-                judge.report_failure(plan, error)
+                judge.report_failure(plan, error, advised)
             except OSError as second:  # A full disk must not hide the first error.
                 log.warning("The summary and report could not be written: %s", second)
-        raise
+        raise with_notes(error, advised.lines if advised else ()) from error.__cause__
 
 
 def execute(plan: Plan, world: World) -> int:
@@ -82,19 +83,25 @@ def _run_stages(job: Job) -> None:
     last_shared = next((name for name in reversed(job.plan.stages) if STAGES[name].on_all_ranks), None)
     for name in job.plan.stages:
         with explained(name, job.config):
-            _run_stage(job, name)
+            if STAGES[name].on_all_ranks:
+                _run_stage(job, name)
+            else:
+                job.world.on_main(partial(_run_alone, job, name))
             if name == last_shared:
                 job.world = world.disband()
                 if not world.is_main:
                     return
 
 
+def _run_alone(job: Job, name: str) -> None:
+    """The other ranks wait, and are told how it ended."""
+    with explained(name, job.config), job.alone():
+        _run_stage(job, name)
+
+
 def _run_stage(job: Job, name: str) -> None:
     stage, world = STAGES[name], job.world
-    if stage.on_all_ranks:
-        manifest = world.on_main(lambda: _begin(job, name))
-    else:
-        manifest = _begin(job, name) if world.is_main else None
+    manifest = world.on_main(lambda: _begin(job, name))
     if not manifest:
         return
     started = process.now(world.device)
@@ -105,8 +112,7 @@ def _run_stage(job: Job, name: str) -> None:
         _finish(job.plan, name, manifest | {"seconds": round(seconds, 3), "result": result})
         if os.environ.get("DISTILLGATE_STAGE_LOGGING", "0").lower() not in ("", "0", "false"):
             log.info("[%s] execution time: %.3f ms", name, seconds * 1000)
-    if stage.on_all_ranks:
-        world.barrier()
+    world.barrier()
 
 
 def _begin(job: Job, name: str) -> lineage.Manifest | None:
@@ -153,15 +159,17 @@ def explained(stage: str, config: Config) -> Iterator[None]:
     except RunError:
         raise
     except KeyboardInterrupt as stop:
-        raise Stopped(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}") from None
+        stopped = Stopped(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}")
+        raise with_notes(stopped, notes_of(stop)) from None
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            way_out = advice(config) if stage in TRAINING else FROZEN_MODEL_ADVICE
-            raise RunError(f"Out of memory in {stage}. {way_out}") from error
-        if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
-            raise RunError(
-                f"The disk filled up in {stage}. Nothing finished was lost. Make room. {process.RESUME}"
-            ) from error
-        if not isinstance(error, OSError | OracleError):
-            log.exception("Unexpected error in %s", stage)
-        raise RunError(f"{stage} broke: {type(error).__name__}: {error}") from error
+        raise with_notes(RunError(_in_words(error, stage, config)), notes_of(error)) from error
+
+
+def _in_words(error: Exception, stage: str, config: Config) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return f"Out of memory in {stage}. {estimate.advice(config) if stage in TRAINING else FROZEN_MODEL_ADVICE}"
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        return f"The disk filled up in {stage}. Nothing finished was lost. Make room. {process.RESUME}"
+    if not isinstance(error, OSError | OracleError):
+        log.exception("Unexpected error in %s", stage)
+    return f"{stage} broke: {type(error).__name__}: {error}"

@@ -1,7 +1,7 @@
 """What each command's --help says after its options."""
 
 _RUN = """\
-  +recipe=NAME                   kandinsky5, kandinsky5_i2v, wan or wan_i2v
+  +recipe=NAME                   kandinsky5, wan or wan_a14b; each also with _i2v
   scale=toy|mini|nightly|full    the size of the model, the video and the training"""
 _ROOT = """\
   root=FOLDER                    the run. Each key that you do not give is taken from it"""
@@ -22,7 +22,15 @@ _COMMANDS = {
   stage1.steps=N stage2.steps=N  how long to fine-tune, and to distil
   generation.prompt=TEXT         the prompt of the video that is judged
   oracle.reference=FILE|null     the golden; DISTILLGATE_WRITE_REFERENCE=1 records it
-  distributed.nproc=N            how many GPUs to train on""",
+  stage2.init_from=CHECKPOINT    begin stage 2 again from there, with other settings
+  distributed.nproc=N            how many GPUs to work on""",
+    ),
+    "plan": (
+        "+recipe=wan_a14b stage1.steps=0 model.lora_rank=64 cost.gpu=H100",
+        f"""{_RUN}
+  cost.gpu=NAME|SIZE             the GPU, such as H100, A100-40GB or 24GB
+  distributed.nproc=N            how many of them
+  It takes every other key of e2e as well. Here status 1 means that the job does not fit.""",
     ),
     "preprocess": (
         "+recipe=kandinsky5 scale=mini root=runs/first data.raw_dir=my/clips",
@@ -70,6 +78,7 @@ _COMMANDS = {
   model.transformer=FILE         a single .safetensors in place of the pipeline's transformer
   model.loras=[FILE:0.8,...]     adapters to merge into it first
   method.student_steps=N         the steps, for a student that does not state its own
+  distributed.nproc=N            how many GPUs to sample on
   root=FOLDER                    in place of generation.pipeline: make that run's judged video again""",
     ),
     "evaluate": (
@@ -80,6 +89,7 @@ _COMMANDS = {
   evaluation.prompt_file=FILE    prompts that the students never trained on
   evaluation.max_prompts=N       how many of them are used
   evaluation.samples_per_clip=N  seeds for each prompt
+  distributed.nproc=N            how many GPUs to sample on
   root=FOLDER                    where comparison/ goes; with no model named, evaluate that run again""",
     ),
     "memory": (

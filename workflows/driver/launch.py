@@ -19,13 +19,18 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from workflows.core import logs, records
 from workflows.core.environment import changed_environment
-from workflows.core.errors import JudgedBad, OtherFamily, Refusal, RunError, Stopped
+from workflows.core.errors import Diverged, JudgedBad, OtherFamily, Refusal, RunError, Stopped, notes_of, with_notes
 from workflows.runtime import process
 from workflows.runtime.world import World, join
 
-ERRORS = {kind.__name__: kind for kind in (JudgedBad, OtherFamily, Refusal, RunError, Stopped)}
+ERRORS = {kind.__name__: kind for kind in (Diverged, JudgedBad, OtherFamily, Refusal, RunError, Stopped)}
 # After SIGTERM, or another rank's death, a rank has this long to finish its step and save.
 SHUTDOWN_SECONDS = 300
+
+
+def on_ranks(work: Callable[[Any, World], Any], task: Any, world: World, ranks: int) -> Any:
+    """Here, or in new processes if there are to be more `ranks` than the world has."""
+    return work(task, world) if world.size >= ranks else launch(work, task)
 
 
 def launch(work: Callable[[Any, World], Any], task: Any) -> Any:
@@ -49,7 +54,8 @@ def launch(work: Callable[[Any, World], Any], task: Any) -> Any:
             rank, failure = error.get_first_failure()
             # A rank that was killed outright says nothing, and the others only see a closed connection.
             if failure.exitcode < 0 and not (folder / f"{rank}.json").exists():
-                raise RunError(f"Rank {rank} was killed by {failure.signal_name()}. {process.RESUME}") from None
+                killed = RunError(f"Rank {rank} was killed by {failure.signal_name()}. {process.RESUME}")
+                raise with_notes(killed, _notes_on(rank, folder)) from None
             raise _first_error(folder) or RunError(f"A rank failed before it began: {error}") from None
         return (records.read_record(folder / "0.json") or {})["result"]
 
@@ -65,13 +71,22 @@ def _launch_config(ranks: int) -> LaunchConfig:
     return LaunchConfig(1, 1, ranks, run_id=uuid.uuid4().hex, max_restarts=0, **options)
 
 
-def _first_error(folder: Path) -> RunError | None:
+def _failures(folder: Path) -> list[dict[str, Any]]:
     outcomes = [records.read_record(path) or {} for path in folder.glob("*.json")]
-    failed = [outcome for outcome in outcomes if "error" in outcome]
-    if not failed:
+    return [outcome for outcome in outcomes if "error" in outcome]
+
+
+def _first_error(folder: Path) -> RunError | None:
+    first = min(_failures(folder), key=lambda failure: failure["time"], default=None)
+    if first is None:
         return None
-    first = min(failed, key=lambda outcome: outcome["time"])
-    return ERRORS.get(first["kind"], RunError)(first["error"])
+    return with_notes(ERRORS.get(first["kind"], RunError)(first["error"]), first["notes"])
+
+
+def _notes_on(rank: int, folder: Path) -> list[str]:
+    """What the others say that it was at."""
+    notes = {note for failure in _failures(folder) for note in failure["notes"]}
+    return sorted(note for note in notes if note.startswith(f"Rank {rank} "))
 
 
 def _die_with(parent: int) -> None:
@@ -92,7 +107,7 @@ def _rank(folder: str, parent: str) -> int:
             records.write_record(outcome, {"result": work(task, world)})
     except RunError as error:
         failure = {"kind": type(error).__name__, "error": f"Rank {rank}: {error.args[0]}", "time": error.time}
-        records.write_record(outcome, failure)
+        records.write_record(outcome, failure | {"notes": notes_of(error)})
         return error.exit_status
     return 0
 

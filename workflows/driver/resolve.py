@@ -64,6 +64,9 @@ class ResolvedConfig:
 
 def resolve(command: Command) -> ResolvedConfig:
     composed = command.compose()
+    if command.name == "plan" and composed.config.scale == "auto" and not _names_a_run(composed):
+        command = replace(command, overrides=[*command.overrides, "scale=full"])
+        composed = command.compose()
     if composed.config.repeat is not None:
         resolved = _from_another_root(command, composed, RunFolder(Path(composed.config.repeat).expanduser()))
     elif command.from_file is not None:
@@ -80,6 +83,10 @@ def resolve(command: Command) -> ResolvedConfig:
     sample.check(config)
     method_rules.check(config, trained)
     return resolved
+
+
+def _names_a_run(composed: Composed) -> bool:
+    return "root" in composed.chosen and bool(RunFolder(Path(composed.config.root)).scale)
 
 
 def _from_file(command: Command, composed: Composed, settings: Mapping[str, Any]) -> ResolvedConfig:
@@ -137,7 +144,8 @@ def _from_root(command: Command, composed: Composed) -> ResolvedConfig | None:
     run = RunFolder(Path(composed.config.root))
     scale = run.scale
     asked = composed.config.scale
-    resumes = composed.config.resume or (scale == "full" and "resume" not in composed.given)
+    goes_back = composed.config.stage2.init_from is not None
+    resumes = composed.config.resume or ((scale == "full" or goes_back) and "resume" not in composed.given)
     starts_afresh = command.name in ("memory", "conformance") or (command.name == "e2e" and not resumes)
     if not scale or asked not in ("auto", scale) or starts_afresh:
         return None

@@ -1,4 +1,4 @@
-"""What the commands return. The Python API hands the last three to its caller."""
+"""What the commands return. The Python API hands all but the first to its caller."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,3 +78,25 @@ class Evaluated:
     @property
     def exit_status(self) -> int:
         return 0 if self.passed else 1
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What a job would take. All sizes are in bytes."""
+
+    fits: bool
+    gpu: str
+    gpu_memory: int
+    peaks: dict[str, int]
+    """On each GPU, by part of the run."""
+    hours: dict[str, float]
+    download: int
+    """An upper bound."""
+    disk: int
+    """Of the root, without the preprocessed data."""
+    changes: dict[str, Any] | None
+    """The keys with which it fits. They are empty if it does as it is, and None if nothing fits."""
+    command: str | None
+    """The job with those keys."""
+    text: str = field(repr=False)
+    """What the command prints."""

@@ -26,14 +26,17 @@ def run_stages(resolved: ResolvedConfig) -> Finished:
     from workflows.driver.report import overview
     from workflows.runtime.world import join
 
-    ranks = resolved.command.ranks(resolved.config)
-    config = machine.on_device(resolved.config, ranks)
+    config = resolved.config
+    if resolved.command.name == "evaluate":
+        config = machine.for_sampling(config, resolved.composed.typed)
+    ranks = resolved.command.ranks(config)
+    config = machine.on_device(config, ranks)
     resolved.announce(config.device)
     if resolved.command.name == "e2e":
         overview.announce(config)
     with join(config.device) as world, ExitStack() as held:
         plan = world.on_main(lambda: checks.prepare(resolved, config, held))
-        world.on_all(lambda: checks.require_shared_root(plan))
+        world.on_all(plan.run.require_shared)
         return Finished(execute.start(plan, world, ranks))
 
 

@@ -48,6 +48,7 @@ _ANY_MODEL = (*TEACHER, *OVERLAY, "model.init_from", "export.weights")
 _COMPARING = (
     *TEACHER,
     "deterministic",
+    "distributed.nproc",
     "stage1.shift",
     "attention.teacher",
     "evaluation.prompt_file",
@@ -64,7 +65,14 @@ READ_AS_A_STAGE = {
     "benchmark": (*_PROMPTS, *_ANY_MODEL, "deterministic", "model.mini", "model.compile", "distributed.nproc"),
 }
 READ_STANDALONE = {
-    "generate": (*_PROMPTS, *_ANY_MODEL, *STANDALONE_KEYS["generate"], "deterministic", "generation.prompt_count"),
+    "generate": (
+        *_PROMPTS,
+        *_ANY_MODEL,
+        *STANDALONE_KEYS["generate"],
+        "deterministic",
+        "generation.prompt_count",
+        "distributed.nproc",
+    ),
     "evaluate": (*_COMPARING, *_ANY_MODEL, *STANDALONE_KEYS["evaluate"], "data.sample", "evaluation.gate"),
     "benchmark": (*READ_AS_A_STAGE["benchmark"], *STANDALONE_KEYS["benchmark"]),
 }

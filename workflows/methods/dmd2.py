@@ -86,17 +86,17 @@ class DMD2:
         with torch.no_grad():
             by_teacher = guided(self.teacher, noisy, sigma, batch, self.config.guidance)
         by_critic, gan_loss, gan_gradient = self._ask_critic(noisy, sigma, batch)
-        gradient = dmd_gradient(
-            batch.generated_frames(fixed),
-            batch.generated_frames(to_clean(noisy, by_critic, sigma)),
-            batch.generated_frames(to_clean(noisy, by_teacher, sigma)),
+        ours, critics, teachers = map(
+            batch.generated_frames, (fixed, to_clean(noisy, by_critic, sigma), to_clean(noisy, by_teacher, sigma))
         )
+        gradient = dmd_gradient(ours, critics, teachers)
 
-        loss = 0.5 * sample_mean((batch.generated_frames(sample) - (batch.generated_frames(fixed) - gradient)).square())
+        loss = 0.5 * sample_mean((batch.generated_frames(sample) - (ours - gradient)).square())
+        logged = {"loss": loss, "latent_std": ours.flatten(1).std(1), "teacher_latent_std": teachers.flatten(1).std(1)}
         if gan_loss is None or gan_gradient is None:
-            return Loss(loss, {"loss": loss})
+            return Loss(loss, logged)
         fooling = (1 - sigma) * (sample * gan_gradient).flatten(1).sum(1)
-        return Loss(loss + self.config.gan_weight * fooling, {"loss": loss, "gan_loss": gan_loss})
+        return Loss(loss + self.config.gan_weight * fooling, logged | {"gan_loss": gan_loss})
 
     def critic_loss(self, batch: Batch) -> Loss:
         fake = self.fresh_samples.pop(batch.draws, None)

@@ -48,6 +48,12 @@ class BlockDenoiser:
         return [side // patch for side, patch in zip(latents.shape[1:4], patches, strict=True)]
 
 
+def of_any_length(*tensors: Tensor) -> None:
+    """A compiled block that is given these makes one graph for every length of a caption."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 1)
+
+
 def from_first_frame(predict: Callable[[Tensor], Tensor], noisy: Tensor, sigma: Tensor, first: Tensor) -> Tensor:
     """For a pipeline that keeps the image's latent, `first`, in frame 0. Any sampler then ends on it."""
     towards_image = (noisy[:, :1] - first) / sigma.clamp(min=1e-6).view(-1, 1, 1, 1, 1)

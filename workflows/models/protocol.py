@@ -69,6 +69,18 @@ class Flops(NamedTuple):
     attention: float
 
 
+class Frozen(NamedTuple):
+    """The sizes of the encoders and of the VAE, for the estimates."""
+
+    encoder_weights: int
+    """Of all that read a prompt or an image, apart from the VAE."""
+    vae_weights: int
+    decoding_values: int
+    """The most that are alive while it decodes, for each pixel of one frame."""
+    decoding_flops: float
+    """For each pixel of each frame."""
+
+
 class Handover(NamedTuple):
     """How a model card says that the student is run."""
 
@@ -133,6 +145,10 @@ class Outline(Protocol):
 
     def boundary(self, architecture: Architecture) -> float | None:
         """With two experts, the sigma from which `transformer` denoises. Below it, `transformer_2` does."""
+        return None
+
+    def frozen(self, architecture: Architecture) -> Frozen | None:
+        """None if they are small, or not known."""
         return None
 
     def mini_architecture(self, size: MiniSize) -> Architecture:

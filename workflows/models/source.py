@@ -11,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 
 from workflows import models
 from workflows.core import records
+from workflows.core.config.command_line import command
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, RunError, first_line
 from workflows.core.experts import EXPERTS
+from workflows.core.ownership import MARKER
 from workflows.models import hub
 from workflows.models.protocol import TRANSFORMER, Architecture, Outline, with_weights
 
@@ -203,10 +205,11 @@ def _wanted(outline: Outline, replaced: Collection[str]) -> list[str]:
 
 def _refuse_other_folders(folder: Path, name: str) -> None:
     if (folder / "checkpoint.json").exists():
+        root = next((each for each in folder.parents[:3] if (each / MARKER).is_file()), "ROOT")
         raise Refusal(
             f"{name} is a training checkpoint, not a pipeline. A finished stage 1 is in teacher/. "
             f"Turn a stage-2 checkpoint into student/ with\n"
-            f"python -m workflows.export root={folder.parent.parent} export.checkpoint={folder}"
+            f"{command('export', {'root': root, 'export.checkpoint': folder})}"
         )
     if folder.is_file():
         raise Refusal(f"{name} is a file. Name its model's pipeline there, and give the file as model.transformer.")

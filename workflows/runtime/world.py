@@ -3,20 +3,21 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from workflows.core.errors import RunError
+from workflows.core.errors import RankLost, RunError, first_line
 from workflows.core.torchrun import under_torchrun
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 # Ranks wait this long while rank 0 works alone: downloading, exporting or sampling a real model takes hours.
 SOLO_WORK_TIMEOUT = timedelta(hours=12)
@@ -38,14 +39,16 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.barrier(self.host_group)
+            with _meeting():
+                dist.barrier(self.host_group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.host_group)
+        with _meeting():
+            dist.all_gather_object(values, value, self.host_group)
         return values
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
@@ -55,8 +58,14 @@ class World:
             outcome = work()
         except (RunError, OSError) as error:
             outcome = error
+        try:
+            outcomes = self.gather(outcome)
+        except RankLost:
+            if not isinstance(outcome, RunError | OSError):
+                raise
+            outcomes = [outcome]
         results = []
-        for result in self.gather(outcome):
+        for result in outcomes:
             if isinstance(result, RunError | OSError):
                 raise result
             results.append(result)
@@ -67,13 +76,53 @@ class World:
         by_rank: list[Any] = self.on_all(lambda: work() if self.is_main else None)
         return by_rank[0]
 
+    def share(
+        self,
+        items: Sequence[Item],
+        work: Callable[[Item], T],
+        describe: Callable[[Item], str],
+        together: int = 1,
+        idle: Callable[[], None] = lambda: None,
+    ) -> Iterator[tuple[Item, T]]:
+        """Deal the items out to the ranks. Every rank gets each with its result, in order.
+
+        The ranks meet after each item, so one that dies is missed at once. Each group of `together` neighbours takes
+        the same item, and its first gives the result. A rank that is left without one calls `idle`.
+        """
+        groups, mine = self.size // together, self.rank // together
+
+        def my_part(dealt: Sequence[Item]) -> Any:
+            return work(dealt[mine]) if mine < len(dealt) else idle()
+
+        for first in range(0, len(items), groups):
+            dealt = items[first : first + groups]
+            try:
+                results = self.on_all(partial(my_part, dealt))
+            except BaseException as error:
+                # A rank that is killed says nothing, so the others say what it was at.
+                for rank in range(len(dealt) * together if self.size > 1 else 0):
+                    error.add_note(f"Rank {rank} was at {describe(dealt[rank // together])}.")
+                raise
+            yield from zip(dealt, results[::together], strict=False)
+
+    def alone(self) -> "World":
+        return World(self.device)
+
     def disband(self) -> "World":
         """All ranks must call this together: NCCL lets none leave before the last. Each is then a world of its own."""
         if self.size > 1 and dist.is_initialized():
             self.barrier()
             if self.owns_group:
                 dist.destroy_process_group()
-        return World(self.device)
+        return self.alone()
+
+
+@contextmanager
+def _meeting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no class of its own for a closed connection.
+        raise RankLost(f"Another rank ended, or cannot be reached: {first_line(error)}") from None
 
 
 @contextmanager

@@ -84,6 +84,10 @@ class Gallery:
         with locked(whole.with_name(f".{whole.name}.lock"), busy):
             yield
 
+    def require_shared(self) -> None:
+        if not self.beside(".json").exists():
+            raise Refusal(f"generation.output_dir={self.folder} is not the same folder on every node.")
+
     def keeps_case(self) -> bool:
         with tempfile.NamedTemporaryFile(prefix=".tmp-", suffix=".case", dir=self.folder) as probe:
             return not Path(probe.name).with_suffix(".CASE").exists()

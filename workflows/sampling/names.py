@@ -8,6 +8,7 @@ from typing import Any
 
 from workflows import models
 from workflows.core import records, sampling_record, saved_settings
+from workflows.core.config.command_line import command
 from workflows.core.config.compose import KEYS, is_under
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -125,7 +126,7 @@ def _expand(key: str, path: Path) -> list[Path]:
         if cause := run.outdated_by("export"):
             raise Refusal(
                 f"{run / 'student'} is out of date: {cause} ran after it was made. Bring it up to date with "
-                f"`python -m workflows.e2e root={path} resume=true`. To sample the old one, name {run / 'student'}."
+                f"`{command('e2e', {'root': path, 'resume': True})}`. To sample the old one, name {run / 'student'}."
             )
         return [run / "student"]
     saved = [*reversed(checkpoints.numbered(path).values()), *checkpoints.numbered(path / BEST).values()]

@@ -25,7 +25,7 @@ class Contest(NamedTuple):
 
 
 def run(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequence[ResolvedModel]) -> Contest:
-    """Only one transformer is loaded at a time."""
+    """All ranks call this, and get the same result. Each holds only one transformer at a time."""
     budgets = sorted({model.steps for model in models}, reverse=True)
     with evaluator.using(teacher_model, "teacher"):
         teacher = evaluator.test_teacher()

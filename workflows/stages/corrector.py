@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,6 @@ from workflows.models import weights
 from workflows.models.protocol import Condition
 from workflows.runtime.sequence import UNSPLIT
 from workflows.sampling.model import ResolvedModel
-from workflows.sampling.sampler import encode_prompts
 from workflows.stages.evaluator import Batch, Evaluator, Tested
 from workflows.training.batches import on_device
 
@@ -28,29 +28,43 @@ log = logging.getLogger(__name__)
 
 def correct(evaluator: Evaluator, teacher: ResolvedModel, rows: Sequence[Tested]) -> None:
     """Adds both corrections to every sample of `rows`. Like the samples, it is stored as it is measured."""
-    digest = teacher.digest()
+    world = evaluator.job.world
+    digest = world.on_main(teacher.digest)
     work: list[tuple[Tested, Batch, Path]] = []
     for row in rows:
-        if evaluator.latents(row.candidate, evaluator.batches()[0]).shape[1:] != evaluator.job.plan.shapes.latent:
+        if not world.on_main(partial(_has_the_teachers_latents, evaluator, row)):
             log.warning("%s has other latents than its teacher, so the teacher cannot correct them.", row.pipeline)
             continue
         for batch in evaluator.batches(row.is_trial):
             stored = evaluator.path(row.candidate, batch)
             work.append((row, batch, stored.with_stem(content_key(stored.stem, digest, SIGMA, WORST_SHARE))))
 
-    missing = {path: (row, batch) for row, batch, path in work if not samples.recall(path)}
+    found = world.on_main(lambda: {path: samples.recall(path) for _, _, path in work})
+    missing = {path: (row, batch) for row, batch, path in work if not found[path]}
     if missing:
-        total = sum(len(batch.seeds) for _, batch in missing.values())
         measure = _corrector(evaluator, teacher)
-        with progress("The teacher corrects the samples", total, 0) as bar:
-            for path, (row, batch) in missing.items():
-                samples.store(path, measure(evaluator.latents(row.candidate, batch), batch))
-                bar.update(len(batch.seeds))
+
+        def measure_and_store(path: Path) -> list[Sample]:
+            row, batch = missing[path]
+            corrections = measure(evaluator.latents(row.candidate, batch), batch)
+            samples.store(path, corrections)
+            return corrections
+
+        sizes = {path: len(batch.seeds) for path, (_, batch) in missing.items()}
+        paths = sorted(missing, key=lambda path: -sizes[path])
+        with progress("The teacher corrects the samples", sum(sizes.values()), enabled=world.is_main) as bar:
+            for path, corrections in world.share(paths, measure_and_store, lambda x: f"correcting {missing[x][1]}"):
+                found[path] = corrections
+                bar.update(sizes[path])
 
     for row, batch, path in work:
         evaluator.used.add(path)
-        for seed, found in zip(batch.seeds, samples.recall(path) or [], strict=True):
-            row.drawn[batch.label][evaluator.seeds[batch.label].index(seed)].update(found)
+        for seed, corrected in zip(batch.seeds, found[path] or [], strict=True):
+            row.drawn[batch.label][evaluator.seeds[batch.label].index(seed)].update(corrected)
+
+
+def _has_the_teachers_latents(evaluator: Evaluator, row: Tested) -> bool:
+    return evaluator.latents(row.candidate, evaluator.batches()[0]).shape[1:] == evaluator.job.plan.shapes.latent
 
 
 def _corrector(evaluator: Evaluator, teacher: ResolvedModel) -> Callable[[Tensor, Batch], list[Sample]]:
@@ -76,7 +90,7 @@ def _corrector(evaluator: Evaluator, teacher: ResolvedModel) -> Callable[[Tensor
 
 def _conditions(evaluator: Evaluator, teacher: ResolvedModel) -> dict[str, Condition]:
     job, requests = evaluator.job, evaluator.requests
-    texts = encode_prompts(job.loader, teacher, [request.prompt for request in requests.values()])
+    texts = evaluator.texts(teacher)
     found = {label: texts[request.prompt] for label, request in requests.items()}
     if evaluator.images:
         with job.family.image_encoder(teacher.pipeline, job.loading) as encode:

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from workflows.evaluation import pictures
+from workflows.datasets.shards import content_key
+from workflows.evaluation import pictures, ranking
+from workflows.evaluation.scores import score
 from workflows.sampling.model import resolve_teacher
 from workflows.sampling.names import ModelRef
 from workflows.stages import adapter, contest, showing
@@ -20,6 +22,8 @@ def run(job: Job) -> dict[str, Any]:
 
     evaluator = Evaluator(job, folder)
     teacher, baselines, students = contest.run(evaluator, teacher_model, list(models.values()))
+    if not job.world.is_main:
+        return {}
     (baseline,) = baselines.values()
     judged = dict(zip(models, students, strict=True))
 
@@ -34,5 +38,7 @@ def run(job: Job) -> dict[str, Any]:
         found[name]["worst"] = showing.write_worst(evaluator, name, each, teacher)
     if "adapter" in found and found["adapter"]["good"] is False:
         found["adapter"]["findings"].append(adapter.advice(job, found["student"]["good"] is False))
+    names = {label: content_key(label, list(seeds)) for label, seeds in evaluator.seeds.items()}
+    ranking.store(folder, score(judged["student"].drawn, teacher.drawn), score(teacher.drawn, teacher.drawn), names)
     evaluator.drop_unused()
     return {"rows": rows, "distillation": found["student"], "adapter": found.get("adapter")}

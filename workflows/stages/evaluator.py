@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from workflows.evaluation.samples import Sample, Samples
 from workflows.evaluation.scores import merit, score
 from workflows.evaluation.workload import TRIAL_PROMPTS, trial_seeds
 from workflows.methods.flow import Schedule
+from workflows.models.protocol import Condition
 from workflows.models.schedulers import few_step_scheduler, multistep_scheduler
 from workflows.sampling.loader import Decoder
 from workflows.sampling.model import ResolvedModel
@@ -88,6 +90,9 @@ class Batch(NamedTuple):
     """Its prompt, as `prompts.labelled` names it."""
     seeds: range
 
+    def __str__(self) -> str:
+        return prompts.sample_in_words(self.label, self.seeds)
+
 
 class Evaluator:
     # Those of the model in use.
@@ -134,14 +139,20 @@ class Evaluator:
     def using(self, model: ResolvedModel, role: str) -> Iterator[None]:
         """Load a model, with the attention of `role`. Each `test` method needs one."""
         job = self.job
-        self.digest = model.digest()
-        texts = encode_prompts(job.loader, model, [request.prompt for request in self.requests.values()])
+        self.digest = job.world.on_main(model.digest)
+        texts = self.texts(model)
         with (
             job.loader.decoder(model.pipeline) as self.decode,
             open_sampler(job.loader, model, texts, job.attend(role)) as self.sampler,
         ):
             yield
         del self.sampler, self.decode  # Or two models would be held while the next one loads.
+
+    def texts(self, model: ResolvedModel) -> Mapping[str, Condition]:
+        """Rank 0 encodes and stores them, and the others then find them."""
+        encode = partial(encode_prompts, self.job.loader, model, [each.prompt for each in self.requests.values()])
+        self.job.world.on_main(lambda: len(encode()))
+        return encode()
 
     def test(self, candidate: Candidate, tried: dict[str, float] | None = None, trial: bool = False) -> Tested:
         return Tested(candidate, self.sample(candidate, trial), self.sampler.model.pipeline, tried, trial)
@@ -164,9 +175,10 @@ class Evaluator:
         """A student whose first batch is that of an `earlier` one, bit for bit, is that one under another name."""
         model = self.sampler.model
         candidate = Candidate("the export's scheduler", self.digest, model.steps, model.guidance)
-        first = self.batches()[0]
+        # One for each rank, as the others would only wait.
+        first, *more = self.batches()[: self.job.world.size]
         for other in earlier:
-            ours = self._recall_or_draw(candidate, first)[0]
+            ours = self._shared_out(candidate, [first, *more])[first][0]
             if samples.are_equal(ours, other.drawn[first.label][0]):
                 return self.test(other.candidate)
         return self.test(candidate)
@@ -198,15 +210,29 @@ class Evaluator:
     def sample(self, candidate: Candidate, trial: bool = False) -> Samples:
         """With `trial`, only the first few seeds of the first few prompts."""
         batches = self.batches(trial)
-        missing = [batch for batch in batches if not self.path(candidate, batch).exists()]
-        label = f"Sampling {self.sampler.model.name} in {counted(candidate.steps, 'step')} ({candidate.name})"
+        by_batch = self._shared_out(candidate, batches)
         found: dict[str, list[Sample]] = {batch.label: [] for batch in batches}
+        for batch in batches:
+            found[batch.label] += by_batch[batch]
+        return found
+
+    def _shared_out(self, candidate: Candidate, batches: Sequence[Batch]) -> dict[Batch, list[Sample]]:
+        world = self.job.world
+        paths = {batch: self.path(candidate, batch) for batch in batches}
+        self.used.update(paths.values())
+        missing = world.on_main(lambda: [batch for batch in batches if not paths[batch].exists()])
+        missing.sort(key=lambda batch: -len(batch.seeds))  # The ranks wait for each other, so like goes with like.
+        what = f"{self.sampler.model.name} in {counted(candidate.steps, 'step')} ({candidate.name})"
+        share = partial(
+            world.share, work=partial(self._recall_or_draw, candidate), describe=lambda x: f"{x}, by {what}"
+        )
+
+        found = dict(share([batch for batch in batches if batch not in missing]))
         total = sum(len(batch.seeds) for batch in batches)
-        with progress(label, total, total - sum(len(batch.seeds) for batch in missing)) as bar:
-            for batch in batches:
-                found[batch.label] += self._recall_or_draw(candidate, batch)
-                if batch in missing:
-                    bar.update(len(batch.seeds))
+        with progress(f"Sampling {what}", total, sum(len(batch.seeds) for batch in found), world.is_main) as bar:
+            for batch, drawn in share(missing):
+                found[batch] = drawn
+                bar.update(len(batch.seeds))
         return found
 
     def drop_unused(self) -> None:
@@ -233,13 +259,19 @@ class Evaluator:
         return torch.from_numpy(np.stack([sample["latent"] for sample in found]))
 
     def path(self, candidate: Candidate, batch: Batch) -> Path:
-        """Named by all that its samples depend on. Those that earlier releases stored are found by this name."""
-        job = self.job
+        """Named by all that its samples depend on."""
         # The files of an overlay count through the model's digest, and only training stores a base in 8 bits.
-        settings = settings_of(job.config, *MEASURED_BY)
+        settings = settings_of(self.job.config, *MEASURED_BY)
         for key in (*OVERLAY, "model.base_dtype"):
             del settings[key]
-        way = [samples.VERSION, candidate.model, candidate.name, candidate.steps, settings, job.plan.dataset]
+        # Earlier releases named them by how the student is trained too, which a teacher's samples know nothing of.
+        earlier = self._path(candidate, batch, settings)
+        if earlier.exists():
+            return earlier
+        return self._path(candidate, batch, settings | {"model.lora_rank": 0, "model.lora_layers": "blocks"})
+
+    def _path(self, candidate: Candidate, batch: Batch, settings: Mapping[str, Any]) -> Path:
+        way = [samples.VERSION, candidate.model, candidate.name, candidate.steps, settings, self.job.plan.dataset]
         if candidate.schedule and not candidate.schedule.renoise:  # The others have their shift in their name.
             way.append(candidate.schedule.shift)
         parts = [content_key(*way), batch.label, list(batch.seeds)]
@@ -249,7 +281,6 @@ class Evaluator:
 
     def _recall_or_draw(self, candidate: Candidate, batch: Batch) -> list[Sample]:
         path = self.path(candidate, batch)
-        self.used.add(path)
         found = samples.recall(path)
         # Earlier releases took fewer measures, and kept only the latent of each prompt's first seed.
         if not found or any("latent" not in sample for sample in found):

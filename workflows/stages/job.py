@@ -1,6 +1,8 @@
 """What a stage is given."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -41,6 +43,15 @@ class Job:
         self.family = self.loader.family
         self.loading = self.loader.loading
         self._warned: set[str] = set()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For work that one rank does without the others."""
+        world, self.world = self.world, self.world.alone()
+        try:
+            yield
+        finally:
+            self.world = world
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -16,7 +16,7 @@ from workflows.models import hub
 from workflows.models.comfyui import ComfyModel
 from workflows.models.overlay import Overlay
 from workflows.models.protocol import denoising_components
-from workflows.stages import comfyui, snippet
+from workflows.stages import comfyui, going_back, snippet
 from workflows.stages.comfyui import Stack
 from workflows.stages.job import Job
 from workflows.stages.references import image_of
@@ -116,6 +116,7 @@ def _write(
         f"Distilled with DMD2: {checkpoint.updates.get('student', 0)} student updates in {checkpoint.step} steps, with "
         f"{job.plan.attention['student']['name']} attention. These are the `{config.export.weights}` weights. "
         "The teacher's licence applies to them.",
+        _how_it_began(checkpoint),
         about,
         _part("evidence", ""),
         "## In diffusers",
@@ -131,6 +132,13 @@ def _write(
     (folder / CARD).write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
     if (image := image_of(job, job.plan.request)) is not None:
         images.write(folder / comfyui.IMAGE, image)
+
+
+def _how_it_began(checkpoint: Checkpoint) -> str:
+    began = going_back.record_beside(checkpoint)
+    if not began or not began["step"]:
+        return ""
+    return f"Those steps went on from step {began['step']} of an earlier stage 2: {markdown.text(began['checkpoint'])}."
 
 
 def _front_matter(job: Job, is_adapter: bool) -> str:

@@ -9,6 +9,7 @@ from workflows.core.config.schema import Config
 from workflows.core.folder import RunFolder
 from workflows.datasets.prompts import Request
 from workflows.datasets.store import Store
+from workflows.evaluation.workload import Workload
 from workflows.models.protocol import Architecture, Outline, Shapes
 
 
@@ -49,8 +50,8 @@ class Plan:
     evaluation_requests: list[Request] = field(default_factory=list)
     unseen_prompts: int = 0
     """How many of those are no training caption."""
-    evaluation_samples: int = 0
-    """How many the evaluation draws, and keeps the latents of."""
+    evaluation: Workload | None = None
+    prompts_to_encode: int = 0
     golden: str | None = None
     """That of the first case."""
     source: str | None = None

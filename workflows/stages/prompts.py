@@ -110,3 +110,9 @@ def _blaming(key: str) -> Iterator[None]:
         yield
     except Refusal as error:
         raise Refusal(f"{key}: {error}") from None
+
+
+def sample_in_words(prompt: str, seeds: Sequence[int]) -> str:
+    """For a message. The seeds follow each other."""
+    which = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {seeds[0]} to {seeds[-1]}"
+    return f"the sample of {prompt[:80]!r} with {which}"

@@ -35,11 +35,12 @@ def _settings(config: Config, folder: Path) -> dict[str, Any]:
     return {key: value for key, value in chosen(config, keys).items() if not key.endswith(".micro_batch")}
 
 
-def check_resumable(config: Config, folder: Path, dataset: str) -> None:
+def obstacles(config: Config, folder: Path, dataset: str) -> list[str]:
+    """Why the stage in `folder` cannot go on with these settings."""
     recorded = records.read_record(folder / SETTINGS)
+    if recorded is None:
+        return []
     reached = max(checkpoints.numbered(folder), default=0)
-    if recorded is None or not reached:
-        return
     now = _settings(config, folder)
     steps = now.pop(f"{folder.name}.steps")
     changed = changes(recorded["settings"], now)
@@ -47,10 +48,17 @@ def check_resumable(config: Config, folder: Path, dataset: str) -> None:
         changed.append("the dataset's clips or captions, or the prompts")
     if steps < reached:
         changed.append(f"{folder.name}.steps: {steps} is below the {reached} already done")
-    if changed:
+    return changed
+
+
+def check_resumable(config: Config, folder: Path, dataset: str) -> None:
+    if checkpoints.numbered(folder) and (changed := obstacles(config, folder, dataset)):
+        going_back = (
+            " stage2.init_from goes on from a checkpoint with other settings." if folder.name == "stage2" else ""
+        )
         raise Refusal(
             f"{folder} was trained with other settings:\n  " + "\n  ".join(changed) + "\n"
-            "Put them back (raising the steps is allowed), or start again in another root."
+            f"Put them back (raising the steps is allowed), or start again in another root.{going_back}"
         )
 
 
@@ -76,11 +84,22 @@ def begin(config: Config, folder: Path, dataset: str, start: str) -> None:
     elif not config.resume and reached != (recorded or {}).get("settings", {}).get(f"{folder.name}.steps"):
         why = "is unfinished, and resume=true was not given"
     if reached and why:
-        aside = unused_name(folder, "{name}.superseded-{number}")
+        aside = place_to_keep(folder)
         log.warning("%s %s, so it starts again. Its checkpoints are now in %s.", folder, why, aside)
         folder.rename(aside)
     elif not config.resume:
         if reached:
             log.info("Clearing the finished %s, to train it again.", folder)
         records.discard(folder)
-    records.write_record(folder / SETTINGS, {"settings": _settings(config, folder), "dataset": dataset, "start": start})
+    record = record_of(config, folder, dataset, start)
+    if config.stage2.init_from and recorded and "init_from" in recorded:
+        record["init_from"] = recorded["init_from"]
+    records.write_record(folder / SETTINGS, record)
+
+
+def record_of(config: Config, folder: Path, dataset: str, start: str) -> dict[str, Any]:
+    return {"settings": _settings(config, folder), "dataset": dataset, "start": start}
+
+
+def place_to_keep(folder: Path) -> Path:
+    return unused_name(folder, "{name}.superseded-{number}")

@@ -16,7 +16,7 @@ from workflows.models.loading import release_memory
 from workflows.runtime import sharding
 from workflows.runtime.sequence import Split
 from workflows.sampling import checkpoint_weights
-from workflows.stages import prompt_rows, resume
+from workflows.stages import going_back, prompt_rows, resume
 from workflows.stages.job import Job
 from workflows.stages.pipelines import copy_components, write_pipeline
 from workflows.stages.validation import Validation
@@ -73,8 +73,7 @@ class Training:
         self.rows = prompt_rows.encode(job) if name == "stage2" and config.data.prompts else job.store
         geometries = [bucket.geometry for bucket in self.rows.buckets.values()]
         models.check_split(config, job.plan.architecture, [config.video, *geometries])
-        dataset = job.plan.trained_on(name)
-        world.on_main(lambda: resume.begin(config, self.folder, dataset, source.digest_of_transformers(self.start)))
+        world.on_main(self._begin)
         needed = ["", config.generation.negative_prompt, job.plan.request.prompt]
         texts = world.on_main(lambda: dict(job.loader.texts(needed, job.plan.pipeline)))
         self.texts = {text: on_device(condition, world.device) for text, condition in texts.items()}
@@ -93,6 +92,13 @@ class Training:
             watch=self._attach_probe,
             boundary=job.plan.boundary,
         )
+
+    def _begin(self) -> None:
+        plan, start = self.job.plan, source.digest_of_transformers(self.start)
+        if self.folder.name == "stage2" and going_back.is_due(plan):
+            going_back.begin(plan, start)
+        else:
+            resume.begin(plan.config, self.folder, plan.trained_on(self.folder.name), start)
 
     def run(self, negative: str) -> dict[str, int]:
         """Returns how often each role was updated."""
@@ -115,7 +121,7 @@ class Training:
         )
         rivals = partial(batches.rivals, config.stage1.rival_clips) if config.stage1.rival_clips else None
         method, train_states = self.roles.build(name, rivals)
-        validate = Validation(job, self.folder, self.roles.roles, train_states.get("student"), self.texts, self.rows)
+        validation = Validation(job, self.folder, self.roles.roles, train_states, self.texts, self.rows)
         loop = Loop(
             self.folder,
             stage.steps,
@@ -125,10 +131,11 @@ class Training:
             config.checkpoint,
             job.tracker,
             job.world,
-            validate,
+            validation,
             self.probe,
             self.roles.flop_counter,
             name in job.plan.reduce_once,
+            job.world.on_main(lambda: going_back.origin_in(self.folder)),
         )
         return loop.run()
 

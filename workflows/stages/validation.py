@@ -1,10 +1,8 @@
 """Samples during training: a video for people, and in stage 2 the measures that early stopping goes by."""
 
 import logging
-import shlex
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,60 +11,109 @@ from torch import Tensor
 
 from oracle.video import write_video
 from workflows.core import records
-from workflows.core.config.schema import guidance_of
 from workflows.core.errors import JudgedBad
-from workflows.core.geometry import Geometry
 from workflows.datasets import images
 from workflows.datasets.encoded import PromptRows
-from workflows.datasets.shards import content_key
 from workflows.datasets.store import Store
-from workflows.evaluation import early_stopping, samples
-from workflows.evaluation.samples import Measurer, Sample, Samples, Video
+from workflows.evaluation import early_stopping
+from workflows.evaluation.alarm import Alarm
+from workflows.evaluation.early_stopping import History, ValidationResult
+from workflows.evaluation.samples import Measurer, Samples, Video
 from workflows.evaluation.scores import Scores, score
-from workflows.methods.correction import correction
-from workflows.methods.draws import Draws
-from workflows.methods.flow import Schedule, schedule
-from workflows.methods.protocol import Batch
-from workflows.methods.sampling import euler_path, few_step
 from workflows.models.protocol import Condition
 from workflows.stages.job import Job
 from workflows.stages.references import image_of, training_clips
+from workflows.stages.validation_samples import ValidationSamples
 from workflows.training import checkpoints
-from workflows.training.batches import on_device
+from workflows.training.loop import Validator
 from workflows.training.roles import Role
+from workflows.training.tracking import read_metrics
 from workflows.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
-Sampling = Callable[[Batch], Tensor]
 
-
-class Validation:
-    """Runs on every rank: a sharded model is called by all of them or by none."""
+class Validation(Validator):
+    """It runs on every rank."""
 
     def __init__(
         self,
         job: Job,
         stage: Path,
         roles: dict[str, Role],
-        student: TrainState | None,
+        train_states: Mapping[str, TrainState],
         texts: Mapping[str, Condition],
         store: Store | PromptRows,
     ) -> None:
         self.job = job
         self.config = job.config
         self.stage = stage
-        self.roles = roles
-        self.student = student
+        self.train_states = train_states
+        self.student = train_states.get("student")
         self.texts = texts
-        self.store = store
         self.folder = stage / "validation"
         self.steps = getattr(job.config, stage.name).steps
-        self.pipeline = job.run / ("teacher" if student else "base")
+        self.pipeline = job.run / ("teacher" if self.student else "base")
+        negative = texts[self.config.generation.negative_prompt]
+        self.samples = ValidationSamples(job, self.folder, self.pipeline, roles, negative, store)
+        self.alarm = Alarm()
+        self._references: tuple[Samples, Scores, Scores] | None = None
         if self.config.validation.every:
             self.start = job.world.on_main(self._encode_image)
-        # Prompts serve any geometry. An encoded image serves only its own.
-        self.bucket = max(store.buckets.values(), key=lambda each: len(each.rows)) if job.family.image_keys else None
+
+    def catch_up(self, step: int, heed: Callable[[], None]) -> None:
+        self.samples.forget_students(but_of_step=step)
+        is_due, alarm = self.job.world.on_main(lambda: self._unfinished(step))
+        self._validate(step, is_due, alarm, heed)
+
+    def after(self, step: int, figures: Mapping[str, float], heed: Callable[[], None]) -> None:
+        alarm = self.job.world.on_main(lambda: self.alarm.hear(step, figures)) if self.student else None
+        if alarm and not self.config.validation.every and self.alarm.calls == 1:
+            log.warning("At step %d, %s. With validation.every=0, nothing looks at the student.", step, alarm)
+        self._validate(step, self._is_due(step), alarm, heed)
+
+    def _is_due(self, step: int) -> bool:
+        every = self.config.validation.every
+        return bool(step and every) and (step % every == 0 or step == self.steps)
+
+    @property
+    def _is_judged(self) -> bool:
+        return bool(self.student) and early_stopping.is_on(self.config)
+
+    def _unfinished(self, step: int) -> tuple[bool, str | None]:
+        """What a signal cut short at that step: the validation that was due, and the alarm's. The alarm catches up."""
+        alarm = self.alarm.replay(read_metrics(self.job.run.root)).get(step) if self.student else None
+        history = History.read(self.stage, before=step + 1)
+        if self.student and (self.stage / early_stopping.HISTORY).exists():
+            history.write(self.stage)
+        is_done = any(each.step == step for each in history.looks) if self._is_judged else self._video(step).exists()
+        is_answered = any(each.step == step for each in history.alarms)
+        return self._is_due(step) and not is_done, None if is_answered else alarm
+
+    @torch.no_grad()
+    def _validate(self, step: int, is_due: bool, alarm: str | None, heed: Callable[[], None]) -> None:
+        if is_due:
+            heed()
+            # What is shown and ranked is what would be exported.
+            self._look(step, self.config.export.weights, None, heed)
+        if alarm and self.config.validation.every and step < self.steps:
+            heed()
+            log.warning("At step %d, %s. A validation decides whether that does harm.", step, alarm)
+            # Their average would show the harm only later.
+            self._look(step, "student", alarm, heed)
+
+    def _look(self, step: int, weights: str, alarm: str | None, heed: Callable[[], None]) -> None:
+        with self.student.average.applied() if self.student and weights == "ema" else nullcontext():
+            self._show(step)
+            if not (self._is_judged or alarm):
+                return
+            found = self.samples.of_student(step, weights, heed)
+        if self._references is None:
+            theirs = self.samples.of_teacher(heed)
+            self._references = theirs, score(theirs, theirs), score(self.samples.of_start(heed), theirs)
+        theirs, teacher, start = self._references
+        now = self.job.world.on_main(lambda: early_stopping.assess(step, score(found, theirs), teacher, start, alarm))
+        self._judge(now)
 
     def _encode_image(self) -> Condition:
         if (image := image_of(self.job, self.job.plan.request)) is None:
@@ -74,50 +121,21 @@ class Validation:
         with self.job.family.image_encoder(self.pipeline, self.job.loading) as encode:
             return encode(images.as_input(image), self.config.video)
 
-    @torch.no_grad()
-    def __call__(self, step: int) -> None:
-        job, every = self.job, self.config.validation.every
-        if not every or (step % every and step != self.steps):
-            return
-        sampling = partial(self._few_steps, "student") if self.student else self._many_steps
-        prompt = {**self.start, **self.texts[job.plan.request.prompt]}
-        is_judged = self.student and early_stopping.is_on(self.config)
-        # What is shown and ranked is what would be exported.
-        exports_average = self.config.export.weights == "ema"
-        with self.student.average.applied() if self.student and exports_average else nullcontext():
-            latents = sampling(self._batch([prompt], "validation", 0, self.config.video))
-            job.world.on_main(lambda: self._show(latents, step))
-            found = self._sample(sampling) if is_judged else []
-        if self.student and is_judged:
-            self._judge(self.student, found, step)
+    def _video(self, step: int) -> Path:
+        return self.folder / f"step-{step}.mp4"
 
-    def _few_steps(self, role: str, batch: Batch) -> Tensor:
-        own = Schedule.of(self.config.method)
-        return few_step(self.roles[role].denoiser, batch, own.sigmas, own.renoise)
+    def _show(self, step: int) -> None:
+        prompt = {**self.start, **self.texts[self.job.plan.request.prompt]}
+        batch = self.samples.batch([prompt], "validation", 0, self.config.video)
+        latents = self.samples.few_steps("student", batch) if self.student else self.samples.many_steps(batch)
+        self.job.world.on_main(lambda: self._write_video(latents, step))
 
-    def _many_steps(self, batch: Batch) -> Tensor:
-        evaluation = self.config.evaluation
-        sigmas = schedule(evaluation.teacher_steps, evaluation.teacher_shift or self.config.stage1.shift)
-        guidance = evaluation.teacher_guidance[0]
-        scales = guidance_of(guidance, evaluation.teacher_guidance_2) if guidance > 1 else guidance
-        return euler_path(self.roles["teacher"].denoiser, batch, sigmas, scales)[1]
-
-    def _batch(self, conditions: list[Condition], stream: str, first: int, geometry: Geometry) -> Batch:
-        config, device, count = self.config, self.job.world.device, len(conditions)
-        conditions = [on_device(each, device) for each in conditions]
-        negatives: list[Condition] = [{**each, **self.texts[config.generation.negative_prompt]} for each in conditions]
-        draws = Draws(config.generation.seed, stream, 0, tuple(range(first, first + count)))
-        shape = count, *self.job.family.shapes(self.job.plan.architecture, geometry).latent
-        return Batch(
-            [stream] * count, geometry, shape, device, conditions, negatives, draws, boundary=self.job.plan.boundary
-        )
-
-    def _show(self, latents: Tensor, step: int) -> None:
-        job, path = self.job, self.folder / f"step-{step}.mp4"
+    def _write_video(self, latents: Tensor, step: int) -> None:
+        job = self.job
         with job.loader.decoder(self.pipeline) as decode:
             (video,) = decode(latents, f"The validation sample at step {step}")
-        write_video(path, video, self.config.video.fps)
-        job.tracker.video(self.stage.name, step, "validation/video", path)
+        write_video(self._video(step), video, self.config.video.fps)
+        job.tracker.video(self.stage.name, step, "validation/video", self._video(step))
         sample = Measurer()(video, job.plan.request.prompt, clips=self._clips)
         figures = {f"validation/{name}": float(sample[name]) for name in early_stopping.OF_ONE_SAMPLE if name in sample}
         job.tracker.log(self.stage.name, step, figures)
@@ -128,105 +146,35 @@ class Validation:
         prompt, image = self.job.plan.request
         return [] if image else list(training_clips(self.job, [prompt])[prompt].values())
 
-    @cached_property
-    def _measure(self) -> Measurer:
-        """On the host: the memory estimate leaves no room on the device."""
-        return self.job.measurer(torch.device("cpu"))
-
-    @cached_property
-    def _rows(self) -> list[int]:
-        """Training captions from all over the dataset, so that the evaluation's prompts stay unseen."""
-        store, wanted = self.store, self.config.validation
-        fitting = self.bucket.rows if self.bucket else range(len(store))
-        rows = list({store.captions[row]: row for row in fitting}.values())
-        chosen = dict.fromkeys(rows[index * len(rows) // wanted.prompts] for index in range(wanted.prompts))
-        seeds = wanted.seeds * wanted.prompts // len(chosen)  # With fewer captions, each gets more.
-        return [row for row in chosen for _ in range(seeds)]
-
-    def _sample(self, sampling: Sampling) -> list[Sample]:
-        job, rows, together = self.job, self._rows, self.config.stage2.micro_batch
-        geometry = self.bucket.geometry if self.bucket else self.config.video
-        teacher, given_frames = self.roles["teacher"].denoiser, job.plan.shapes.given_frames
-        batches = []
-        corrections = []
-        for first in range(0, len(rows), together):
-            conditions: list[Condition] = [self.store[row].condition for row in rows[first : first + together]]
-            batch = self._batch(conditions, "watch", first, geometry)
-            latents = sampling(batch)
-            noise = batch.draws.normal("correction", latents)
-            corrections += correction(teacher, latents, noise, batch.conditions, given_frames)
-            batches.append(latents)
-
-        def measure() -> list[Sample]:
-            with job.loader.decoder(self.pipeline) as decode:
-                videos = (video for batch in batches for video in decode(batch, "A validation sample"))
-                return [
-                    self._measure(video, self.store.captions[row]) | corrected
-                    for row, video, corrected in zip(rows, videos, corrections, strict=True)
-                ]
-
-        return job.world.on_main(measure)
-
-    def _by_prompt(self, found: list[Sample]) -> Samples:
-        grouped: dict[str, list[Sample]] = {}
-        for row, sample in zip(self._rows, found, strict=True):
-            grouped.setdefault(self.store.captions[row], []).append(sample)
-        return grouped
-
-    @cached_property
-    def _references(self) -> tuple[Samples, Scores, Scores]:
-        """The teacher's samples, their scores, and those of the student as it began. A resumed run reads them back."""
-        teacher = self._stored("teacher", self._many_steps)
-        start = self._stored("start", partial(self._few_steps, "teacher"))
-        return teacher, score(teacher, teacher), score(start, teacher)
-
-    def _stored(self, name: str, sampling: Sampling) -> Samples:
-        config, world = self.config, self.job.world
-        evaluation = asdict(config.evaluation)
-        for added in ("teacher_guidance_2", "teacher_shift"):  # What earlier releases stored is found without them.
-            if evaluation[added] is None:
-                del evaluation[added]
-        key = content_key(samples.VERSION, self._rows, evaluation, config.generation.seed, config.stage1.shift)
-        path = self.folder / f"{name}-{key}.safetensors"
-        found = world.on_main(lambda: samples.recall(path))
-        if not found or "correction" not in found[0]:  # Earlier releases did not measure it.
-            found = self._sample(sampling)
-            world.on_main(partial(samples.store, path, found))
-        return self._by_prompt(found)
-
-    def _judge(self, student: TrainState, found: list[Sample], step: int) -> None:
+    def _judge(self, now: ValidationResult) -> None:
         """Keep the student if it is the best so far, and stop the stage if it has gone bad."""
-        job = self.job
-        teacher_samples, teacher, start = self._references
-        now = early_stopping.assess(step, score(self._by_prompt(found), teacher_samples), teacher, start)
+        job, step = self.job, now.step
         job.tracker.log(self.stage.name, step, now.figures)
         log.info("%s", now)
 
-        path = self.folder / "watch.json"
-        stored = job.world.on_main(lambda: records.read_record(path)) or {"looks": []}
-        history = [early_stopping.ValidationResult(**each) for each in stored["looks"] if each["step"] < step]
-        history.append(now)
-        if early_stopping.best(history) is now:
-            self._save_best(student, step)
-        job.world.on_main(lambda: records.write_record(path, {"looks": [asdict(each) for each in history]}))
+        history = job.world.on_main(lambda: History.read(self.stage))
+        of_its_kind = history.alarms if now.alarm else history.looks
+        of_its_kind.append(now)
+        if not now.alarm and early_stopping.best(history.looks) is now:
+            self._save_best(step)
+        job.world.on_main(lambda: history.write(self.stage))
+        self.samples.forget_students()
 
         if step == self.steps or not self.config.evaluation.gate:
             return
-        if reason := early_stopping.reason_to_stop(history, self.config.validation.patience):
-            raise JudgedBad(
-                f"Stage 2 was stopped at step {step} of {self.steps}. {reason}\n"
-                f"See {self.folder}, and lower the learning rates. The best student so far, of step "
-                f"{early_stopping.best(history).step}, is kept: "
-                f"`python -m workflows.export root={shlex.quote(str(job.run.root))} export.checkpoint=best` exports "
-                "it. To go on regardless, add resume=true validation.patience=0."
-            )
+        if reason := early_stopping.reason_to_stop(of_its_kind, self.config.validation.patience):
+            raise JudgedBad(f"Stage 2 was stopped at step {step} of {self.steps}. {reason}\nSee {self.folder}.")
 
-    def _save_best(self, student: TrainState, step: int) -> None:
+    def _save_best(self, step: int) -> None:
+        """With its critic, so that `stage2.init_from` can go on from it."""
         folder = self.stage / early_stopping.BEST
-        state = student.state()
-        weights = {f"student.{name}": state[name] for name in state if not name.startswith("optimizer.")}
+        weights: dict[str, Tensor] = {}
+        for role, train_state in self.train_states.items():
+            state = train_state.state()
+            weights |= {f"{role}.{name}": state[name] for name in state if not name.startswith("optimizer.")}
+        updates = {"student": int(self.train_states["student"].optimizer.updates)}
         self.job.world.on_main(partial(_discard_later, folder, step))
-        checkpoints.save(folder, step, {"student": int(student.optimizer.updates)}, weights, 1, self.job.world)
+        checkpoints.save(folder, step, updates, weights, 1, self.job.world)
 
 
 def _discard_later(best: Path, step: int) -> None:

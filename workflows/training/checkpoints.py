@@ -4,7 +4,8 @@ import logging
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,11 +37,18 @@ class Checkpoint:
         with _explained(f"{self.folder} does not fit this run's model and settings"):
             dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder)), **_rank_options(world))
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each whole tensor, from the headers."""
+        stored = dcp.HuggingFaceStorageReader(str(self.folder)).read_metadata().state_dict_metadata
+        return {name: tuple(getattr(entry, "size", ())) for name, entry in stored.items()}
+
 
 def read(folder: Path) -> Checkpoint | None:
     """None unless every file is there, with the checksum that it was saved with."""
     manifest = records.read_record(folder / MANIFEST)
-    if manifest is None or manifest.keys() != {"step", "updates", "files"} or manifest["files"] != _checksums(folder):
+    if manifest is None or manifest.keys() != {"step", "updates", "files"}:
+        return None
+    if manifest["files"] != _checksums(folder.glob("*.safetensors")):
         return None
     return Checkpoint(folder, manifest["step"], manifest["updates"])
 
@@ -71,8 +79,11 @@ def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tenso
         for leftover in stage.glob(".checkpoint-*"):
             records.remove(leftover)
 
-    def finish() -> None:
-        records.write_record(partial / MANIFEST, {"step": step, "updates": updates, "files": _checksums(partial)})
+    def finish(by_rank: list[dict[str, int]]) -> None:
+        files = dict(sorted(ChainMap(*by_rank).items()))
+        # Should torch name its files otherwise, the checkpoint must still be whole.
+        files |= _checksums(path for path in partial.glob("*.safetensors") if path.name not in files)
+        records.write_record(partial / MANIFEST, {"step": step, "updates": updates, "files": files})
         records.publish(folder)
         older = [path for number, path in numbered(stage).items() if number < step and (path / MANIFEST).exists()]
         for path in older[keep - 1 :]:
@@ -83,7 +94,9 @@ def save(stage: Path, step: int, updates: dict[str, int], state: dict[str, Tenso
         with _explained(f"Could not save {folder}; the earlier checkpoints are whole"):
             writer = dcp.HuggingFaceStorageWriter(str(partial), _file_numbers(state), save_distributed=True)
             dcp.save(state, storage_writer=writer, **_rank_options(world))
-            world.on_main(finish)
+            # On one rank this would outlast the time that a pre-empted machine is given.
+            by_rank = world.on_all(lambda: _checksums(partial.glob(f"shard-{world.rank + 1:05}-*.safetensors")))
+            world.on_main(lambda: finish(by_rank))
     finally:
         if world.is_main:
             remove_leftovers()
@@ -102,9 +115,9 @@ def _rank_options(world: World | None) -> dict:
     return {"process_group": world.host_group}
 
 
-def _checksums(folder: Path) -> dict[str, int]:
+def _checksums(files: Iterable[Path]) -> dict[str, int]:
     sums = {}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(files):
         with path.open("rb") as file:
             sums[path.name] = 0
             while block := file.read(2**24):

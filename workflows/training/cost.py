@@ -65,7 +65,7 @@ def describe(config: Config, stage: str, cost: Cost, speed: Speed | None) -> str
     if speed is None:
         return f"{work}. For the hours, name a GPU, as in cost.gpu=H100."
     ranks = config.distributed.nproc
-    duration = _hours_in_words(cost.hours(speed, ranks))
+    duration = hours_in_words(cost.hours(speed, ranks))
     return f"{work}, or {duration} on {ranks} x {speed.name} at an assumed {ASSUMED_UTILISATION:.0%} of its peak."
 
 
@@ -77,7 +77,7 @@ def _flops_in_words(flops: float) -> str:
     return f"{flops / FLOP_UNITS[unit]:,.3g} {unit}"
 
 
-def _hours_in_words(hours: float) -> str:
+def hours_in_words(hours: float) -> str:
     minutes = 60 * hours
     if minutes >= 60:
         return f"{hours:,.1f} hours"

@@ -29,6 +29,12 @@ class EMA:
             self._pending.result()
         return self._values
 
+    @torch.no_grad()
+    def restart(self) -> None:
+        """From the weights as they are now."""
+        for average, weight in zip(self.wait().values(), self.weights.values(), strict=True):
+            local(average).copy_(local(weight.detach()))
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model has the average for its weights. They trade places in turn, which takes no room."""

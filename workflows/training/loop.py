@@ -3,9 +3,9 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workflows.core.config.schema import CheckpointConfig
-from workflows.core.errors import JudgedBad, RunError, Stopped
+from workflows.core.errors import Diverged, JudgedBad, Stopped
 from workflows.core.logs import progress
 from workflows.debug.precision import Probe
 from workflows.methods.protocol import Batch, Method, Phase
@@ -50,6 +50,19 @@ def accumulate(
     return logged
 
 
+class Validator:
+    """Looks at the model between steps. This one does nothing.
+
+    Where it works for long, it calls `heed` now and then, which raises once a signal has come.
+    """
+
+    def catch_up(self, step: int, heed: Callable[[], None]) -> None:
+        """Training goes on from `step`. Finish what was cut short there."""
+
+    def after(self, step: int, figures: Mapping[str, float], heed: Callable[[], None]) -> None:
+        """`figures` are those that the step logged."""
+
+
 @dataclass
 class Loop:
     folder: Path
@@ -60,11 +73,13 @@ class Loop:
     checkpoint: CheckpointConfig
     tracker: Tracker
     world: World
-    validate: Callable[[int], None]
+    validator: Validator = field(default_factory=Validator)
     probe: Probe | None = None
     flop_counter: FlopCounter | None = None
     reduce_once: bool = False
     """Whether ranks keep whole gradients until the last microbatch, and sum them only then."""
+    origin: checkpoints.Checkpoint | None = None
+    """Whose weights the roles begin with. Their optimisers and the count of steps begin afresh."""
 
     def run(self) -> dict[str, int]:
         """Train from the newest whole checkpoint in `folder`, if any. Returns the number of updates of each phase."""
@@ -74,6 +89,15 @@ class Loop:
         before = self._progress()
         updated: set[str] = set()
         with process.stop_when_ready() as signals, progress(stage, self.steps, start, self.world.is_main) as bar:
+
+            def heed() -> None:
+                # All ranks stop at the same place, whichever of them got the signal.
+                for received in self.world.gather(signals[:1]):
+                    if received:
+                        raise Stopped(received[0])
+
+            with self._saving_if_stopped(start, updates, is_saved=True):
+                self.validator.catch_up(start, heed)
             for step in range(start + 1, self.steps + 1):
                 phases = list(self.method.phases(step))
                 figures = self.step(step, phases)
@@ -84,28 +108,31 @@ class Loop:
                 bar.set_postfix_str(", ".join(losses), refresh=False)
                 bar.update()
 
-                stop_signal = self._stop_signal(signals)
                 is_last = step == self.steps
-                is_due = self.checkpoint.every > 0 and step % self.checkpoint.every == 0
                 if is_last:
                     self._require_learning(before, updated)
-                saves = stop_signal is not None or is_last or is_due
+                saves = is_last or (self.checkpoint.every > 0 and step % self.checkpoint.every == 0)
                 if saves:
                     self._save(step, updates)
                 # After the save: decoding a video needs memory of its own, and a failure must not cost the steps.
-                try:
-                    if not stop_signal:
-                        with self.probe.paused() if self.probe else nullcontext():
-                            self.validate(step)
-                except JudgedBad:
-                    if not saves:  # The user may disagree, and go on from here.
-                        self._save(step, updates)
-                    raise
-                if is_last and not stop_signal:  # No later step would see a signal that came during validation.
-                    stop_signal = self._stop_signal(signals)
-                if stop_signal:
-                    raise Stopped(f"Stopped by {stop_signal}, after saving {stage}/checkpoint-{step}. {process.RESUME}")
+                with self._saving_if_stopped(step, updates, saves):
+                    self.validator.after(step, figures, heed)
+                    heed()
         return dict(updates)
+
+    @contextmanager
+    def _saving_if_stopped(self, step: int, updates: Counter[str], is_saved: bool) -> Iterator[None]:
+        """By a signal, or as bad: the user may disagree, and go on from here."""
+        try:
+            with self.probe.paused() if self.probe else nullcontext():
+                yield
+        except (JudgedBad, Stopped) as stop:
+            if not is_saved:
+                self._save(step, updates)
+            if isinstance(stop, JudgedBad):
+                raise
+            saved = f"{self.folder.name}/checkpoint-{step}"
+            raise Stopped(f"Stopped by {stop}, after saving {saved}. {process.RESUME}") from None
 
     def step(self, step: int, phases: Iterable[Phase]) -> dict[str, float]:
         """Make its updates. Returns what is to be logged."""
@@ -122,13 +149,6 @@ class Loop:
         if self.flop_counter:
             figures |= self.flop_counter.figures()
         return figures
-
-    def _stop_signal(self, signals: list[str]) -> str | None:
-        """The name of a signal that any rank has received, so that all stop at the same step."""
-        for received in self.world.gather(signals[:1]):
-            if received:
-                return received[0]
-        return None
 
     def _update(self, phase: Phase, batches: list[Batch], step: int) -> dict[str, float]:
         train_state = self.train_states[phase.role]
@@ -161,7 +181,7 @@ class Loop:
         suspects = ", ".join(dict.fromkeys(broken or [sample for sample, _ in samples]))
         newest = next(iter(checkpoints.numbered(self.folder).values()), None)
         kept = f", and {newest} is kept" if newest else ""
-        raise RunError(
+        raise Diverged(
             f"The {phase.role}'s {what} is not finite at step {step} of {self.folder.name}, on sample {suspects}. "
             f"The update was not applied{kept}.\n"
             "Check that sample's stored latent, or lower the learning rate."
@@ -211,6 +231,22 @@ class Loop:
                 self.probe.load_state_dict({name: state[f"probe.{name}"] for name in self.probe.state_dict()})
             start = found.step
             updates.update(found.updates)
+        elif self.origin:
+            self._take_weights(self.origin)
         if self.probe:
             self.probe.rewind(start)
         return start, updates
+
+    def _take_weights(self, origin: checkpoints.Checkpoint) -> None:
+        log.info("Beginning with the weights of %s.", origin.folder)
+        stored = origin.shapes()
+        for role, train_state in self.train_states.items():
+            weights = {f"{role}.{name}": weight.detach() for name, weight in train_state.weights.items()}
+            if absent := weights.keys() - stored.keys():
+                log.warning("It lacks %d of the %s's %d tensors, which begin anew.", len(absent), role, len(weights))
+            if found := {name: weight for name, weight in weights.items() if name in stored}:
+                origin.load(found, self.world)
+            train_state.average.restart()
+            average = {f"{role}.ema.{name}": weight for name, weight in train_state.ema.items()}
+            if average and average.keys() <= stored.keys():
+                origin.load(average, self.world)

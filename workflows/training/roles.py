@@ -20,12 +20,10 @@ from workflows.models.protocol import TRANSFORMER, Denoiser, Family, Shapes
 from workflows.runtime import offloading, sharding
 from workflows.runtime.attention.external import Attend
 from workflows.runtime.sequence import UNSPLIT, Split
+from workflows.training.compiling import compile_block
 from workflows.training.cost import FlopCounter
 from workflows.training.frozen_base import FrozenBase
 from workflows.training.train_state import TrainState
-
-# All roles share a block's code. Their variants would pass torch's limit of 8, after which it stops compiling.
-COMPILED_VARIANTS = 64
 
 
 @dataclass
@@ -41,19 +39,6 @@ def seeded(*key: object) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(generator(*key).initial_seed())
         yield
-
-
-def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    if torch.__version__ >= "2.12":
-        return torch.compile(forward, recompile_limit=COMPILED_VARIANTS)  # type: ignore[call-overload]
-    compiled_forward = torch.compile(forward)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Before torch 2.12 the limit is a setting of the whole process, so it is raised only during the call.
-        with torch._dynamo.config.patch(recompile_limit=COMPILED_VARIANTS):
-            return compiled_forward(*args, **kwargs)
-
-    return call
 
 
 def add_lora(transformer: Any, family: Family, lora: Lora) -> None:
@@ -107,7 +92,7 @@ class Roles:
             denoisers.append(self.family.denoiser(transformer, attend, self.loading.dtype, self.split))
             if self.config.model.compile:
                 for block in self.family.blocks(transformer):
-                    block.forward = compiled(block.forward)  # type: ignore[method-assign]
+                    compile_block(block)
         denoiser = experts.routed(denoisers, self.boundary)
         if self.flop_counter:
             denoiser = self.flop_counter.counting(denoiser)

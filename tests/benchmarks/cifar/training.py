@@ -15,7 +15,7 @@ from workflows.methods.dmd2 import DMD2Spec
 from workflows.methods.draws import Draws
 from workflows.methods.protocol import Batch
 from workflows.runtime.world import World
-from workflows.training.loop import Loop
+from workflows.training.loop import Loop, Validator
 from workflows.training.roles import seeded
 from workflows.training.tracking import Tracker
 from workflows.training.train_state import TrainState
@@ -81,8 +81,9 @@ def train(config, source, folder, device, clips=None):
     spent = (records.read_record(folder / "time.json") or {"seconds": 0})["seconds"]
     started = time.process_time() - spent
 
-    def keep_time(step):
-        records.write_record(folder / "time.json", {"seconds": time.process_time() - started})
+    class Clock(Validator):
+        def after(self, step, figures, heed):
+            records.write_record(folder / "time.json", {"seconds": time.process_time() - started})
 
     loop = Loop(
         folder=folder / "stage2",
@@ -93,7 +94,7 @@ def train(config, source, folder, device, clips=None):
         checkpoint=config.checkpoint,
         tracker=Tracker(folder, config={}, mode="disabled", project="", enabled=True),
         world=World(device),
-        validate=keep_time,
+        validator=Clock(),
     )
     rig.train(loop)
     models["student"].unet.load_state_dict(states["student"].ema, strict=False)

@@ -87,3 +87,10 @@ def test_a_later_format_is_refused_not_passed_over(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(Refusal, match="version 2"):
         checkpoints.latest(tmp_path)
+
+
+def test_a_rank_sums_its_own_files_and_none_is_left_to_rank_0(tmp_path, monkeypatch):
+    real, summed = checkpoints._checksums, []
+    monkeypatch.setattr(checkpoints, "_checksums", lambda files: summed.append(real(files)) or summed[-1])
+    checkpoints.save(tmp_path, 1, {}, {"weight": torch.ones(3)}, 1, World(torch.device("cpu")))
+    assert [len(each) for each in summed] == [1, 0]

@@ -18,9 +18,20 @@ from workflows.core.torchrun import under_torchrun
 from workflows.driver import caller_state, run
 from workflows.driver.command import Command
 from workflows.driver.resolve import ResolvedConfig, resolve
-from workflows.driver.results import Distilled, Evaluated, Generated
+from workflows.driver.results import Distilled, Evaluated, Generated, Planned
 
-__all__ = ["Distilled", "Evaluated", "Generated", "Refusal", "RunError", "distil", "evaluate", "generate"]
+__all__ = [
+    "Distilled",
+    "Evaluated",
+    "Generated",
+    "Planned",
+    "Refusal",
+    "RunError",
+    "distil",
+    "evaluate",
+    "generate",
+    "plan",
+]
 
 log = logging.getLogger("workflows.api")
 
@@ -56,6 +67,14 @@ def evaluate(
     """Compare students with their teacher, and rank them."""
     with _resolved("evaluate", keys, {"evaluation.student": students}, recipe, config_dir) as resolved:
         return run.evaluate(resolved)
+
+
+def plan(recipe: str, keys: Keys | None = None, *, config_dir: Name | None = None) -> Planned:
+    """Say whether that job fits the GPUs that `cost.gpu` names, and what it takes. It needs no GPU."""
+    with _resolved("plan", keys, {}, recipe, config_dir) as resolved:
+        from workflows.driver import planning
+
+        return planning.plan(resolved)
 
 
 @contextmanager

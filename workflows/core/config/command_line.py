@@ -2,7 +2,9 @@
 
 import re
 import shlex
+from collections.abc import Mapping
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -13,11 +15,13 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.saved_settings import NEVER_RESTORED
 
+# The defaults of other keys go by these.
+LEADERS = ("distributed.nproc", "model.init_from", *(case.key for case in CASES.values()))
+
 
 def of(config: Config) -> str:
     """With only the keys that differ from the recipe's. A user's own recipe becomes keys too."""
-    scale = config.scale if config.scale in SCALES else "full"
-    groups = [f"+recipe={_recipe(config)}", f"scale={scale}"]
+    groups = _groups(config)
     wanted = {key: value for key, value in settings_of(config).items() if key not in (*NEVER_RESTORED, "scale")}
     keys: dict[str, Any] = {}
     while True:
@@ -27,10 +31,28 @@ def of(config: Config) -> str:
         if not differing:
             break
         # Other keys follow these, and may need no mention once they are set.
-        leaders = {"distributed.nproc", *composed.follows.values(), *(case.key for case in CASES.values())}
+        leaders = {*LEADERS, *composed.follows.values()}
         keys |= {key: wanted[key] for key in [key for key in differing if key in leaders] or differing}
-    overrides = [f"{key}={_in_hydras_syntax(value)}" for key, value in keys.items()]
-    return shlex.join(["python", "-m", "workflows.e2e", *groups, *overrides])
+    return command("e2e", keys, *groups)
+
+
+def command(name: str, keys: Mapping[str, Any], *before: str) -> str:
+    """For a shell. `before` are arguments that are in Hydra's syntax already."""
+    return shlex.join(["python", "-m", f"workflows.{name}", *before, *overrides(keys)])
+
+
+def overrides(keys: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_in_hydras_syntax(value)}" for key, value in keys.items()]
+
+
+def defaults_for(config: Config) -> dict[str, Any]:
+    """The recipe's keys for that kind of student: at its scale, and with its sampler, steps, rank and GPUs."""
+    kind = {key: value for key, value in settings_of(config, *LEADERS).items() if key != "scale"}
+    return settings_of(compose(_groups(config), values=kind, reads_variables=False).config)
+
+
+def _groups(config: Config) -> list[str]:
+    return [f"+recipe={_recipe(config)}", f"scale={config.scale if config.scale in SCALES else 'full'}"]
 
 
 def _recipe(config: Config) -> str:
@@ -49,6 +71,8 @@ def _recipe(config: Config) -> str:
 def _in_hydras_syntax(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_in_hydras_syntax, value))}]"
+    if isinstance(value, Path):
+        value = str(value)
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()
     is_plain = re.fullmatch(r"[A-Za-z_/.][\w/.:@-]*", value, re.ASCII)

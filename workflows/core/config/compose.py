@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from workflows.core import plugins
+from workflows.core.config import published
 from workflows.core.config.cases import CASES
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, first_line, require_choice, suggest
@@ -66,6 +67,7 @@ ADDED_KEYS: dict[str, Any] = {
     "evaluation.teacher_shift": None,
     "export.single_file": False,
     "repeat": None,
+    "stage2.init_from": None,
 }
 
 
@@ -175,6 +177,7 @@ def compose(
             OmegaConf.update(merged, key, literal(value), merge=False)
         given = typed | _apply_variables(merged, typed) if reads_variables else typed
         _apply_cases(merged, cases, given | own.keys())
+        _apply_published_video(merged, given | own.keys())
         config = cast(Config, OmegaConf.to_object(merged))
     except MissingConfigException as error:
         choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
@@ -263,6 +266,13 @@ def _apply_cases(merged: Any, cases: Mapping[str, Mapping[str, Any]], chosen: se
                 OmegaConf.update(merged, key, cases[name][key])
 
 
+def _apply_published_video(merged: Any, chosen: set[str]) -> None:
+    if video := published.video_of(merged.model.init_from, merged.scale):
+        for key, value in flatten({"video": asdict(video)}).items():
+            if not is_under(key, chosen):
+                OmegaConf.update(merged, key, value)
+
+
 def _apply_variables(merged: Any, typed: set[str]) -> set[str]:
     """Returns the keys that they set."""
     setters: dict[str, str] = {}
@@ -321,8 +331,9 @@ def _keys_of(override: str) -> list[str]:
     except HydraException:
         parsed = None
     if parsed is None or parsed.is_sweep_override():
+        sweep = " To run each value in turn, give e2e the flag -m." if parsed else ""
         raise Refusal(
-            f"Cannot read the override {override!r}. Write key=value. Text with commas, '#' or non-Latin "
+            f"Cannot read the override {override!r}.{sweep} Write key=value. Text with commas, '#' or non-Latin "
             "letters needs inner quotes, as in \"key='a, b'\"; a prompt can also come from generation.prompt_file."
         )
     if parsed.key_or_group not in GROUPS:

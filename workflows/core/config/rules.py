@@ -102,7 +102,7 @@ def _check_key(key: str, value: object) -> None:
 
 
 def _check_together(config: Config) -> None:
-    method, shard_size = config.method, config.distributed.shard_size
+    method = config.method
     if config.cost.gpu is not None:
         gpus.named(config.cost.gpu)
     if not method.sigma_min < method.sigma_max <= 1:
@@ -111,8 +111,6 @@ def _check_together(config: Config) -> None:
         raise Refusal(f"method.schedule_shift={method.schedule_shift} leaves every step at pure noise. Use 1 to 15.")
     if config.stage1.spread > 3:
         raise Refusal(f"stage1.spread={config.stage1.spread} leaves few sigmas between the two ends. Use at most 3.")
-    if shard_size and config.distributed.nproc % shard_size:
-        raise Refusal(f"distributed.shard_size={shard_size} must divide the {config.distributed.nproc} ranks.")
     if not config.evaluation.teacher_guidance:
         raise Refusal("evaluation.teacher_guidance is empty. Give at least one value, such as [5.0].")
     if config.generation.prompt is not None and config.generation.prompt_file is not None:
@@ -157,6 +155,8 @@ def _check_value(key: str, value: object) -> None:
 
 
 def _check_batch(name: str, stage: StageConfig, ranks: DistributedConfig) -> None:
+    if ranks.shard_size and ranks.nproc % ranks.shard_size:
+        raise Refusal(f"distributed.shard_size={ranks.shard_size} must divide the {ranks.nproc} ranks.")
     # A degree that does not divide the ranks is refused later, when the model's own limits can be named too.
     if not stage.steps or ranks.nproc % ranks.sequence_parallel:
         return

@@ -95,6 +95,7 @@ class Stage1Config(StageConfig):
 class Stage2Config(StageConfig):
     student: OptimizerConfig = field(default_factory=OptimizerConfig)
     critic: OptimizerConfig = field(default_factory=OptimizerConfig)
+    init_from: str | None = None
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from workflows.models import completeness, hub, source
 from workflows.models.overlay import Overlay
 from workflows.models.protocol import with_weights
 from workflows.runtime import offloading
-from workflows.stages import lineage
+from workflows.stages import going_back, lineage
 from workflows.stages.plan import Plan
 from workflows.stages.prompts import read as read_prompt_file
 from workflows.training import tracking
@@ -39,11 +39,7 @@ ONLY_SAMPLING = ("generate", "evaluate")
 def prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
     """`config` is that of `resolved`, on its device. The root stays locked until `held` closes."""
     command, saved = resolved.command, resolved.saved
-    plan = _new_plan(resolved, config)
-    try:
-        _check(plan, command.config_dir)
-    except OracleError as error:
-        raise Refusal(str(error)) from None
+    plan = checked(resolved, config)
     saved_threads = saved.threads if saved else None
     plan.threads, why = threads.choose(command.load, local_ranks(command.ranks(config)), saved_threads)
     for note in (why, *plan.notes):
@@ -61,6 +57,16 @@ def prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Plan:
     return plan
 
 
+def checked(resolved: ResolvedConfig, config: Config) -> Plan:
+    """Changes nothing."""
+    plan = _new_plan(resolved, config)
+    try:
+        _check(plan, resolved)
+    except OracleError as error:
+        raise Refusal(str(error)) from None
+    return plan
+
+
 def _keep_inputs(plan: Plan) -> None:
     for key in kept_inputs.PROMPT_KEYS:
         # A file that this command needs has passed its checks. Another may be gone, or not yet be written.
@@ -69,11 +75,6 @@ def _keep_inputs(plan: Plan) -> None:
                 kept_inputs.keep_prompts(plan.run, key, requests)
     if plan.training_folders:
         kept_inputs.keep_libraries(plan.run)
-
-
-def require_shared_root(plan: Plan) -> None:
-    if not (plan.run / "plan.json").exists():
-        raise Refusal(f"root={plan.run.root} is not the same folder on every node. Put it on a shared file system.")
 
 
 def _new_plan(resolved: ResolvedConfig, config: Config) -> Plan:
@@ -93,16 +94,17 @@ def _settings_to_save(resolved: ResolvedConfig, plan: Plan) -> SavedSettings:
     if saved and resolved.command.name in ONLY_SAMPLING:
         return saved  # Trying another prompt or seed does not change what the run is.
     own = (saved.own if saved else {}) | resolved.composed.own
-    return SavedSettings(settings_of(resolved.config), plan.first_caption, own, str(Path.cwd()), plan.threads)
+    settings = settings_of(resolved.config) | settings_of(plan.config, "model.vae_tiling")
+    return SavedSettings(settings, plan.first_caption, own, str(Path.cwd()), plan.threads)
 
 
-def _check(plan: Plan, config_dir: Path | None) -> None:
+def _check(plan: Plan, resolved: ResolvedConfig) -> None:
     """Also fills in the plan."""
     config = plan.config
     _check_keys(plan)
     if plan.judged and (golden := goldens.locate(config)):
         plan.golden = str(golden)
-    root.check_usable(plan, config_dir)
+    root.check_usable(plan, resolved.command.config_dir)
     plan.outline.check_geometry(config.video)
     for bucket in config.buckets:
         models.check_bucket(config, bucket)
@@ -115,6 +117,10 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
     plan.notes += goldens.check(plan)
     root.check_resume(plan)
     info = _find_architecture(plan)
+    # A run that has begun keeps its tiling, on which its latents depend.
+    has_begun = resolved.saved and resolved.command.name not in ONLY_SAMPLING
+    machine.make_room(plan, resolved.composed.chosen | ({"model.vae_tiling"} if has_begun else set()))
+    config = plan.config
     data.check_fit(plan)
     if "distill" in plan.stages:
         expert_rules.check_training(config, plan.boundary)
@@ -131,6 +137,8 @@ def _check(plan: Plan, config_dir: Path | None) -> None:
         )
     if info and (overlay := Overlay.of(config.model)):
         overlay.check(models.family(config.model.family), plan.architecture)
+    if "distill" in plan.stages and going_back.is_due(plan):
+        going_back.check(plan)
     prompt_lengths.check(plan, pipeline, training)
     if probes or traces:
         with torch.device("meta"):

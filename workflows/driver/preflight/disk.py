@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants
 
-from workflows import models
 from workflows.core.chain import STAGES
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -18,6 +17,7 @@ from workflows.models.overlay import Overlay
 from workflows.models.protocol import denoising_components
 from workflows.stages.plan import Plan
 from workflows.training.memory.estimate import MemoryEstimate, size
+from workflows.training.night import Night
 
 
 def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.PipelineInfo | None) -> None:
@@ -25,7 +25,7 @@ def check(plan: Plan, estimates: Mapping[str, MemoryEstimate], info: source.Pipe
     config, root = plan.config, plan.run.root
     origin = config.model.init_from
     disk = hardware.disk(root)
-    planned = _written(plan, estimates)
+    planned = written(plan, estimates)
     download = 0
     if origin and info:
         cache = constants.HF_HUB_CACHE
@@ -60,7 +60,7 @@ def _savings(config: Config) -> str:
     return f" These write less: {', '.join(keys)}." if keys else ""
 
 
-def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, int]:
+def written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, int]:
     """The bytes that each folder of the root will hold."""
     config = plan.config
     planned = {}
@@ -68,23 +68,21 @@ def _written(plan: Plan, estimates: Mapping[str, MemoryEstimate]) -> dict[str, i
         every = config.checkpoint.every
         saves = math.ceil(getattr(config, name).steps / every) if every else 1
         # An old checkpoint goes only once the new one is whole.
-        held = min(saves, config.checkpoint.keep + 1)
+        held: float = min(saves, config.checkpoint.keep + 1)
         if name == "stage2" and early_stopping.is_on(config):
-            # The best student, and the next best while it is written, are together no larger than one more.
-            held += 1
-        planned[name] = held * estimate.checkpoint
+            # The best one, and the next best while it is written, lack the optimisers' two fifths or more.
+            held += 1.2
+        planned[name] = round(held * estimate.checkpoint)
     exports = [STAGES[name].writes for name in plan.stages if STAGES[name].writes in ("teacher", "student")]
     if "base" in plan.stages and Overlay.of(config.model):
         exports.append("base")
     if exports:
-        with torch.device("meta"):
-            transformer = models.family(config.model.family).new_transformer(plan.architecture)
-        values = len(denoising_components(plan.outline)) * sum(weight.numel() for weight in transformer.parameters())
+        values = len(denoising_components(plan.outline)) * Night(config, plan.architecture).transformer_weights
         planned |= dict.fromkeys(exports, values * torch.float32.itemsize)
         if "export" in plan.stages and config.export.single_file:
             planned["student"] += values * getattr(torch, config.model.dtype).itemsize
-    if "evaluate" in plan.stages:
-        planned["evaluation"] = plan.evaluation_samples * math.prod(plan.shapes.latent) * torch.float32.itemsize
+    if plan.evaluation:
+        planned["evaluation"] = plan.evaluation.drawn * math.prod(plan.shapes.latent) * torch.float32.itemsize
     return planned
 
 

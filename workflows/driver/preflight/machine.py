@@ -1,18 +1,20 @@
 """Whether this machine can do the run."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from workflows.core.chain import TRAINING, trained_by
-from workflows.core.config import rules
+from workflows.core.config import command_line, rules
+from workflows.core.config.compose import with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
-from workflows.core.torchrun import local_ranks
+from workflows.core.torchrun import local_ranks, under_torchrun
 from workflows.driver.preflight import disk, hardware
 from workflows.driver.verdict import goldens
 from workflows.models import source
 from workflows.stages.plan import Plan
-from workflows.training import checkpoints, cost
+from workflows.training import checkpoints, cost, night
 from workflows.training.memory.estimate import MemoryEstimate, advice, describe, estimate, size
 
 # CUDA's context, and the libraries' workspaces.
@@ -44,6 +46,14 @@ def on_device(config: Config, ranks: int) -> Config:
     return replace(config, device="cuda" if count else "cpu")
 
 
+def for_sampling(config: Config, typed: Collection[str]) -> Config:
+    """A root, a recipe or a variable may name more GPUs than are here. Sampling then takes those that there are."""
+    count = len(hardware.gpus())
+    if config.device == "cpu" or not count or "distributed.nproc" in typed or under_torchrun():
+        return config
+    return with_settings(config, {"distributed.nproc": min(config.distributed.nproc, count)})
+
+
 def why_not_nightly(nightly: Config) -> str | None:
     """A clause, or None if `scale=auto` may choose it. The cheap questions come first."""
     if nightly.device == "cpu":
@@ -66,6 +76,40 @@ def why_not_nightly(nightly: Config) -> str | None:
     return None
 
 
+def room_in(total: float) -> float:
+    """The most bytes that an estimate may have, to fit a GPU with its headroom."""
+    return (total - CONTEXT_BYTES) / HEADROOM
+
+
+def make_room(plan: Plan, fixed: Collection[str]) -> None:
+    """Tile or offload what would not fit. It goes by the GPU's whole memory, so that a rerun decides alike."""
+    config = plan.config
+    if config.device != "cuda" or not plan.outline.frozen(plan.architecture):
+        return
+    resident = max((estimate(config, plan.architecture, x).resident for x in plan.training_folders), default=0)
+    gpu = _tightest_gpu(config)
+    if keys := night.savings(config, plan.architecture, room_in(gpu.total), resident, fixed):
+        plan.config = with_settings(config, keys)
+        plan.notes.append(f"To fit the {gpu.name}, this runs with {' '.join(command_line.overrides(keys))}.")
+
+
+def _rest_of_the_night(plan: Plan, estimates: dict[str, MemoryEstimate]) -> list[str]:
+    config, notes = plan.config, []
+    rest = night.Night(config, plan.architecture)
+    if plan.outline.frozen(plan.architecture):
+        peaks = rest.peaks(max((each.resident for each in estimates.values()), default=0))
+        notes.append(f"Estimated memory for {', '.join(f'{name}: {size(peak)}' for name, peak in peaks.items())}.")
+    if speed := cost.speed_of(config):
+        hours = {
+            stage: cost.estimate(config, plan.architecture, stage).hours(speed, config.distributed.nproc)
+            for stage in estimates
+        }
+        hours |= rest.hours(speed, estimates, plan.evaluation, plan.prompts_to_encode)
+        parts = ", ".join(f"{name} {cost.hours_in_words(each)}" for name, each in hours.items() if each)
+        notes.append(f"Estimated time in all: {cost.hours_in_words(sum(hours.values()))} ({parts or 'no work'}).")
+    return notes
+
+
 def check(plan: Plan, info: source.PipelineInfo | None) -> None:
     """Adds the estimates to the plan's notes, or refuses a run that cannot fit."""
     config = plan.config
@@ -73,6 +117,7 @@ def check(plan: Plan, info: source.PipelineInfo | None) -> None:
     for stage, memory in estimates.items():
         work = cost.estimate(config, plan.architecture, stage)
         plan.notes += [describe(config, stage, memory), cost.describe(config, stage, work, cost.speed_of(config))]
+    plan.notes += _rest_of_the_night(plan, estimates)
     if estimates:
         stage = max(estimates, key=lambda name: estimates[name].peak)
         if config.device == "cuda":

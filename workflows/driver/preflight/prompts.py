@@ -32,6 +32,7 @@ def choose(plan: Plan) -> TrainingData:
     needs_data = "data" in plan.reads or "preprocess" in plan.stages or lacks_image or lacks_prompt
     training = data.find(plan) if needs_data else TrainingData()
 
+    plan.prompts_to_encode = len(set(training.captions)) + len(training.requests)
     _choose_cases(plan, asked, training)
     requests = [case.request for case in plan.cases]
     if {"preprocess", "distill"} & set(plan.stages):
@@ -90,7 +91,7 @@ def choose_for_evaluation(plan: Plan, listed: list[Request] | None, training: Tr
     # A run's adapter is judged as a second student.
     students = 2 if config.has_adapter and not config.evaluation.student else 1
     work = workload.estimate(config, counts, students)
-    plan.evaluation_samples = work.drawn
+    plan.evaluation = work
     plan.notes.append(str(work))
     if why := good.why_unproved(len(unseen), config.evaluation.samples_per_clip):
         plan.notes.append(f"This run can find the student bad, but cannot prove it good: {why}.")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from workflows.core import records
 from workflows.core.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
+from workflows.core.config.command_line import command
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal
 from workflows.core.folder import SINGLE_FILES
 from workflows.evaluation.early_stopping import BEST
 from workflows.models import source
 from workflows.models.overlay import Overlay
-from workflows.stages import lineage, resume
+from workflows.stages import going_back, lineage, resume
 from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 
@@ -53,6 +54,8 @@ def check_usable(plan: Plan, config_dir: Path | None) -> None:
         run.check_holds_no_run()
         inputs |= {"the preprocessed data": config.data.preprocessed_dir, "the working directory": "."}
         inputs |= {"repeat": config.repeat}
+        if config.stage2.init_from != going_back.TEACHER:
+            inputs[going_back.KEY] = config.stage2.init_from
         inputs |= {"--config-dir": str(config_dir) if config_dir else None, **settings_of(config, *READ_AT_THE_START)}
     run.check_holds_none({key: value for key, value in inputs.items() if value != "auto"})
 
@@ -112,7 +115,7 @@ def _run_first(plan: Plan, part: str) -> str:
             manifest = lineage.read(plan, name)
             if not manifest or manifest.get("outdated_by"):
                 due.append(name)
-    commands = [f"`python -m workflows.{name}`" for name in (*due, MADE_BY[part])]
+    commands = [f"`{command(name, {'root': plan.run.root})}`" for name in (*due, MADE_BY[part])]
     return f"Run {', then '.join(commands)} first."
 
 
@@ -126,7 +129,7 @@ def check_resume(plan: Plan) -> None:
     if not config.resume:
         return
     for folder in plan.training_folders:
-        if not (folder == "stage2" and _has_new_teacher(plan)):
+        if not (folder == "stage2" and (_has_new_teacher(plan) or going_back.is_due(plan))):
             resume.check_resumable(config, run / folder, plan.trained_on(folder))
 
 

@@ -30,6 +30,7 @@ def write(plan: Plan, summary: Summary, case: Case, result: Result, answers: dic
     parts = [html.paragraph(" ".join(overview.account(plan.config, rows)))]
     parts += [html.paragraph(line, "dim") for line in summary["message"].splitlines()]
     parts.append(tables.answers_table({f"{name.capitalize()}?": answer for name, answer in answers.items()}))
+    parts += _advice(summary)
     if rows:
         parts += _samples(plan, summary)
     parts += _failures([*training, *result.checks])
@@ -49,7 +50,12 @@ def write(plan: Plan, summary: Summary, case: Case, result: Result, answers: dic
 
 def write_failure(plan: Plan, summary: Summary) -> None:
     """For a run that ended before it could be judged."""
-    _write(plan, summary, [html.paragraph(line, "FAIL") for line in summary["message"].splitlines()])
+    parts = [html.paragraph(line, "FAIL") for line in summary["message"].splitlines()]
+    _write(plan, summary, [*parts, *_advice(summary)])
+
+
+def _advice(summary: Summary) -> list[str]:
+    return ["<h2>What to do</h2>", *map(html.paragraph, summary["advice"]["lines"])] if summary["advice"] else []
 
 
 def _write(plan: Plan, summary: Summary, parts: list[str]) -> None:

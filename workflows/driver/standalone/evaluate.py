@@ -1,6 +1,8 @@
 """Any students against any teacher, which is sampled once: one table, one page, and the best of them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +13,46 @@ from workflows.core.config.schema import Config
 from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.logs import counted
 from workflows.driver import named_models
-from workflows.driver.preflight import prompt_lengths
+from workflows.driver.preflight import machine, prompt_lengths
 from workflows.driver.preflight.data import TrainingData
 from workflows.driver.preflight.prompts import choose_for_evaluation
 from workflows.driver.report import comparison as report
 from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.results import Evaluated
-from workflows.driver.standalone.job import on_device, open_job
-from workflows.evaluation import features, pictures
-from workflows.evaluation.scores import is_clearly_better, merit, score
+from workflows.driver.standalone.job import Task, carry_out, on_device, settle
+from workflows.evaluation import features, pictures, ranking
+from workflows.evaluation.ranking import Entry
+from workflows.evaluation.scores import score
+from workflows.runtime.world import join
 from workflows.sampling import names
 from workflows.sampling.model import ResolvedModel, check, is_student, resolve_students, resolve_teacher
 from workflows.sampling.names import ModelRef
 from workflows.stages import contest, prompts, showing
-from workflows.stages.evaluator import Evaluator, Tested
+from workflows.stages.evaluator import Evaluator
+from workflows.stages.job import Job
 from workflows.stages.plan import Plan
+
+FOLDER = "comparison"
 
 
 def run(resolved: ResolvedConfig) -> Evaluated:
     config = on_device(resolved)
+    with join(config.device) as world, ExitStack() as held:
+        task = world.on_main(lambda: _prepare(resolved, config, held))
+        world.on_all(task.plan.run.require_shared)
+        compared = carry_out(task, world)
+        summary = world.on_main(lambda: compared)
+    folder, is_gated = task.plan.run / FOLDER, config.evaluation.gate
+    if world.is_main:
+        say(report.closing(folder, summary, is_gated))
+
+    good = {name: found["good"] for name, found in summary["students"].items()}
+    passed = good[summary["best"]] is not False or not is_gated
+    return Evaluated(summary["best"], summary["tied"], good, passed, folder / "report.html", summary)
+
+
+def _prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Task:
+    """The root stays locked until `held` closes."""
     students = names.students_to_compare(config)
     teacher = names.teacher_to_compare(config, students[0])
     students = [names.with_base(student, config, resolved.composed.chosen, teacher) for student in students]
@@ -37,6 +60,7 @@ def run(resolved: ResolvedConfig) -> Evaluated:
     students = [names.with_overlay(student, config, keeps_its_weights=not student.is_adapter) for student in students]
     named_models.refuse_unused_for_names(resolved, students)
     plan = _plan(config, teacher, students)
+    machine.make_room(plan, resolved.composed.chosen)
 
     student_models = resolve_students(students, config, resolved.composed.given)
     teacher_model = resolve_teacher(teacher, config)
@@ -45,20 +69,11 @@ def run(resolved: ResolvedConfig) -> Evaluated:
     for student in students:
         names.warn_if_outdated(student)
 
-    folder = plan.run / "comparison"
-    is_gated = config.evaluation.gate
-    with plan.run.claim(plan.run.scale or config.scale, clear=False), open_job(resolved, plan) as job:
-        for name in ("summary.json", "report.html"):
-            (folder / name).unlink(missing_ok=True)
-        evaluator = Evaluator(job, folder)
-        summary = _compare(evaluator, teacher_model, student_models)
-        report.write(folder, summary, evaluator.shown_prompts, is_gated, config.evaluation.checker)
-        records.write_record(folder / "summary.json", summary)
-    say(report.closing(folder, summary, is_gated))
-
-    good = {name: found["good"] for name, found in summary["students"].items()}
-    passed = good[summary["best"]] is not False or not is_gated
-    return Evaluated(summary["best"], summary["tied"], good, passed, folder / "report.html", summary)
+    held.enter_context(plan.run.claim(plan.run.scale or config.scale, clear=False))
+    settle(resolved, plan)
+    for name in ("summary.json", "report.html"):
+        (plan.run / FOLDER / name).unlink(missing_ok=True)
+    return Task("evaluate", plan, partial(_compare, teacher_model, student_models))
 
 
 def _plan(config: Config, teacher: ModelRef, students: Sequence[ModelRef]) -> Plan:
@@ -80,13 +95,27 @@ def _plan(config: Config, teacher: ModelRef, students: Sequence[ModelRef]) -> Pl
     return plan
 
 
-def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequence[ResolvedModel]) -> dict[str, Any]:
-    """Returns the summary. A student's files are numbered as it was given, and its row is placed by its rank."""
-    teacher, baselines, rows_of_students = contest.run(evaluator, teacher_model, models)
+def _compare(teacher_model: ResolvedModel, models: Sequence[ResolvedModel], job: Job) -> dict[str, Any]:
+    """Rank 0 writes and returns the summary."""
+    evaluator, asked = Evaluator(job, job.run / FOLDER), job.config.evaluation
+    outcome = contest.run(evaluator, teacher_model, models)
+    if not job.world.is_main:
+        return {}
+    summary = _summary(evaluator, teacher_model, models, outcome)
+    report.write(evaluator.folder, summary, evaluator.shown_prompts, asked.gate, asked.checker)
+    records.write_record(evaluator.folder / "summary.json", summary)
+    return summary
+
+
+def _summary(
+    evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequence[ResolvedModel], outcome: contest.Contest
+) -> dict[str, Any]:
+    """A student's files are numbered as it was given, and its row is placed by its rank."""
+    teacher, baselines, rows_of_students = outcome
     students = {model.name: row for model, row in zip(models, rows_of_students, strict=True)}
 
     keys = {model.name: f"student-{number}" for number, model in enumerate(models, 1)}
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for model in models:
         student = students[model.name]
         first = next(name for name, other in students.items() if other.candidate == student.candidate)
@@ -95,7 +124,10 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
             "base": f"{model.base} with {model.overlay}" if model.base and model.overlay else model.base,
             "worst": showing.write_worst(evaluator, keys[model.name], student, teacher),
         }
-    ranked, tied = _rank(teacher, students, found)
+    theirs = score(teacher.drawn, teacher.drawn)
+    ranked, tied = ranking.rank(
+        {name: Entry(found[name]["good"], score(each.drawn, teacher.drawn), theirs) for name, each in students.items()}
+    )
 
     tested = {"teacher": teacher}
     labels: dict[str, dict[str, Any]] = {"teacher": {"title": "Teacher"}}
@@ -114,24 +146,6 @@ def _compare(evaluator: Evaluator, teacher_model: ResolvedModel, models: Sequenc
         "students": {name: found[name] for name in ranked},
         "evaluation": rows,
     }
-
-
-def _rank(teacher: Tested, students: Mapping[str, Tested], found: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """From the best to the worst, and those that tie with the best.
-
-    Good ones come first, and bad ones last. Another ties unless the best is clearly ahead of it in some quality.
-    """
-    theirs = score(teacher.drawn, teacher.drawn)
-    scores = {name: score(each.drawn, teacher.drawn) for name, each in students.items()}
-    places = {name: [True, None, False].index(found[name]["good"]) for name in students}
-    ranked = sorted(students, key=lambda name: (places[name], -merit(scores[name], theirs)))
-    best = ranked[0]
-
-    def ties(name: str) -> bool:
-        both_alike = (found[name]["good"] is False) == (found[best]["good"] is False)
-        return both_alike and not is_clearly_better(scores[best], scores[name], theirs)
-
-    return ranked, [name for name in ranked[1:] if ties(name)]
 
 
 def _draw(evaluator: Evaluator, tiles: pictures.Tiles, rows: Mapping[str, Any]) -> None:

@@ -1,9 +1,10 @@
 """Every prompt at every seed, from any model."""
 
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,14 +22,15 @@ from workflows.datasets.prompts import Request
 from workflows.datasets.shards import content_key
 from workflows.debug import trace
 from workflows.driver import named_models
-from workflows.driver.preflight import prompt_lengths
+from workflows.driver.preflight import machine, prompt_lengths
 from workflows.driver.report import gallery as gallery_page
 from workflows.driver.resolve import ResolvedConfig
 from workflows.driver.results import Generated
-from workflows.driver.standalone.job import on_device, open_job
+from workflows.driver.standalone.job import Task, carry_out, on_device, settle
 from workflows.models.protocol import Architecture
+from workflows.runtime.world import join
 from workflows.sampling import names
-from workflows.sampling.gallery import Gallery, stems
+from workflows.sampling.gallery import Gallery, Recipes, stems
 from workflows.sampling.model import ResolvedModel, check, resolve_model
 from workflows.sampling.sampler import encode_prompts, open_sampler
 from workflows.stages import prompts
@@ -47,8 +49,30 @@ class Wanted(NamedTuple):
     seed: int
 
 
+class Order(NamedTuple):
+    gallery: Gallery
+    title: str
+    about: str
+    videos: Recipes
+    task: Task | None
+    """For those that are missing, if any are."""
+
+
 def run(resolved: ResolvedConfig) -> Generated:
     config = on_device(resolved)
+    with join(config.device) as world, ExitStack() as held:
+        gallery, title, about, videos, task = world.on_main(lambda: _prepare(resolved, config, held))
+        if task:
+            world.on_all(gallery.require_shared)
+            carry_out(task, world)
+        page = world.on_main(lambda: gallery_page.write(gallery, title, about, videos))
+    if world.is_main:
+        say(f"Page: {page}\nVideos: {len(videos)} in {gallery.folder}")
+    return Generated(title, [gallery.folder / name for name in videos], page)
+
+
+def _prepare(resolved: ResolvedConfig, config: Config, held: ExitStack) -> Order:
+    """The folder stays locked until `held` closes."""
     requests = _requests(resolved, config)
     seeds = _seeds(resolved)
     if len(requests) * len(seeds) > MOST_VIDEOS:
@@ -56,23 +80,22 @@ def run(resolved: ResolvedConfig) -> Generated:
     gallery = Gallery(Path(config.generation.output_dir or f"data/{config.name}_videos").expanduser())
     gallery.check_usable()
     model, architecture = _model(resolved, config, requests)
+    plan = Plan(config, ["generate"], False, architecture=architecture)
+    machine.make_room(plan, resolved.composed.chosen)
 
-    with gallery.claim():
-        wanted = _name_videos(gallery, requests, seeds)
-        videos = _describe(config, model, wanted)
-        missing = gallery.plan(videos)
-        about = f"{config.video}; {model.method}."
-        log.info("%s: %s", model.title, about)
-        if len(missing) < len(videos):
-            log.info("%d of %d videos are there already.", len(videos) - len(missing), len(videos))
-        if missing:
-            with tempfile.TemporaryDirectory(prefix="distillgate-") as scratch:
-                plan = Plan(replace(config, root=scratch), ["generate"], False, architecture=architecture)
-                with open_job(resolved, plan) as job:
-                    _sample(job, model, {gallery.folder / name: wanted[name] for name in missing})
-        page = gallery_page.write(gallery, model.title, about, videos)
-    say(f"Page: {page}\nVideos: {len(videos)} in {gallery.folder}")
-    return Generated(model.title, [gallery.folder / name for name in videos], page)
+    held.enter_context(gallery.claim())
+    wanted = _name_videos(gallery, requests, seeds)
+    videos = _describe(plan.config, model, wanted)
+    missing = {gallery.folder / name: wanted[name] for name in gallery.plan(videos)}
+    about = f"{config.video}; {model.method}."
+    log.info("%s: %s", model.title, about)
+    if len(missing) < len(videos):
+        log.info("%d of %d videos are there already.", len(videos) - len(missing), len(videos))
+    task = None
+    if missing:
+        settle(resolved, plan)
+        task = Task("generate", plan, partial(_sample, model, missing), has_no_root=True)
+    return Order(gallery, model.title, about, videos, task)
 
 
 def _requests(resolved: ResolvedConfig, config: Config) -> dict[str, Request]:
@@ -150,15 +173,24 @@ def _describe(config: Config, model: ResolvedModel, wanted: Mapping[str, Wanted]
     return videos
 
 
-def _sample(job: Job, model: ResolvedModel, wanted: Mapping[Path, Wanted]) -> None:
-    texts = encode_prompts(job.loader, model, [request.prompt for request, _ in wanted.values()])
+def _sample(model: ResolvedModel, wanted: Mapping[Path, Wanted], job: Job) -> None:
+    world, paths = job.world, list(wanted)
+    mine = paths[world.rank :: world.size]
+    texts = encode_prompts(job.loader, model, [wanted[path].request.prompt for path in mine])
     with (
         job.loader.decoder(model.pipeline) as decode,
-        open_sampler(job.loader, model, texts, job.student_attention(), traced=True) as sampler,
-        progress("Generating", len(wanted)) as bar,
+        open_sampler(job.loader, model, texts, job.student_attention(), traced=world.is_main) as sampler,
+        progress("Generating", len(paths), enabled=world.is_main) as bar,
     ):
-        for path, (request, seed) in wanted.items():
+
+        def make(path: Path) -> None:
+            request, seed = wanted[path]
             drawn = sampler.sample(request.prompt, image_of(job, request), [seed])
             (video,) = decode(drawn.latents, str(path))
             write_video(path, video, job.config.video.fps)
+
+        def describe(path: Path) -> str:
+            return prompts.sample_in_words(wanted[path].request.prompt, [wanted[path].seed])
+
+        for _ in world.share(paths, make, describe):
             bar.update()

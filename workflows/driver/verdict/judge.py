@@ -1,7 +1,6 @@
 """The end of a run: judge the video or record it, and write the summary, the report and the JUnit file."""
 
-import shlex
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,16 @@ from oracle.report import Text, write_html, write_junit, write_junit_error
 from oracle.video import read_video
 from workflows.core import records
 from workflows.core.chain import STAGES
+from workflows.core.config.command_line import command
 from workflows.core.errors import RunError
 from workflows.datasets import images
 from workflows.driver.report import cards, overview
 from workflows.driver.report import run as report
-from workflows.driver.verdict import goldens, questions
+from workflows.driver.verdict import advice, goldens, questions
+from workflows.driver.verdict.advice import Advice
 from workflows.driver.verdict.questions import Answer
 from workflows.evaluation import first_frame
+from workflows.stages import going_back
 from workflows.stages.plan import Case, Plan
 
 EXIT_STATUS = {"pass": 0, "recorded": 0, "fail": 1, "error": 3}
@@ -44,7 +46,8 @@ def judge(plan: Plan) -> dict[str, Any]:
         return _record_all(plan, golden, signature, results, answers)
     verdict = "fail" if any(answer.fails for answer in answers.values()) else "pass"
     message = f"Judged against {golden}." if golden else "Judged without a golden."
-    return _finish(plan, verdict, message, results, answers)
+    advised = advice.after_verdict(plan, answers) if verdict == "fail" else None
+    return _finish(plan, verdict, message, results, answers, advised)
 
 
 def _check(plan: Plan, case: Case, with_golden: bool) -> Result:
@@ -109,15 +112,15 @@ def of_error(error: RunError) -> str:
     return "fail" if error.exit_status == 1 else "error"
 
 
-def report_failure(plan: Plan, error: RunError) -> None:
-    _finish(plan, of_error(error), str(error), [], {})
+def report_failure(plan: Plan, error: RunError, advised: Advice | None = None) -> None:
+    _finish(plan, of_error(error), str(error), [], {}, advised)
 
 
 def catch_up(plan: Plan, cause: str) -> str:
-    root = f"root={shlex.quote(str(plan.run.root))}"
-    resume = f"`python -m workflows.e2e {root} resume=true`"
+    root = {"root": plan.run.root}
+    resume = f"`{command('e2e', root | {'resume': True})}`"
     if STAGES[cause].is_cache:  # Checkpoints never continue on other data.
-        return f"To catch up, run `python -m workflows.pretrain {root}`, then {resume}."
+        return f"To catch up, run `{command('pretrain', root)}`, then {resume}."
     return f"To catch up, run {resume}."
 
 
@@ -138,7 +141,12 @@ def outdate(plan: Plan, cause: str) -> bool:
 
 
 def _finish(
-    plan: Plan, verdict: str, message: str, results: list[Result], answers: dict[str, Answer]
+    plan: Plan,
+    verdict: str,
+    message: str,
+    results: list[Result],
+    answers: dict[str, Answer],
+    advised: Advice | None = None,
 ) -> dict[str, Any]:
     """`results` has one for each case, or none if the run broke before its verdict."""
     run = plan.run
@@ -146,6 +154,7 @@ def _finish(
     # The reports show one video in full: the first that fails, or else the first.
     shown = min(judged, key=lambda case: judged[case].passed, default=None)
     summary = {"verdict": verdict, "message": message} | _findings(plan, judged, shown, answers)
+    summary["advice"] = asdict(advised) if advised else None
     records.write_record(run / "summary.json", summary)
     if verdict != "error":
         cards.write(plan, answers, None if answers else message)
@@ -184,6 +193,7 @@ def _findings(plan: Plan, judged: dict[Case, Result], shown: Case | None, answer
         "data": results.get("preprocess", {}).get("account"),
         "stage1": {"updates": results["pretrain"]["updates"]} if "pretrain" in results else None,
         "stage2": results.get("distill", {}).get("counts"),
+        "init_from": going_back.record_in(plan.run / "stage2"),
         "adapter": adapter,
         "evaluation": results.get("evaluate", {}).get("rows"),
         "distillation": results.get("evaluate", {}).get("distillation"),

@@ -9,6 +9,7 @@ from oracle.golden import load_golden
 from oracle.judge.result import Check, Result
 from workflows.core.config.compose import settings_of
 from workflows.evaluation import signature
+from workflows.stages import going_back
 from workflows.stages.plan import Plan
 from workflows.training.tracking import read_metrics
 
@@ -64,7 +65,10 @@ def _why_unsound(failed: list[Result], videos: int) -> list[str]:
 
 def signature_of(plan: Plan) -> signature.Signature:
     metrics = [record for record in read_metrics(plan.run.root) if record["stage"] == "stage2"]
-    return signature.sign(plan.run / "teacher", plan.run / "student", metrics, settings_of(plan.config, *DRAWS))
+    draws = settings_of(plan.config, *DRAWS)
+    if began := (going_back.record_in(plan.run / "stage2") or {}).get("step"):
+        draws["stage2.steps"] += began
+    return signature.sign(plan.run / "teacher", plan.run / "student", metrics, draws)
 
 
 def trained(plan: Plan, ours: signature.Signature, golden: Path | None) -> Answer:

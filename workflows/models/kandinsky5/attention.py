@@ -4,17 +4,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from workflows.models.denoising import of_any_length
 from workflows.runtime.attention.external import Attend
+from workflows.runtime.process import send
 from workflows.runtime.sequence import UNSPLIT, Split
 
 
 @dataclass
 class CaptionLengths:
-    """The true length of each padded caption in the batch; None while all are equal."""
+    """The true length of each padded caption in the batch."""
 
     values: list[int] | None = None
+    """None while all are equal."""
+    tensor: Tensor | None = None
+    """None for a single caption. A compiled block reads this, as each new list would make it compile again."""
+
+    def set(self, lengths: list[int], device: torch.device) -> None:
+        self.values = lengths if len(set(lengths)) > 1 else None
+        self.tensor = send(torch.tensor(lengths), device) if len(lengths) > 1 else None
 
 
 class Processor:
@@ -42,12 +52,19 @@ class Processor:
             rope = self.split.mine(rotary_emb)
             query, key = _rotate(query, rope), _rotate(key, rope)
 
-        if self.lengths is None or self.lengths.values is None:
-            attended = self.attend(query, key, value)
-        else:
-            samples = zip(query.split(1), key.split(1), value.split(1), self.lengths.values, strict=True)
-            attended = torch.cat([self.attend(q, k[:, :length], v[:, :length]) for q, k, v, length in samples])
-        return attn.out_layer(attended.flatten(-2))
+        return attn.out_layer(self._attend(query, key, value).flatten(-2))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.lengths is None or self.lengths.tensor is None:
+            return self.attend(query, key, value)
+        if torch.compiler.is_compiling():  # Only PyTorch's kernel takes a mask.
+            is_text = torch.arange(key.shape[1], device=key.device) < self.lengths.tensor.view(-1, 1, 1, 1)
+            q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=is_text).transpose(1, 2)
+        if self.lengths.values is None:
+            return self.attend(query, key, value)
+        samples = zip(query.split(1), key.split(1), value.split(1), self.lengths.values, strict=True)
+        return torch.cat([self.attend(q, k[:, :length], v[:, :length]) for q, k, v, length in samples])
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -70,4 +87,8 @@ def install(transformer: Any, attend: Attend, split: Split = UNSPLIT) -> Caption
         else:
             processors[name] = Processor(attend, None, split)
     transformer.set_attn_processor(processors)
+    for block in transformer.text_transformer_blocks:  # It takes the text, the time, and the text's RoPE.
+        block.register_forward_pre_hook(lambda _, given: of_any_length(given[0], given[2]))
+    for block in transformer.visual_transformer_blocks:  # It takes the video, and then the text.
+        block.register_forward_pre_hook(lambda _, given: of_any_length(given[1]))
     return lengths

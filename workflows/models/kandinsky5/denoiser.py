@@ -43,7 +43,7 @@ class KandinskyDenoiser(BlockDenoiser):
         tokens, pooled = zip(*(unpack(each, pooled_width) for each in conditions), strict=True)
         lengths = [len(caption) for caption in tokens]
         # Activation checkpointing reads this again, so a graph must be spent before a call with other captions.
-        self.lengths.values = lengths if len(set(lengths)) > 1 else None
+        self.lengths.set(lengths, device)
         height, width = (side * SPACE_STRIDE for side in inputs.shape[2:4])
         return self.run(
             hidden_states=inputs.to(self.dtype).contiguous(),

@@ -8,7 +8,7 @@ from typing import Any
 from workflows.core.config.schema import MiniSize
 from workflows.core.errors import OtherFamily, Refusal
 from workflows.core.geometry import Geometry
-from workflows.models.protocol import Architecture, Flops, Kind, Outline, Shapes
+from workflows.models.protocol import Architecture, Flops, Frozen, Kind, Outline, Shapes
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ COMPONENTS: Mapping[str, Kind] = {
     "tokenizer_2": "tokenizer",
     "scheduler": "other",
 }
+QWEN_WEIGHTS, CLIP_WEIGHTS = 8_292_000_000, 123_000_000
 MINI_AXES = (8, 12, 12)
 MINI_TEXT_WIDTH = 32
 _EVERY_SIZE: dict[str, Any] = {"in_visual_dim": LATENT_CHANNELS, "out_visual_dim": LATENT_CHANNELS, "visual_cond": True}
@@ -116,6 +117,11 @@ class Kandinsky5Outline(Outline):
 
         pairs = blocks * video_tokens * (video_tokens + text_tokens) + text_blocks * text_tokens**2
         return Flops(2.0 * width * linear, 4.0 * width * pairs)
+
+    def frozen(self, architecture: Architecture) -> Frozen | None:
+        if architecture["transformer"]["in_text_dim"] != LITE["in_text_dim"]:
+            return None
+        return Frozen(QWEN_WEIGHTS + CLIP_WEIGHTS, 246_478_803, decoding_values=19_800, decoding_flops=23.3e6)
 
     def mini_architecture(self, size: MiniSize) -> Architecture:
         head_dim = sum(MINI_AXES)

@@ -5,7 +5,6 @@ logarithm of their number is added to its logit. Only PyTorch's kernel takes suc
 runs self-attention, which is nearly all of the work.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workflows.models.denoising import of_any_length
 from workflows.models.protocol import Attend, Split
 from workflows.models.wan.outline import TEXT_ROWS
 from workflows.runtime.sequence import UNSPLIT
@@ -47,8 +47,8 @@ class CrossAttention:
         query = _heads(attn, attn.to_q(tokens), attn.norm_q)
         # The last row counts for itself and for all that were cut off. The bias has the query's dtype, so bfloat16
         # rounds that count by up to 1.6%.
-        copies = TEXT_ROWS - text.shape[1] + 1
-        bias = F.pad(query.new_full((1, 1), math.log(copies)), (text.shape[1] - 1, 0))
+        copies = torch.full((1, 1), TEXT_ROWS - text.shape[1] + 1, dtype=torch.float64, device=query.device)
+        bias = F.pad(copies.log().type_as(query), (text.shape[1] - 1, 0))
         key = _heads(attn, attn.to_k(text), attn.norm_k)
         attended = _attend(query, key, _heads(attn, attn.to_v(text)), bias)
         if attn.add_k_proj is not None:
@@ -85,6 +85,7 @@ def install(transformer: Any, attend: Attend, split: Split = UNSPLIT) -> Context
     for block in transformer.blocks:
         block.attn1.set_processor(SelfAttention(attend, split))
         block.attn2.set_processor(CrossAttention(context))
+        block.register_forward_pre_hook(lambda _, given: of_any_length(given[1]))
 
     def keep_one_row_of_padding(_: Any, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0][:, : context.longest_caption + 1]

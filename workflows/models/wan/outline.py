@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workflows.core.errors import OtherFamily
-from workflows.models.protocol import Architecture, Flops, Geometry, Kind, MiniSize, Outline, Refusal, Shapes
+from workflows.models.protocol import Architecture, Flops, Frozen, Geometry, Kind, MiniSize, Outline, Refusal, Shapes
 
 # Wan 2.1's VAE's compression, and the side of a token in latent cells.
 SPACE_STRIDE = 8
@@ -23,6 +23,8 @@ COMPONENTS: Mapping[str, Kind] = {
     "tokenizer": "tokenizer",
     "scheduler": "other",
 }
+UMT5_WIDTH = 4096
+UMT5_WEIGHTS, CLIP_WEIGHTS = 5_681_000_000, 632_000_000
 MINI_HEAD = 32
 MINI_TEXT_WIDTH = 32
 _TWO_EXPERTS = "is one of Wan 2.2's two-expert models. Use +recipe=wan_a14b, or wan_a14b_i2v from an image."
@@ -46,7 +48,7 @@ def sized(heads: int, layers: int, feed_forward: int, channels: int = LATENT_CHA
         "ffn_dim": feed_forward,
         "in_channels": channels,
         "out_channels": channels,
-        "text_dim": 4096,
+        "text_dim": UMT5_WIDTH,
     }
     return config | other
 
@@ -120,6 +122,15 @@ class WanOutline(Outline):
 
         pairs = blocks * video_tokens * (video_tokens + text_tokens)
         return Flops(2.0 * width * linear, 4.0 * width * pairs)
+
+    def frozen(self, architecture: Architecture) -> Frozen | None:
+        config = architecture["transformer"]
+        if config["text_dim"] != UMT5_WIDTH:
+            return None
+        encoders = UMT5_WEIGHTS + (CLIP_WEIGHTS if config.get("image_dim") else 0)
+        if config["out_channels"] == LATENT_CHANNELS:
+            return Frozen(encoders, 126_892_531, decoding_values=4950, decoding_flops=8.6e6)
+        return Frozen(encoders, 704_688_668, decoding_values=5450, decoding_flops=18.7e6)
 
     def mini_architecture(self, size: MiniSize) -> Architecture:
         least = PATCH**2 * LATENT_CHANNELS

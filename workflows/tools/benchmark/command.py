@@ -152,7 +152,7 @@ def _named_model(resolved: ResolvedConfig, file: BenchmarkFile, wanted: str | No
     run = RunFolder(Path(config.root))
     finished = [name for name in PIPELINES if run.manifest(MADE_BY[name]) and (run / name).is_dir()]
     if wanted not in (None, "base", *finished):
-        raise Refusal(f"root={run.root} has no finished {wanted}/. Run `python -m workflows.e2e` first.")
+        raise Refusal(f"root={run.root} has no finished {wanted}/. Finish its run first.")
     name = wanted or ["base", *finished][-1]
     if name not in finished:
         return before_any_run

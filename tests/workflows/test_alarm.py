@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from workflows.evaluation.alarm import Alarm
+
+
+def calls(losses, **steady):
+    alarm = Alarm()
+    heard = {step: alarm.hear(step, {"critic/loss": loss} | steady) for step, loss in enumerate(losses, 1)}
+    return {step: cause for step, cause in heard.items() if cause}
+
+
+def noisy(count, seed=0):
+    return list(0.2 * np.random.default_rng(seed).lognormal(sigma=0.4, size=count))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_and_a_lone_spike_call_nothing(seed):
+    losses = noisy(1000, seed)
+    losses[300:302] = [500, 80]
+    assert not calls(losses)
+
+
+def test_a_loss_that_grows_from_the_second_step_calls_at_once_and_then_ever_less_often():
+    found = calls([0.2, *[5.0] * 90])
+    assert list(found) == [5, 15, 25, 35, 45, 55, 65, 85]
+    assert found[5] == "critic/loss has grown 25-fold, from 0.2"
+
+
+def test_a_loss_that_creeps_up_late_calls():
+    assert 600 < min(calls([*noisy(600), *(0.2 * 1.02**step for step in range(200))])) < 720
+
+
+@pytest.mark.parametrize(("spread", "rings"), [(0.1, True), (0.6, False), (1.2, False), (3.0, True)])
+def test_latents_that_spread_unlike_the_teachers_call(spread, rings):
+    assert bool(calls(noisy(20), **{"student/latent_std": 2 * spread, "student/teacher_latent_std": 2})) == rings

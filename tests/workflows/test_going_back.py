@@ -1,0 +1,141 @@
+"""A red run's advice, the commands that messages print, and `stage2.init_from`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.workflows import tiny
+from workflows.evaluation.alarm import Alarm
+from workflows.training import checkpoints
+from workflows.training.tracking import read_metrics
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def root(trained_run, tmp_path):
+    """Its name needs quotes, for the shell and for Hydra."""
+    return shutil.copytree(trained_run, tmp_path / "my runs, №1")
+
+
+def e2e(root, *keys, entry="e2e"):
+    return tiny.call(entry, [f"root='{root}'", *keys], root)
+
+
+def stored(folder, prefix):
+    checkpoint = checkpoints.read(folder)
+    state = {name: torch.empty(shape) for name, shape in checkpoint.shapes().items() if name.startswith(prefix)}
+    checkpoint.load(state)
+    return state
+
+
+def test_the_alarm_stops_a_wild_rate_and_the_printed_command_gives_a_green_run(root):
+    wild = ("stage2.init_from=teacher", "stage2.steps=230", "stage2.student.lr=0.05", "validation.every=1000")
+    red = e2e(root, *wild)
+    advice = red.summary["advice"]
+    assert (red.status, advice["key"], advice["value"], advice["default"]) == (1, "stage2.student.lr", 0.05, 1e-4)
+    assert "The alarm rang" in red.err and "Its default is 0.0001" in (root / "report.html").read_text()
+    assert (
+        advice["since_step"] <= max(record["step"] for record in read_metrics(root) if record["stage"] == "stage2") < 60
+    )
+    assert advice["checkpoint"] is None and "No checkpoint is known to be usable" in red.err
+
+    (command,) = tiny.printed_commands(red.err)
+    green = tiny.paste(command, root)
+    assert (green.status, green.summary["advice"]) == (0, None), green.out + green.err
+    assert green.summary["init_from"] == {"checkpoint": "teacher", "step": 0, "earlier_stage": "stage2.superseded-2"}
+    assert checkpoints.latest(root / "stage2.superseded-2")
+
+
+def test_a_false_alarm_stops_nothing_and_changes_no_weight(root, trained_run, monkeypatch):
+    monkeypatch.setattr(Alarm, "_cause", lambda _: "a spike")
+    outcome = e2e(root, "stage2.init_from=teacher", "validation.every=1000")
+    assert outcome.status == 0 and outcome.err.count("A validation decides") == 4
+    assert tiny.largest_difference(tiny.weights(root), tiny.weights(trained_run)) == 0
+
+
+def test_a_usable_checkpoint_is_named_and_both_of_its_commands_run(root):
+    assert e2e(root, "stage2.init_from=teacher", "validation.every=20").status == 0
+    watch = root / "stage2/validation/watch.json"
+    history = json.loads(watch.read_text())
+    (best,) = checkpoints.numbered(root / "stage2/best")
+    for look in history["looks"]:  # Four steps already reach a clip that is known by heart, so there is little to gain.
+        look["is_usable"] = look["step"] == best
+    watch.write_text(json.dumps(history))
+
+    red = e2e(root, "resume=true", "oracle.least_change=0.9")
+    advice = red.summary["advice"]
+    assert (red.status, advice["key"], advice["checkpoint"]) == (
+        1,
+        "stage2.steps",
+        f"{root}/stage2/best/checkpoint-{best}",
+    )
+    export, again = tiny.printed_commands(red.out)
+    assert tiny.paste(export).status == 0
+    outcome = tiny.paste(f"{again} oracle.least_change=1e-4 stage2.steps=10", root)
+    assert (outcome.status, outcome.summary["init_from"]["step"]) == (0, best), outcome.err
+
+
+def test_stage_2_begins_with_every_role_of_the_checkpoint_and_keeps_the_old_stage(root):
+    before = tiny.snapshot(root / "stage2")
+    keys = (
+        f"stage2.init_from='{root}/stage2/checkpoint-40'",
+        "stage2.steps=2",
+        "stage2.student.lr=1e-9",
+        "stage2.critic.lr=1e-9",
+    )
+    outcome = e2e(root, *keys)
+    assert outcome.status == 0, outcome.err
+    assert before.items() <= tiny.snapshot(root / "stage2.superseded-1").items()
+    for prefix, most in (("student.model", 1e-6), ("critic.model", 1e-6), ("student.ema", 1e-4)):
+        old, new = (
+            stored(root / name, prefix) for name in ("stage2.superseded-1/checkpoint-40", "stage2/checkpoint-2")
+        )
+        assert tiny.largest_difference(old, new) < most
+    assert outcome.summary["init_from"]["step"] == 40
+    assert "went on from step 40" in (root / "student/README.md").read_text()
+
+    # As a requeued job does. The checkpoint is no longer where it was.
+    shutil.rmtree(root / "stage2.superseded-1")
+    assert "distill: already finished" in e2e(root, *keys).out
+    shutil.rmtree(root / "stage2/checkpoint-2")
+    assert "Beginning with the weights of" in e2e(root, "resume=true").out
+    assert not list(root.glob("stage2.superseded-*"))
+
+
+def test_a_checkpoint_of_another_model_or_rank_is_refused_and_nothing_moves(root, finished_run, tmp_path):
+    alone = shutil.copytree(root / "stage2/checkpoint-40", tmp_path / "alone")
+    cases = {
+        (f"stage2.init_from={finished_run}/stage2/checkpoint-4",): "is of another model: its teacher",
+        (f"stage2.init_from='{root}/stage2/checkpoint-40'", "model.lora_rank=4"): "model.lora_rank: 0 -> 4",
+        (f"stage2.init_from={alone}", "model.lora_rank=4"): "its tensors are not those",
+        (f"stage2.init_from='{root}/stage1/checkpoint-600'",): "holds no student",
+        ("stage2.init_from=nowhere",): "stage2/checkpoint-40, teacher.",
+    }
+    before = tiny.snapshot(root)
+    for keys, words in cases.items():
+        outcome = e2e(root, *keys, entry="distill")
+        assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+    assert tiny.snapshot(root) == before
+
+
+def run_all(outcome):
+    commands = tiny.printed_commands(outcome.out + outcome.err)
+    assert commands, outcome.out + outcome.err
+    for command in commands:
+        pasted = tiny.paste(command)
+        assert pasted.status == 0, command + pasted.err
+
+
+def test_the_commands_that_refusals_and_notes_print_run(root, tmp_path):
+    run_all(e2e(root, entry="distill"))  # To catch up.
+
+    e2e(root, "stage2.steps=41", "resume=true", entry="distill")
+    videos = ["generation.prompt=a cat", f"generation.output_dir={tmp_path / 'videos'}"]
+    run_all(tiny.call("generate", [f"generation.pipeline='{root}'", *videos]))
+
+    (root / "manifests/export.json").unlink()
+    run_all(e2e(root, entry="generate"))
+    run_all(tiny.run("e2e", f"'{root}/stage2/checkpoint-41'", tmp_path / "other"))
