@@ -60,6 +60,7 @@ lint: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.dmd_step
+	$(BIN)/python -m tests.benchmarks.dmd_step +recipe=wan
 	$(BIN)/python -m tests.benchmarks.data
 	$(BIN)/python -m tests.benchmarks.loading
 	$(BIN)/python -m tests.benchmarks.attention
@@ -71,7 +72,7 @@ goldens: install
 	@set -e; for recipe in kandinsky5_i2v wan_i2v; do \
 		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=toy data.sample=dots root=data/$${recipe}_dots; \
 	done
-	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v; do for scale in toy mini; do \
+	@set -e; for recipe in kandinsky5 kandinsky5_i2v wan wan_i2v wan_a14b wan_a14b_i2v; do for scale in toy mini; do \
 		$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=$$recipe scale=$$scale; \
 	done; done
 
@@ -91,6 +92,10 @@ studies: goldens
 	$(if $(REAL),$(BIN)/python -m tests.benchmarks.oracle_real $(REAL))
 	$(if $(CLIPS),$(OWN_DATA) $(BIN)/python -m workflows.e2e +recipe=wan scale=toy $(OWN_CLIPS) evaluation.gate=false)
 	$(if $(CLIPS),$(BIN)/python -m tests.benchmarks.real_motion data/wan_clips data/real_motion)
+	$(BIN)/python -m tests.benchmarks.alarms data/kandinsky5_toy
+	$(BIN)/python -m tests.benchmarks.ranks data/kandinsky5_toy
+	$(BIN)/python -m tests.benchmarks.plans
+	$(BIN)/python -m tests.benchmarks.slurm
 	$(BIN)/python -m tests.benchmarks.comfyui
 	$(if $(CIFAR),$(BIN)/python -m tests.benchmarks.cifar $(CIFAR))
 

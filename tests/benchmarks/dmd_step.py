@@ -2,9 +2,10 @@
 
 python -m tests.benchmarks.dmd_step [--cycles N] [KEY=VALUE ...]
 
-All train the mini architecture at teacher guidance 4.5, and take turns step by step, so a change in the machine's speed
-affects them alike. A CPU runs one thread and counts CPU time. Compiling takes minutes and needs a C++ compiler:
-model.compile=false leaves that loop out. Last, it times the student's sampling against the teacher's.
+All train the mini architecture at teacher guidance 4.5, on captions of 30 lengths. They take turns step by step, so a
+change in the machine's speed affects them alike. A CPU runs one thread and counts CPU time. Compiling takes minutes and
+needs a C++ compiler: model.compile=false leaves that loop out. +recipe=wan times Wan. Last, it profiles our eager loop,
+and for Kandinsky times the student's sampling against the teacher's.
 """
 
 import argparse
@@ -27,9 +28,11 @@ from workflows.models.kandinsky5.denoiser import unpack
 from workflows.models.kandinsky5.outline import COMPONENTS, TEXT
 from workflows.models.kandinsky5.pipeline import KandinskySampler
 from workflows.models.schedulers import few_step_scheduler
+from workflows.models.wan.denoiser import padded
 from workflows.runtime.process import tuned
 
 CYCLE = 5
+CAPTION_TOKENS = range(8, 38)
 TARGET_SPEED_UP = 2.2
 ROLES = ("student", "critic", "teacher")
 SETTINGS = (
@@ -51,7 +54,7 @@ class OurLoop:
     """The updates of `Loop`, without its logging and checkpoints, which the plain loop lacks too."""
 
     def __init__(self, config, architecture, folder):
-        self.rig = rig.Rig(config, architecture)
+        self.rig = rig.Rig(config, architecture, CAPTION_TOKENS)
         self.loop = self.rig.stage2(folder)
         self.transformers = [getattr(self.rig, role).transformer for role in ROLES]
 
@@ -67,9 +70,9 @@ class PlainLoop:
         self.config = ours.config
         self.device = ours.world.device
         self.dtype = getattr(torch, self.config.model.dtype)
-        self.student = rig.random_transformer(architecture, torch.float32).to(self.device)
-        self.critic = rig.random_transformer(architecture, torch.float32).to(self.device)
-        self.teacher = rig.random_transformer(architecture, self.dtype).to(self.device)
+        new = partial(rig.random_transformer, architecture, family=ours.cast.family)
+        self.student, self.critic = new(torch.float32).to(self.device), new(torch.float32).to(self.device)
+        self.teacher = new(self.dtype).to(self.device)
         self.transformers = [self.student, self.critic, self.teacher]
         self.optimizers = {}
         for model, chosen in ((self.student, self.config.stage2.student), (self.critic, self.config.stage2.critic)):
@@ -80,7 +83,8 @@ class PlainLoop:
             if self.config.model.activation_checkpointing:
                 model.enable_gradient_checkpointing()
         self.average = [weight.detach().clone() for weight in self.student.parameters()]
-        self.text = ours.rows[0].condition[TEXT].to(self.device)
+        self.texts = [row.condition[TEXT].to(self.device) for row in ours.rows]
+        self.text = self.texts[0]
         self.negative = ours.negative[TEXT]
         self.shape = (1, *ours.shapes.latent)
         self.grid = ours.shapes.token_grid
@@ -88,6 +92,7 @@ class PlainLoop:
         self.rope_scale = Kandinsky5T2VPipeline._get_scale_factor(None, video.height, video.width)
 
     def step(self, step):
+        self.text = self.texts[step % len(self.texts)]
         if step % CYCLE == 0:
             sample = self.rollout()
             sigma = self.score_sigma()
@@ -146,6 +151,37 @@ class PlainLoop:
         return min(max(shifted(float(torch.rand(())), method.score_shift), method.sigma_min), method.sigma_max)
 
 
+class PlainWanLoop(PlainLoop):
+    def velocity(self, model, noisy, sigma, text):
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            hidden, rows = noisy.movedim(-1, 1).to(self.dtype), padded({TEXT: text})[None].to(self.dtype)
+            return model(hidden, noisy.new_tensor([1000 * sigma]), rows).sample.movedim(1, -1).float()
+
+
+PLAIN = {"kandinsky5": PlainLoop, "wan": PlainWanLoop}
+KINDS = {"mm": "matrix products", "attention": "attention", "adam": "the optimiser"}
+
+
+def profile(loop, steps):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        for step in steps:
+            loop.step(step)
+    spent = Counter()
+    for event in profiler.key_averages():
+        other = "elementwise work and copies" if event.key.startswith("aten::") else "Python and autograd"
+        spent[
+            next(
+                (
+                    kind
+                    for word, kind in KINDS.items()
+                    if word in event.key.lower().rpartition("::")[2] and "aten::" in event.key
+                ),
+                other,
+            )
+        ] += event.self_cpu_time_total
+    print("Our eager loop:", ", ".join(f"{kind} {time / spent.total():.0%}" for kind, time in spent.most_common()))
+
+
 def fair_seed(steps, lengths):
     """The first seed at which our rollouts, whose length is random, are as long as they are on average."""
     for seed in count():
@@ -179,7 +215,7 @@ def race(config, architecture, cycles, folder):
     timed = range(CYCLE + 1, CYCLE * (cycles + 1) + 1)
     config = with_settings(config, {"stage2.steps": timed[-1], "seed": fair_seed(timed, config.method.student_steps)})
     eager = OurLoop(with_settings(config, {"model.compile": False}), architecture, folder)
-    loops = {"plain": PlainLoop(eager.rig, architecture), "eager": eager}
+    loops = {"plain": PLAIN[config.model.family](eager.rig, architecture), "eager": eager}
     if config.model.compile:
         loops["compiled"] = OurLoop(config, architecture, folder)
 
@@ -200,6 +236,8 @@ def race(config, architecture, cycles, folder):
         speed_up = seconds["plain"] / seconds[name]
         print(f"| {name} | {seconds[name] / cycles:.3f} | {passes[name] / cycles:.1f} | {speed_up:.2f}x |")
     print(f"The target is {TARGET_SPEED_UP}x.")
+    if config.device == "cpu":
+        profile(eager, timed[: 2 * CYCLE])
     return loops["plain"]
 
 
@@ -231,11 +269,14 @@ def main():
     if arguments.cycles < 1:
         parser.error("--cycles must be at least 1.")
     config = rig.configure(*SETTINGS, *arguments.overrides)
+    if config.model.family not in PLAIN:
+        parser.error(f"There is a plain loop for {' and '.join(PLAIN)}.")
     torch.manual_seed(0)
     print(f"{config.video}, {config.model.dtype} on {config.device}, {arguments.cycles} cycles of {CYCLE} steps")
     with tuned(torch.device(config.device), config.model.dtype, threads=1), tempfile.TemporaryDirectory() as folder:
         plain = race(config, source.architecture(config), arguments.cycles, folder)
-        sampling(plain)
+        if config.model.family == "kandinsky5":
+            sampling(plain)
 
 
 if __name__ == "__main__":

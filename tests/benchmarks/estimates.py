@@ -4,15 +4,13 @@ import sys
 
 from tests.workflows import rig
 from workflows.core import gpus
-from workflows.driver.preflight.machine import CONTEXT_BYTES, HEADROOM
+from workflows.driver.preflight.machine import room_in
 from workflows.models import source
 from workflows.training import cost
 from workflows.training.memory.estimate import estimate
 
 GIB = 2**30
 STAGES = ("stage1", "stage2")
-# By the GB that a card is sold with, the GiB that PyTorch can use of it.
-CARDS = {24: 23.5, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 141: 139.7}
 LORA = "model.lora_rank=64"
 FLOAT8 = "model.base_dtype=float8"
 SPLIT = "distributed.sequence_parallel="
@@ -56,11 +54,7 @@ SETUPS = {
 
 
 def smallest_card(peak):
-    needed = (peak * HEADROOM + CONTEXT_BYTES) / GIB
-    for sold, usable in CARDS.items():
-        if needed <= usable:
-            return f"{sold} GB"
-    return "none"
+    return next((f"{size} GB" for size in gpus.SIZES if peak <= room_in(gpus.memory_of(f"{size}GB"))), "none")
 
 
 def cells(name, ranks, keys):

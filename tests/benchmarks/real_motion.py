@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from oracle.files import atomic_path, write_text
-from tests.benchmarks import candidates, kid, ranking
+from tests.benchmarks import kid, ranking
 from tests.benchmarks.cifar.report import ANSWERS
 from tests.workflows import tiny
 from workflows.core import records
@@ -111,9 +111,7 @@ def main(finished, folder, *variants):
         name = content_key(records.digest(Path(finished, "student/transformer")), variant)[:8]
         stored = Path(folder, f"{name}.json")
         if not stored.exists():
-            keys, candidate = candidates.split(variant)
-            with candidates.applied(candidate):
-                write_text(stored, json.dumps(measure(finished, Path(folder, name), keys if variant else None)))
+            write_text(stored, json.dumps(measure(finished, Path(folder, name), variant.split() or None)))
         found = json.loads(stored.read_text())
         rows.setdefault("undistilled", found["undistilled"])
         rows[f"`{variant}`" if variant else "the demo's student"] = found["student"]

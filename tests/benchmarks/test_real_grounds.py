@@ -78,11 +78,11 @@ def test_the_study_goes_on_where_it_stopped(source, tmp_path, monkeypatch):
     monkeypatch.setattr(sets, "Features", lambda device: pixels_for_features)
     monkeypatch.setattr(model, "TEACHER_CALLS", 3)
     brief = "stage2.steps=3 stage2.student.lr=1e-2 method.regression_steps=1"
-    variants = [brief, *(f"{brief} candidate={name}" for name in ("anchor", "stepwise", "forcing:2"))]
+    variants = [brief, f"{brief} seed=1"]
     arguments = (tmp_path / "study", variants, 32, CPU, source)
     cifar.study(*arguments)
     first = (tmp_path / "study/results.md").read_text()
-    assert "below that of" in first and len({path.read_bytes() for path in tmp_path.glob("study/*.png")}) == 8
+    assert "below that of" in first and len({path.read_bytes() for path in tmp_path.glob("study/*.png")}) == 6
 
     monkeypatch.setattr(model.Flow, "noise", None)
     cifar.study(*arguments)

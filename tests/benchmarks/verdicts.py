@@ -20,6 +20,7 @@ from tests.workflows import tiny
 from workflows.core import records
 from workflows.methods import dmd2
 from workflows.methods.flow import per_sample, to_clean
+from workflows.models import experts
 from workflows.models.diffusers_pipeline import DiffusersSampler
 from workflows.models.protocol import IMAGE
 from workflows.sampling import loader
@@ -43,7 +44,9 @@ def student_samples(broken):
     real = DiffusersSampler.__call__
 
     def call(sampler, *arguments, **named):
-        is_student = Path(sampler.transformer.config._name_or_path).parent.name == "student"
+        is_student = (
+            Path(experts.each(sampler.transformer)["transformer"].config._name_or_path).parent.name == "student"
+        )
         return broken(real, sampler, *arguments, **named) if is_student else real(sampler, *arguments, **named)
 
     return lambda: mock.patch.object(DiffusersSampler, "__call__", call)

@@ -12,7 +12,7 @@ from workflows.datasets.sample import SHOTS
 from workflows.datasets.store import Store
 from workflows.methods import dmd2
 from workflows.models import weights
-from workflows.sampling import loader
+from workflows.sampling import checkpoint_weights, loader
 from workflows.stages import export, generate
 from workflows.training.roles import Roles
 
@@ -72,7 +72,7 @@ FAULTS = {
     "a flipped DMD gradient": Fault("distill", dmd2, "dmd_gradient", lambda real, *scores: -real(*scores)),
     "the student's optimiser never steps": Fault("distill", Roles, "train_state", never_steps(True)),
     "the critic never trains": Fault("distill", Roles, "train_state", never_steps(False)),
-    "teacher weights exported": Fault("export", export, "CheckpointWeights", exports_the_teacher),
+    "teacher weights exported": Fault("export", checkpoint_weights, "CheckpointWeights", exports_the_teacher),
     "the teacher's scheduler exported": Fault("export", export, "write_pipeline", lambda real, *a: real(*a[:4])),
     "a tensor dropped from the export": Fault("export", weights, "write_file", drops_a_tensor),
     "no latent scaling before decoding": Fault("generate", AutoencoderKLHunyuanVideo, "decode", skips_the_scaling),

@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from tests.workflows import tiny
 from tests.workflows.test_distributed import finish, start
@@ -143,6 +144,7 @@ def test_a_signal_in_a_validation_saves_after_that_sample_and_the_resume_repeats
 
     assert tiny.run("distill", tiny_base, copied_run, *keys, "resume=true").status == 0
     assert len(drawn) == 4 * 4  # Of the teacher, of the start, and of the student twice.
-    for name in ("validation/watch.json", "checkpoint-6/checkpoint.json"):
-        assert (copied_run / "stage2" / name).read_text() == (whole / "stage2" / name).read_text()
+    watch, weights = "stage2/validation/watch.json", "stage2/checkpoint-6/*.safetensors"
+    assert (copied_run / watch).read_text() == (whole / watch).read_text()
+    assert tiny.largest_difference(*(load_file(next(each.glob(weights))) for each in (copied_run, whole))) == 0
     assert not list(copied_run.glob("stage2/validation/student_*"))

@@ -12,7 +12,7 @@ from oracle.sets import broken
 from oracle.sets.paired import MEASURES, compare
 from workflows.evaluation import early_stopping, good
 from workflows.evaluation.samples import Measurer
-from workflows.evaluation.scores import score
+from workflows.evaluation.scores import merit, score
 from workflows.toy import checker, dots
 
 SCENES, SEEDS = dots.HELD_OUT[:8], 3
@@ -251,3 +251,16 @@ def test_validation_stops_only_what_is_worse_than_its_start_twice_running():
 
 def test_the_best_is_the_latest_of_those_nearest_the_teacher():
     assert early_stopping.best(validations("hazy", "right", "right", "frozen")).step == 3
+
+
+def with_edges(base, factor):
+    edges = {prompt: factor * (values + 1) - 1 for prompt, values in base.values["edges"].items()}
+    return replace(base, values=base.values | {"edges": edges})
+
+
+@pytest.mark.parametrize(("sharpness", "is_good"), [(1.0, True), (1.15, True), (1.6, None), (2.5, False)])
+def test_a_student_that_is_far_sharper_than_its_teacher_has_not_closed_the_gap(sharpness, is_good):
+    teacher, baseline = scores("right", 0), with_edges(scores("right", 2), 0.8)
+    student = with_edges(scores("right"), sharpness)
+    assert good.conclusion(teacher, baseline, student, None)["good"] is is_good
+    assert (merit(student, teacher) > merit(baseline, teacher)) == bool(is_good)

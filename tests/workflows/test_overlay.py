@@ -126,6 +126,6 @@ def test_the_hubs_own_transformer_is_not_downloaded(tiny_base, monkeypatch):
     asked = []
     monkeypatch.setattr(hub, "reach", lambda *_: (tiny_base, None))
     monkeypatch.setattr(hub, "download", lambda _, patterns: asked.extend(patterns) or tiny_base)
-    source.fetch("some/model", models.outline("kandinsky5"), own_transformer=False)
+    source.fetch("some/model", models.outline("kandinsky5"), replaced=["transformer"])
     assert [pattern for pattern in asked if pattern.startswith("transformer/")] == ["transformer/config.json"]
     assert "vae/*.safetensors" in asked

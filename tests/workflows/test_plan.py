@@ -89,7 +89,7 @@ def test_a_call_with_no_gradient_stays_under_its_bound(recipe):
         condition = {name: torch.empty(shape) for name, shape in shapes.condition.items()}
         denoiser(torch.empty(1, *shapes.latent), torch.ones(1), [condition])
     bound = SAMPLING_BYTES * shapes.tokens * shapes.width
-    assert bound / 3 < max(tracker.peaks.values()) < bound
+    assert bound / 4 < max(tracker.peaks.values()) < bound
 
 
 @pytest.mark.parametrize(

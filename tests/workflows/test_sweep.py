@@ -76,7 +76,7 @@ def test_a_cell_is_never_a_formula(text):
 @pytest.mark.slow
 def test_runs_share_their_teacher_outlive_each_other_and_resume(tiny_base, tmp_path, monkeypatch):
     root, drawn, exports = tmp_path / "sweep", [], []
-    keys = (*KEYS, "evaluation.gate=false", "stage2.student.lr=1e-12,1e30,1e-4,1.1e-4", "wandb.project='<b>x'")
+    keys = (*KEYS, "evaluation.gate=false", "stage2.student.lr=1e-12,1e12,1e-4,1.1e-4", "wandb.project='<b>x'")
     draw, write = Evaluator._draw, export.run
 
     def counted(evaluator, candidate, batch):

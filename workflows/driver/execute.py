@@ -160,7 +160,8 @@ def explained(stage: str, config: Config) -> Iterator[None]:
         raise
     except KeyboardInterrupt as stop:
         stopped = Stopped(f"Stopped by {str(stop) or 'SIGINT'} in {stage}. {process.RESUME}")
-        raise with_notes(stopped, notes_of(stop)) from None
+        # The launcher's signal may come while this rank is already failing, for having lost another.
+        raise with_notes(stopped, notes_of(stop) or notes_of(stop.__context__ or stop)) from None
     except Exception as error:
         raise with_notes(RunError(_in_words(error, stage, config)), notes_of(error)) from error
 

@@ -96,7 +96,14 @@ def _die_with(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _end_unless_failing(*_: object) -> None:
+    """A rank that has lost another is told to stop just as it writes down what it knows."""
+    if sys.exception() is None:
+        sys.exit(RunError.exit_status)
+
+
 def _rank(folder: str, parent: str) -> int:
+    signal.signal(signal.SIGTERM, _end_unless_failing)
     threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
     logs.set_up()
     work, task = pickle.loads(Path(folder, "task").read_bytes())

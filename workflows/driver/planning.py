@@ -1,6 +1,5 @@
 """Whether a job fits the named GPUs, what it takes, and the mildest change that makes it fit."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from workflows.methods import expert_rules
 from workflows.models import hub, source
 from workflows.models.overlay import Overlay
 from workflows.models.protocol import Architecture, denoising_components
+from workflows.runtime.offloading import offloads_teacher
 from workflows.stages import prompts
 from workflows.stages.plan import Plan
 from workflows.training import cost, night
@@ -34,6 +34,9 @@ USUAL_GPU = "H100"
 LORA_RANK = 64
 # More GPUs than one machine has are not proposed.
 MOST_GPUS = 8
+# The rough count takes this share of the activations, so that it errs on the side of tracing.
+CAUTION = 0.85
+GATHERED_SHARE = 0.1
 Keys = dict[str, Any]
 
 
@@ -74,6 +77,27 @@ class Job:
     def peaks(self, stages: list[str]) -> dict[str, int]:
         found = {stage: self.memory(stage).peak for stage in stages}
         return found | night.Night(self.config, self.architecture).peaks(self.memory("stage2").resident)
+
+    def rough_weights(self) -> float:
+        """The bytes of stage 2's weights, gradients and optimisers on one GPU, and of the blocks that it gathers."""
+        config, model = self.resolved.config, self.resolved.config.model
+        count = night.Night(config, self.architecture).transformer_weights
+        experts = len(denoising_components(models.outline(model.family)))
+        shards = config.distributed.shard_size or config.distributed.nproc
+        frozen = count * (1 if model.base_dtype else getattr(torch, model.dtype).itemsize)
+        if model.lora_rank:
+            return experts * frozen / shards
+        # Two roles train, each with a moment, and one at a time has gradients.
+        trained = count * torch.float32.itemsize * (4 * experts + 1)
+        gathered = GATHERED_SHARE * count * torch.float32.itemsize if config.distributed.nproc > 1 else 0
+        return (trained + (0 if offloads_teacher(config) else experts * frozen)) / shards + gathered
+
+    @property
+    def share_of_a_batch(self) -> float:
+        """What the activations on one GPU grow with."""
+        config = self.resolved.config
+        width = getattr(torch, config.model.dtype).itemsize
+        return float(config.stage2.micro_batch * width / config.distributed.sequence_parallel)
 
     def fits(self) -> bool:
         """Stage 2 holds all that stage 1 does, and more, unless its batches are smaller."""
@@ -119,15 +143,20 @@ def plan(resolved: ResolvedConfig) -> Planned:
 
 
 def _mildest_that_fits(job: Job) -> Job | None:
-    """Each rung takes less memory than the one before, and tracing one takes seconds, so they are bisected."""
+    """Tracing a job takes seconds, so those that are far too large by a rough count are passed over."""
+    traced = job.memory("stage2")
+    activations = (traced.peak - job.rough_weights()) / job.share_of_a_batch
+
+    def fits(other: Job) -> bool:
+        rough = other.rough_weights() + CAUTION * activations * other.share_of_a_batch
+        is_comparable = not {"model.activation_checkpointing", "method.gan_weight"} & other.changes.keys()
+        return (rough if is_comparable else other.rough_weights()) <= job.room and other.fits()
+
     rungs = list(_ladder(job))
-    index = bisect_left(rungs, True, key=Job.fits)
-    if index == len(rungs):
-        return None
-    found = rungs[index]
-    if {"distributed.nproc", "model.base_dtype"} <= found.changes.keys():  # More GPUs may do without it.
+    found = next(filter(fits, rungs), None) or next(filter(Job.fits, rungs[-1:]), None)
+    if found and {"distributed.nproc", "model.base_dtype"} <= found.changes.keys():  # More GPUs may do without it.
         wider = job.changed({key: value for key, value in found.changes.items() if key != "model.base_dtype"})
-        return wider if wider.fits() else found
+        return wider if fits(wider) else found
     return found
 
 

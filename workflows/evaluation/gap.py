@@ -22,11 +22,13 @@ LEAST_GAPS = {
 }
 # Ghosts need more correction than the teacher's samples, and haze needs less.
 TWO_SIDED = "correction"
+# A student that passes its teacher in these moves away from it again. By each, how far it may do so for nothing.
+FREE_OVERSHOOT = {"correction": 0.0, "edges": -LEAST_GAPS["edges"]}
 # In margins of error. Several measures are tried, and one margin would often be passed by chance.
 LEAST_CLARITY = 1.4
 # A student has left the baseline behind from the first share of the gap, and is good from the second.
 LEFT_BEHIND, ENOUGH = 0.5, 0.6
-# As a factor of correction, on the side of the teacher that the baseline is not on.
+# As a factor, on the side of the teacher that the baseline is not on.
 FURTHEST_OVERSHOOT = 2.0
 
 
@@ -126,8 +128,8 @@ def _gap(name: str, baseline: np.ndarray, student: np.ndarray) -> Gap | None:
     left = float(student.mean())
     margin = margin_of_error(student - left * baseline)  # The delta method, for a ratio of two means.
     overshoot = 1.0
-    if name == TWO_SIDED and left < 0:
-        left = -left
-        overshoot = math.exp(left * abs(width))
+    if name in FREE_OVERSHOOT and left < 0:
+        overshoot = math.exp(-left * abs(width))
+        left = max(-left - FREE_OVERSHOOT[name] / abs(width), 0)
     is_ahead = float((baseline - student).mean()) > margin_of_error(baseline - student)
     return Gap(name, 1 - left, margin, abs(width), clarity, is_ahead, left > margin_of_error(student), overshoot)

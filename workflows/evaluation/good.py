@@ -72,8 +72,8 @@ def _faults(subject: str, found: dict[str, Finding], broken: Tally, found_gaps: 
         faults.append(
             f"The {subject} is little or no better than the undistilled teacher in as few calls: it has closed {stuck}."
         )
-    if any(gap.overshoots for gap in found_gaps):
-        faults.append(f"The {subject} has gone far past its teacher, and may be overtrained: {found['correction']}.")
+    if past := ", and ".join(str(found[gap.measure]) for gap in found_gaps if gap.overshoots):
+        faults.append(f"The {subject} has gone far past its teacher, and may be overtrained: {past}.")
     return faults
 
 

@@ -128,6 +128,8 @@ def merit(ours: Scores, teacher: Scores) -> float:
         return fidelity
     found = findings(ours, teacher, teacher)
     distance = sum(finding.shortfall for name, finding in found.items() if name not in CORRECTIONS)
+    if "edges" in found and found["edges"].is_above:  # Too sharp is no fault, but is as far off as too soft.
+        distance += replace(found["edges"], mean=1 / found["edges"].mean).shortfall
     if all(name in found for name in CORRECTIONS):
         distance += abs(math.log(found["correction"].mean)) + max(math.log(found["local_correction"].mean), 0) / 2
     return -distance - share(ours.faults) / ALLOWED_EXCESS

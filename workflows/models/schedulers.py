@@ -7,8 +7,7 @@ from typing import Any
 from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
 from workflows.core.errors import RunError
-
-TRAINING_STEPS = 1000
+from workflows.models.scheduler_arguments import scheduler_arguments
 
 
 def few_step_scheduler(steps: int, shift: float, renoise: bool = True) -> FlowMatchEulerDiscreteScheduler:
@@ -30,18 +29,6 @@ def multistep_scheduler(shift: float) -> UniPCMultistepScheduler:
 def with_shift(scheduler: Any, shift: float) -> Any:
     key = "flow_shift" if "flow_shift" in scheduler.config else "shift"
     return scheduler.from_config(scheduler.config, **{key: shift})
-
-
-def scheduler_arguments(steps: int, shift: float, renoise: bool) -> dict[str, float | bool]:
-    """The scheduler spreads its sigmas from 1 down to its own smallest, shifts them by k, and stretches them to end
-    at `shift_terminal`. That equals our schedule where r k^2 - 999 (1 - r) k + 999 = 0, with r as below.
-    """
-    if steps == 1:  # The stretch would divide by zero.
-        return {"stochastic_sampling": renoise}
-    r = (shift - 1) * (steps - 1) / (shift * steps)
-    b = (TRAINING_STEPS - 1) * (1 - r)
-    k = 2 * (TRAINING_STEPS - 1) / (b + (b * b - 4 * (TRAINING_STEPS - 1) * r) ** 0.5)
-    return {"shift": k, "shift_terminal": shift / (steps + shift - 1), "stochastic_sampling": renoise}
 
 
 def require_student_scheduler(pipeline: Path, sigmas: list[float], renoise: bool = True) -> None:

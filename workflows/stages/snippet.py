@@ -8,7 +8,7 @@ from workflows.core.experts import EXPERTS, TRANSFORMER_2
 from workflows.methods.flow import Schedule
 from workflows.models import hub
 from workflows.models.overlay import Overlay
-from workflows.models.schedulers import scheduler_arguments
+from workflows.models.scheduler_arguments import scheduler_arguments
 from workflows.stages.comfyui import IMAGE
 from workflows.stages.job import Job
 

@@ -41,7 +41,15 @@ def compiler_of(block: str) -> Compiler:
 
 
 def compile_block(block: nn.Module) -> None:
+    block.register_forward_pre_hook(_with_tokens_of_their_own)
     block.forward = _compiled(block.forward, compiler_of(type(block).__name__))  # type: ignore[method-assign]
+
+
+def _with_tokens_of_their_own(_: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The first block is given a view, which would get graphs of its own."""
+    if given and isinstance(given[0], torch.Tensor) and given[0]._is_view():
+        return given[0].clone(), *given[1:]
+    return given
 
 
 def _compiled(forward: Callable[..., Any], compiler: Compiler) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from workflows.training.cost import Cost
 # diffusers' video VAEs decode tiles of this side, at this stride.
 TILE, TILE_STRIDE = 256, 192
 # An upper bound on the bytes that a call with no gradient holds, for each token and unit of the model's width.
-SAMPLING_BYTES = 40
+SAMPLING_BYTES = 70
 # Of a model that is offloaded, at most this share is on the device.
 OFFLOADED_SHARE = 0.15
 # The tensor cores work half as fast on float32.

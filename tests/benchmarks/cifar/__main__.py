@@ -5,16 +5,14 @@ Each quoted list of keys trains one student. The same command goes on where it s
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from oracle.files import write_text
-from tests.benchmarks import candidates
 from tests.benchmarks.cifar import model, report, training
-from tests.benchmarks.cifar.sets import JUDGED, Sets
+from tests.benchmarks.cifar.sets import Sets
 from workflows.core.config.compose import settings_of
 from workflows.datasets.shards import content_key
 from workflows.driver.cli import guarded
@@ -30,10 +28,7 @@ UNDISTILLED = {
 
 
 def study(folder, variants, size, device, source=model.NAME):
-    configs = {}
-    for variant in variants:
-        keys, candidate = candidates.split(variant)
-        configs[variant or "the defaults"] = training.configure(*keys), candidate
+    configs = {variant or "the defaults": training.configure(*variant.split()) for variant in variants}
     teacher = model.Flow(source, device)
     sets = Sets(folder / "samples", size, teacher, device)
     many_steps = partial(model.dpm_solver, teacher, calls=model.TEACHER_CALLS)
@@ -43,16 +38,9 @@ def study(folder, variants, size, device, source=model.NAME):
         report.write_grid(folder / f"{name}.png", samples)
 
     lines = []
-    for label, (config, candidate) in configs.items():
-        name = "student-" + content_key(settings_of(config, "seed", "model", "stage2", "method"), candidate)[:8]
-        clips = None
-        if candidate.startswith("forcing"):  # The teacher's own samples stand for real ones.
-            pictures = report.column(
-                replace(sets, size=min(size, JUDGED)).draw("clips", many_steps, "clips"), "picture"
-            )
-            clips = torch.from_numpy(pictures[:, None]).to(device) / 127.5 - 1
-        with candidates.applied(candidate):
-            student, seconds = training.train(config, source, folder / name, device, clips)
+    for label, config in configs.items():
+        name = "student-" + content_key(settings_of(config, "seed", "model", "stage2", "method"))[:8]
+        student, seconds = training.train(config, source, folder / name, device)
         own = Schedule.of(config.method)
         drawn[label] = sets.draw(name, partial(few_step, student, sigmas=own.sigmas, fresh_noise=own.renoise))
         report.write_grid(folder / f"{name}.png", drawn[label])

@@ -1,7 +1,7 @@
 """Our DMD2 and our loop, around the published UNet."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -57,16 +57,12 @@ class Noise:
     seed: int
     size: int
     device: torch.device
-    clips: torch.Tensor | None = None
 
     def at(self, step):
-        batch = batch_of(Draws(self.seed, "stage2", step, tuple(range(self.size))), self.device)
-        if self.clips is None:
-            return [batch]
-        return [replace(batch, latents=self.clips[(step * self.size + torch.arange(self.size)) % len(self.clips)])]
+        return [batch_of(Draws(self.seed, "stage2", step, tuple(range(self.size))), self.device)]
 
 
-def train(config, source, folder, device, clips=None):
+def train(config, source, folder, device):
     """The student, with its average for weights, and the CPU seconds of all its steps. It resumes from `folder`."""
     spec = DMD2Spec(config)
     models = {role.name: Flow(source, device) for role in spec.roles()}
@@ -90,7 +86,7 @@ def train(config, source, folder, device, clips=None):
         steps=config.stage2.steps,
         method=spec.build(models, {}, None),
         train_states=states,
-        batches=Noise(config.seed, config.stage2.global_batch, device, clips),
+        batches=Noise(config.seed, config.stage2.global_batch, device),
         checkpoint=config.checkpoint,
         tracker=Tracker(folder, config={}, mode="disabled", project="", enabled=True),
         world=World(device),

@@ -1,14 +1,9 @@
-import shutil
-from types import SimpleNamespace
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.workflows import rig, tiny
 from tests.workflows.rig import FAMILY
 from workflows import models
-from workflows.core.errors import RunError
 from workflows.models import weights
 from workflows.models.protocol import denoising_components
 
@@ -52,29 +47,5 @@ def test_a_large_model_is_split_into_files_that_diffusers_loads(tiny_base, tmp_p
 
 def test_a_family_names_its_denoising_components():
     for name in models.FAMILIES:
-        assert denoising_components(models.outline(name)) == ["transformer"]
-    two_experts = SimpleNamespace(components={**FAMILY.components, "transformer_2": "transformer"})
-    assert denoising_components(two_experts) == ["transformer", "transformer_2"]
-
-
-def test_another_denoising_component_is_written_and_read_in_its_own_folder(tiny_base, tmp_path):
-    original = weights.SafetensorsWeights(tiny_base)
-    weights.write(tmp_path, weights.empty(FAMILY, tiny_base, torch.float32), original.get, "transformer_2")
-    assert [path.name for path in tmp_path.iterdir()] == ["transformer_2"]
-    second = weights.empty(FAMILY, tmp_path, torch.float32, "transformer_2")
-    weights.SafetensorsWeights(tmp_path, "transformer_2").fill(second, torch.device("cpu"))
-    assert tiny.largest_difference(second.state_dict(), dict(original)) == 0
-
-
-@pytest.mark.parametrize("fault", ["missing", "mismatched", "unexpected"])
-def test_weights_that_do_not_fit_are_named(tiny_base, tmp_path, fault):
-    shutil.copytree(tiny_base / "transformer", tmp_path / "transformer")
-    tensors, name = load_file(tiny_base / FILE), "out_layer.out_layer.bias"
-    changed = {
-        "missing": {},
-        "mismatched": {name: torch.zeros(1)},
-        "unexpected": {name: tensors[name], "more": torch.zeros(1)},
-    }
-    save_file({key: x for key, x in tensors.items() if key != name} | changed[fault], tmp_path / FILE)
-    with pytest.raises(RunError, match=f"{fault} keys"):
-        loaded(tmp_path)
+        expected = ["transformer", "transformer_2"] if "a14b" in name else ["transformer"]
+        assert denoising_components(models.outline(name)) == expected

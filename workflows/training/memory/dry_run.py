@@ -98,8 +98,13 @@ class DryRun(Roles):
             microbatches = stage.global_batch // (self.config.distributed.replicas * stage.micro_batch)
             batches = [self._batch(stage.micro_batch, index) for index in range(microbatches)]
             self.traced.resident = self.tracker.live
+            # Of two roles that are alike, the first holds more: the student also asks its teacher and its critic.
+            first_of_its_kind: dict[tuple[str, int], str] = {}
             for phase in self._one_of_each_phase(method):
-                self._update(phase, train_states[phase.role], batches)
+                train_state = train_states[phase.role]
+                kind = train_state.optimizer.config.name, bytes_of(train_state.weights.values())
+                if first_of_its_kind.setdefault(kind, phase.role) == phase.role:
+                    self._update(phase, train_state, batches)
         self.traced.peaks = {kind: live + self._gathered for kind, live in self.tracker.peaks.items()}
         return self.traced
 
@@ -127,8 +132,13 @@ class DryRun(Roles):
 
     def _update(self, phase: Phase, train_state: TrainState, batches: list[Batch]) -> None:
         self.tracker.phase = phase.name
-        # The second microbatch meets the first one's gradients, and each later one meets the same.
-        accumulate(phase, batches[:2])
+        if len(batches) > 1:  # Each microbatch after the first meets gradients, so one of those is traced.
+            called = next(iter(train_state.experts), "")
+            for name, weight in train_state.weights.items():
+                if name.startswith((called, "head.")):
+                    weight.grad = torch.empty_like(weight)
+                    self.tracker.charge([weight.grad], self._share)
+        accumulate(phase, batches[:1])
         train_state.optimizer.clip()
         trained = train_state.weights.values()
         self.tracker.charge((weight.grad for weight in trained if weight.grad is not None), self._share)

@@ -12,8 +12,9 @@ from workflows.models.protocol import Architecture
 from workflows.runtime import offloading
 from workflows.training.memory.dry_run import DryRun, TracedBytes, longest_block_list
 
+DEPTHS = (2, 3)
 # Both even, because the GAN term reads the critic half-way.
-DEPTHS = (2, 4)
+DEPTHS_WITH_GAN = (2, 4)
 # The settings that a stage's estimate depends on, which are the key of its cache.
 _SHARED = ("video", "model", "distributed", "attention")
 _KEYS = {"stage1": (*_SHARED, "stage1"), "stage2": (*_SHARED, "stage2", "method", "offload")}
@@ -54,19 +55,20 @@ def _trace(config: Config, architecture: Architecture, stage: str) -> MemoryEsti
         skeleton = family.new_transformer(architecture)
     blocks = longest_block_list(skeleton)
     depth = len(blocks)
+    few, more = DEPTHS_WITH_GAN if config.method.gan_weight else DEPTHS
 
     def dry_run(kept: int) -> TracedBytes:
         del blocks[kept:]
         return DryRun(config, stage, skeleton, family.shapes(architecture, config.video)).run()
 
-    if depth <= sum(DEPTHS):
+    if depth <= few + more:
         deep = shallow = dry_run(depth)
     else:
-        deep = dry_run(DEPTHS[1])  # First, as each run cuts blocks off the skeleton.
-        shallow = dry_run(DEPTHS[0])
+        deep = dry_run(more)  # First, as each run cuts blocks off the skeleton.
+        shallow = dry_run(few)
 
     def at_depth(low: float, high: float) -> int:
-        return round(high + (high - low) * (depth - DEPTHS[1]) / (DEPTHS[1] - DEPTHS[0]))
+        return round(high + (high - low) * (depth - more) / (more - few))
 
     return MemoryEstimate(
         peak=max(at_depth(shallow.peaks[kind], deep.peaks[kind]) for kind in shallow.peaks.keys() & deep.peaks.keys()),
