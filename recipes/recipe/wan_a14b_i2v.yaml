@@ -21,7 +21,15 @@ when:
   toy:
     data: {sample: changing_dots}
     stage1: {steps: 1800, position_aid: 0.3}
-    method: {schedule_shift: 5.0, teacher_guidance: 1.4}
+    stage2: {student: {lr: 2.0e-4}, critic: {lr: 1.0e-3}}
+    # Most of the picture is settled in the last, long step. Without the warm-up, its dots often come out blended.
+    method:
+      schedule_shift: 5.0
+      teacher_guidance: 1.4
+      regression_steps: ${percent:18,${stage2.steps}}
+      regression_substeps: 3
+      regression_lr: 2.0e-3
+      regression_huber: 0.05
     evaluation: {teacher_guidance: [1.25]}
   mini:
     stage1: {steps: 3000, rival_clips: 0}

@@ -6,13 +6,15 @@ import subprocess
 
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 
 from tests.workflows import rig, tiny
-from workflows import benchmark
+from workflows import benchmark, models
 from workflows.core.config.schema import MiniSize
 from workflows.driver.preflight import hardware
 from workflows.methods.protocol import RoleSpec
-from workflows.models import source
+from workflows.models import experts, source
+from workflows.training import compiling
 from workflows.training.memory.estimate import estimate
 
 pytestmark = pytest.mark.cuda
@@ -62,6 +64,58 @@ def test_the_nightly_recipe_runs(tiny_base, overrides, tmp_path):
     assert "on one GPU" in outcome.out
     assert outcome.summary["stage2"]["student_updates"] == 2
     assert tiny.largest_difference(tiny.weights(outcome.root), tiny.weights(outcome.root, "teacher")) > 0
+
+
+@pytest.mark.parametrize("recipe", ["kandinsky5", "wan"])
+def test_compiled_blocks_take_any_caption_in_four_graphs(recipe, tmp_path):
+    torch.compiler.reset()
+    compiling.compiler_of.cache_clear()
+    keys = (f"+recipe={recipe}", "model.init_from=null", "model.mini.blocks=2", "model.compile=true", "stage2.steps=12")
+    config = rig.configure(*ONE_STEP, *SMALL, *keys)
+    made = rig.Rig(config, source.architecture(config), caption_tokens=range(5, 17))
+    rig.train(made.stage2(tmp_path))
+    blocks = {type(block).__name__ for block in made.cast.family.blocks(made.student.transformer)}
+    assert all(2 <= compiling.compiler_of(name).graphs <= 4 for name in blocks)
+
+
+def test_two_experts_train_over_float8_validate_and_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(experts, "two_fit", lambda *_: False)
+    keys = ("+recipe=wan_a14b", "device=cuda", "model.dtype=bfloat16", "model.mini.width=64", "model.mini.blocks=2")
+    keys += ("model.lora_rank=4", "model.base_dtype=float8", "stage2.steps=6", "method.generator_update_interval=1")
+    keys += ("stage2.student.lr=1e-3", "validation.every=3", "evaluation.enabled=true", "evaluation.gate=false")
+    outcome = tiny.run("e2e", "null", tmp_path / "run", *keys)
+    assert outcome.status < 2 and outcome.summary["evaluation"], outcome.err
+    assert "waits on the host" in outcome.out and "Validation at step 3" in outcome.out
+
+
+def test_decoding_takes_what_was_estimated():
+    config = rig.configure("+recipe=wan", "scale=full", "video.height=256", "video.width=256", "video.num_frames=17")
+    frozen = models.outline("wan").frozen(source.architecture(config))
+    vae = AutoencoderKLWan().cuda()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        vae.decode(torch.randn(1, 16, 5, 32, 32, device="cuda"))
+    # cuDNN's workspace comes on top.
+    assert 0.9 < (torch.cuda.max_memory_allocated() - before) / (frozen.decoding_values * 4 * 256**2) < 1.5
+
+
+def test_two_gpus_generate_the_videos_of_one(finished_run, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    keys = [
+        f"generation.pipeline={finished_run}",
+        "device=cuda",
+        "deterministic=true",
+        "generation.prompt=a",
+        "generation.seeds=3",
+    ]
+    for ranks in (1, 2):
+        outcome = tiny.call(
+            "generate", [*keys, f"generation.output_dir={tmp_path / str(ranks)}", f"distributed.nproc={ranks}"]
+        )
+        assert outcome.status == 0, outcome.err
+    assert tiny.snapshot(tmp_path / "1") == tiny.snapshot(tmp_path / "2")
 
 
 def test_the_average_stays_off_the_gpu(tmp_path):

@@ -1,4 +1,4 @@
-"""What torchrun tells its ranks."""
+"""What torchrun, or docs/distil.sbatch, tells its ranks."""
 
 import os
 

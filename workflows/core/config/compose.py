@@ -76,6 +76,7 @@ def _round_up(least: int, unit: int) -> int:
 
 
 OmegaConf.register_new_resolver("round_up", _round_up, replace=True)
+OmegaConf.register_new_resolver("percent", lambda share, whole: share * whole // 100, replace=True)
 
 
 @dataclass(frozen=True)
