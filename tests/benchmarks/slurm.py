@@ -64,7 +64,7 @@ def start_cluster(folder, gpus, stack):
     def daemon(host, *command):
         named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host, *command]
         log = stack.enter_context((folder / f"{command[0]}-{host}.log").open("w"))
-        stack.callback(subprocess.Popen(named, stdout=log, stderr=log).terminate)
+        stack.callback(stack.enter_context(subprocess.Popen(named, stdout=log, stderr=log)).terminate)
 
     call("ip", "link", "set", "lo", "up")
     call("ip", "address", "add", "192.0.2.1/32", "dev", "lo")  # With loopback alone, glibc resolves no name.

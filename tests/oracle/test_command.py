@@ -1,5 +1,8 @@
 import json
 import os
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 import oracle
 from oracle.__main__ import main
 from oracle.measure import kernels
+from oracle.video import write_video
 from tests.oracle.clips import encode, pan
 
 
@@ -127,3 +131,15 @@ def test_a_closed_stdout_changes_neither_the_verdict_nor_the_junit_file(golden, 
     status = subprocess.run(command, stdout=writer, cwd=Path(oracle.__file__).parents[1]).returncode
     os.close(writer)
     assert (status, 'failures="1"' in junit.read_text()) == (1, True)
+
+
+@pytest.mark.parametrize("is_stale", [False, True], ids=["no sidecar", "a stale one"])
+def test_the_printed_command_calibrates(calibrated, tmp_path, capsys, is_stale):
+    golden = tmp_path / "my golden.mp4"
+    write_video(golden, pan()[::-1], 24)
+    if is_stale:
+        shutil.copy(calibrated.with_suffix(".json"), golden.with_suffix(".json"))
+    run("check", golden, "--reference", golden)
+    (command,) = re.findall(r"`python -m oracle (calibrate [^`]+)`", "".join(capsys.readouterr()))
+    assert run(*shlex.split(command)) == 0
+    assert run("check", golden, "--reference", golden) == 0 and "Calibrated limits" in capsys.readouterr().out

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.workflows import tiny
+from workflows.driver import help_texts
 from workflows.evaluation.alarm import Alarm
 from workflows.training import checkpoints
 from workflows.training.tracking import read_metrics
@@ -139,3 +140,19 @@ def test_the_commands_that_refusals_and_notes_print_run(root, tmp_path):
     (root / "manifests/export.json").unlink()
     run_all(e2e(root, entry="generate"))
     run_all(tiny.run("e2e", f"'{root}/stage2/checkpoint-41'", tmp_path / "other"))
+
+
+def test_the_command_that_continues_a_run_which_was_set_aside_runs(tiny_base, copied_run):
+    (copied_run / "summary.json").unlink()
+    run_all(tiny.run("e2e", tiny_base, copied_run))
+
+
+@pytest.mark.parametrize("entry", sorted(help_texts._COMMANDS))
+def test_the_example_in_each_help_is_taken(entry, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        shutil.copytree(finished_run, tmp_path / "runs" / name)
+    (tmp_path / "prompts.txt").write_text("a cat")
+    example, _ = help_texts._COMMANDS[entry]
+    outcome = tiny.paste(f"python -m workflows.{entry} {example} --cfg job")
+    assert outcome.status == 0, outcome.err

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from workflows import benchmark, plan
+from workflows import benchmark, conformance, memory, plan
 from workflows.driver import cli
 from workflows.training.tracking import read_metrics
 
@@ -65,7 +65,7 @@ def call(entry, arguments, root=None):
     before = logger.handlers, logger.propagate, logger.level
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            tool = {"benchmark": benchmark, "plan": plan}.get(entry)
+            tool = {"benchmark": benchmark, "conformance": conformance, "memory": memory, "plan": plan}.get(entry)
             status = tool.main(arguments) if tool else cli.main(entry, argv=arguments)
     finally:
         logger.handlers, logger.propagate = before[:2]

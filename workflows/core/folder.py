@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workflows.core import records, sampling_record
+from workflows.core.config.printing import command
 from workflows.core.errors import Refusal
 from workflows.core.experts import EXPERTS, adapters_in
 from workflows.core.ownership import MARKER as MARKER
@@ -200,11 +200,10 @@ class RunFolder:
         for name in names:
             (self.root / name).rename(aside / name)
         log.warning(
-            "%s held an unfinished run, and resume=true was not given. That run is now in %s. To continue it: "
-            "python -m workflows.e2e root=%s resume=true",
+            "%s held an unfinished run, and resume=true was not given. That run is now in %s. To continue it: `%s`",
             self.root,
             aside,
-            shlex.quote(str(aside)),
+            command("e2e", {"root": aside, "resume": True}),
         )
         # A nightly job that keeps breaking must not fill the runner's disk with three steps of training.
         for run in map(RunFolder, earlier):

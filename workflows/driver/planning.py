@@ -12,7 +12,7 @@ from oracle.judge.result import align
 from workflows import models
 from workflows.core import gpus, logs
 from workflows.core.chain import STAGES, trained_by
-from workflows.core.config import command_line
+from workflows.core.config import printing
 from workflows.core.config.compose import settings_of, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -230,7 +230,7 @@ def _command(resolved: ResolvedConfig, changes: Keys) -> str:
         typed.append(f"scale={resolved.config.scale}")
     if command.config_dir:
         typed += ["--config-dir", str(command.config_dir)]
-    return command_line.command("e2e", keys, *typed)
+    return printing.command("e2e", keys, *typed)
 
 
 def _lines(planned: Planned, job: Job, fitting: Job | None) -> Iterator[str]:
@@ -252,7 +252,7 @@ def _lines(planned: Planned, job: Job, fitting: Job | None) -> Iterator[str]:
     yield f"Download: at most {size(planned.download)}." if planned.download else "Download: none."
     yield f"Disk: {size(planned.disk)} in the root, besides the download and the preprocessed data."
     if job.savings and planned.fits:
-        yield f"To fit, the run sets {' '.join(command_line.overrides(job.savings))} by itself."
+        yield f"To fit, the run sets {' '.join(printing.overrides(job.savings))} by itself."
     largest = max(planned.peaks, key=planned.peaks.__getitem__)
     needs = f"{largest} takes {size(planned.peaks[largest])}, and with its headroom the GPU has {size(job.room)}"
     yield f"It fits: {needs}." if planned.fits else f"It does not fit: {needs}."
@@ -262,5 +262,5 @@ def _lines(planned: Planned, job: Job, fitting: Job | None) -> Iterator[str]:
             "Take a larger GPU, or fewer frames or pixels."
         )
     elif not planned.fits:
-        yield f"It fits with {' '.join(command_line.overrides(fitting.changes))}:"
+        yield f"It fits with {' '.join(printing.overrides(fitting.changes))}:"
         yield str(planned.command)

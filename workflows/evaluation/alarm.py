@@ -2,12 +2,13 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
-# A figure is judged by the median of its last few values, against the lowest median that it has had over many.
+# A figure is judged by the median of its last few values, against the lowest level that it has had over many.
+# That level is their upper quartile, as a loss jumps with the sigma that was drawn, and with the expert.
 FEW, MANY = 5, 20
-# Too high a rate does harm from the second step, so for a while the very first value counts as such a median.
+# Too high a rate does harm from the second step, so for a while the very first value counts as such a level.
 FIRST_VALUE_COUNTS = 100
 # The critic's loss is a flow loss, which varies little in a healthy run.
 MOST_GROWTH = {"critic/loss": 6.0}
@@ -31,7 +32,7 @@ class Series:
         if self.count == 1:
             self.first = value
         if self.count >= MANY:
-            self.lowest = min(self.lowest, median(self.values))
+            self.lowest = min(self.lowest, quantiles(self.values, n=4)[-1])
 
     @property
     def now(self) -> float | None:

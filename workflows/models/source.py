@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from workflows import models
 from workflows.core import records
-from workflows.core.config.command_line import command
+from workflows.core.config.printing import command
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal, RunError, first_line
 from workflows.core.experts import EXPERTS

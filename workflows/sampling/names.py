@@ -8,8 +8,8 @@ from typing import Any
 
 from workflows import models
 from workflows.core import records, sampling_record, saved_settings
-from workflows.core.config.command_line import command
 from workflows.core.config.compose import KEYS, is_under
+from workflows.core.config.printing import command
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.experts import adapter_files, adapters_in

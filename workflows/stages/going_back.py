@@ -148,7 +148,7 @@ def _require_teacher(plan: Plan, origin: Checkpoint, teacher: str) -> None:
     if _settings_beside(origin).get("start", teacher) != teacher:
         raise Refusal(
             f"{KEY}={plan.config.stage2.init_from} is of another model: its teacher was not {plan.run / 'teacher'}. "
-            "Go back in its own root, or set model.init_from to its teacher/ and stage1.steps=0."
+            "Set it to teacher, or go back in its own root, or set model.init_from to its teacher/ and stage1.steps=0."
         )
 
 

@@ -23,7 +23,7 @@ from workflows.training.train_state import TrainState
 # What differs from scale=full. The model has no captions, so there is no guidance.
 KEYS = (
     "scale=full",
-    "stage2.steps=300",
+    "stage2.steps=100",
     "stage2.global_batch=4",
     "stage2.student.lr=3e-5",
     "stage2.critic.lr=6e-5",

@@ -1,16 +1,11 @@
 """From a `Config` back to a command line that gives it."""
 
-import re
-import shlex
-from collections.abc import Mapping
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from workflows.core.config.cases import CASES, SCALES
-from workflows.core.config.compose import DEFAULT_RECIPE, compose, literal, settings_of
+from workflows.core.config.compose import DEFAULT_RECIPE, compose, settings_of
+from workflows.core.config.printing import command
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
 from workflows.core.saved_settings import NEVER_RESTORED
@@ -36,15 +31,6 @@ def of(config: Config) -> str:
     return command("e2e", keys, *groups)
 
 
-def command(name: str, keys: Mapping[str, Any], *before: str) -> str:
-    """For a shell. `before` are arguments that are in Hydra's syntax already."""
-    return shlex.join(["python", "-m", f"workflows.{name}", *before, *overrides(keys)])
-
-
-def overrides(keys: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={_in_hydras_syntax(value)}" for key, value in keys.items()]
-
-
 def defaults_for(config: Config) -> dict[str, Any]:
     """The recipe's keys for that kind of student: at its scale, and with its sampler, steps, rank and GPUs."""
     kind = {key: value for key, value in settings_of(config, *LEADERS).items() if key != "scale"}
@@ -66,16 +52,3 @@ def _recipe(config: Config) -> str:
             continue
         return name
     return DEFAULT_RECIPE
-
-
-def _in_hydras_syntax(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_in_hydras_syntax, value))}]"
-    if isinstance(value, Path):
-        value = str(value)
-    if not isinstance(value, str):
-        return "null" if value is None else str(value).lower()
-    is_plain = re.fullmatch(r"[A-Za-z_/.][\w/.:@-]*", value, re.ASCII)
-    if is_plain and not re.fullmatch(r"(?i)true|false|null|nan|inf|\.\d.*", value):
-        return value
-    return QuotedString(literal(value), Quote.double).with_quotes()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from workflows.core.chain import TRAINING, trained_by
-from workflows.core.config import command_line, rules
+from workflows.core.config import printing, rules
 from workflows.core.config.compose import with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
@@ -90,7 +90,7 @@ def make_room(plan: Plan, fixed: Collection[str]) -> None:
     gpu = _tightest_gpu(config)
     if keys := night.savings(config, plan.architecture, room_in(gpu.total), resident, fixed):
         plan.config = with_settings(config, keys)
-        plan.notes.append(f"To fit the {gpu.name}, this runs with {' '.join(command_line.overrides(keys))}.")
+        plan.notes.append(f"To fit the {gpu.name}, this runs with {' '.join(printing.overrides(keys))}.")
 
 
 def _rest_of_the_night(plan: Plan, estimates: dict[str, MemoryEstimate]) -> list[str]:

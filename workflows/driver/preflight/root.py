@@ -6,8 +6,8 @@ from pathlib import Path
 
 from workflows.core import records
 from workflows.core.chain import MADE_BY, MODEL, PIPELINES, STAGES, downstream
-from workflows.core.config.command_line import command
 from workflows.core.config.compose import changes, settings_of
+from workflows.core.config.printing import command
 from workflows.core.errors import Refusal
 from workflows.core.folder import SINGLE_FILES
 from workflows.evaluation.early_stopping import BEST

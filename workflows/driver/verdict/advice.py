@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workflows.core.config import command_line
+from workflows.core.config import command_line, printing
 from workflows.core.config.compose import settings_of
 from workflows.core.errors import Diverged, JudgedBad, RunError
 from workflows.driver.verdict.questions import Answer
@@ -88,10 +88,10 @@ def _advise(plan: Plan, was_stopped: bool) -> Advice:
     elif checkpoint and plan.config.method.regression_steps:  # It has been warmed up.
         keys["method.regression_steps"] = 0
 
-    command = command_line.command("e2e" if plan.judged else "distill", keys)
+    command = printing.command("e2e" if plan.judged else "distill", keys)
     lines = [when, cause]
     if checkpoint:
-        export = command_line.command("export", {"root": plan.run.root, "export.checkpoint": early_stopping.BEST})
+        export = printing.command("export", {"root": plan.run.root, "export.checkpoint": early_stopping.BEST})
         lines.append(f"{checkpoint} is usable: validation found it better than its start. `{export}` exports it.")
     else:
         lines.append("No checkpoint is known to be usable: validation found none that was better than its start.")

@@ -13,7 +13,7 @@ from oracle.report import Text, write_html, write_junit, write_junit_error
 from oracle.video import read_video
 from workflows.core import records
 from workflows.core.chain import STAGES
-from workflows.core.config.command_line import command
+from workflows.core.config.printing import command
 from workflows.core.errors import RunError
 from workflows.datasets import images
 from workflows.driver.report import cards, overview
