@@ -23,12 +23,12 @@ def test_noise_and_a_lone_spike_call_nothing(seed):
 
 def test_a_loss_that_grows_from_the_second_step_calls_at_once_and_then_ever_less_often():
     found = calls([0.2, *[5.0] * 90])
-    assert list(found) == [5, 15, 25, 35, 45, 55, 65, 85]
-    assert found[5] == "critic/loss has grown 25-fold, from 0.2"
+    assert list(found) == [6, 16, 26, 36, 46, 56, 66, 86]
+    assert found[6] == "critic/loss has grown 25-fold, from 0.2"
 
 
 def test_a_loss_that_creeps_up_late_calls():
-    assert 600 < min(calls([*noisy(600), *(0.2 * 1.02**step for step in range(200))])) < 720
+    assert 600 < min(calls([*noisy(600), *(0.2 * 1.02**step for step in range(200))])) < 740
 
 
 @pytest.mark.parametrize(("spread", "rings"), [(0.1, True), (0.6, False), (1.2, False), (3.0, True)])

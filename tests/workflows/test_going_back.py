@@ -53,7 +53,7 @@ def test_the_alarm_stops_a_wild_rate_and_the_printed_command_gives_a_green_run(r
 def test_a_false_alarm_stops_nothing_and_changes_no_weight(root, trained_run, monkeypatch):
     monkeypatch.setattr(Alarm, "_cause", lambda _: "a spike")
     outcome = e2e(root, "stage2.init_from=teacher", "validation.every=1000")
-    assert outcome.status == 0 and outcome.err.count("A validation decides") == 4
+    assert outcome.status == 0 and outcome.out.count("A validation decides") == 4
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(trained_run)) == 0
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from statistics import median, quantiles
 from typing import Any
 
-# A figure is judged by the median of its last few values, against the lowest level that it has had over many.
+# A figure is judged by the least of its last few values, against the lowest level that it has had over many.
 # That level is their upper quartile, as a loss jumps with the sigma that was drawn, and with the expert.
 FEW, MANY = 5, 20
 # Too high a rate does harm from the second step, so for a while the very first value counts as such a level.
 FIRST_VALUE_COUNTS = 100
 # The critic's loss is a flow loss, which varies little in a healthy run.
-MOST_GROWTH = {"critic/loss": 6.0}
+MOST_GROWTH = {"critic/loss": 5.0}
 MOST_OTHER_GROWTH = 10.0
 OURS, TEACHERS = "student/latent_std", "student/teacher_latent_std"
 USUAL_SPREAD = (0.3, 1.6)
@@ -35,8 +35,9 @@ class Series:
             self.lowest = min(self.lowest, quantiles(self.values, n=4)[-1])
 
     @property
-    def now(self) -> float | None:
-        return median(list(self.values)[-FEW:]) if self.count >= FEW else None
+    def latest(self) -> list[float]:
+        """Empty until there are enough."""
+        return list(self.values)[-FEW:] if self.count >= FEW else []
 
     @property
     def usual(self) -> float:
@@ -76,9 +77,10 @@ class Alarm:
 
     def _cause(self) -> str | None:
         for name, series in sorted(self.growing.items(), reverse=True, key=lambda each: each[0] in MOST_GROWTH):
-            if series.now and series.now > MOST_GROWTH.get(name, MOST_OTHER_GROWTH) * series.usual:
-                return f"{name} has grown {series.now / series.usual:,.0f}-fold, from {series.usual:.2g}"
-        spread = self.spread.now
-        if spread is not None and not USUAL_SPREAD[0] <= spread <= USUAL_SPREAD[1]:
+            growth = min(series.latest, default=0) / series.usual
+            if growth > MOST_GROWTH.get(name, MOST_OTHER_GROWTH):
+                return f"{name} has grown {growth:,.0f}-fold, from {series.usual:.2g}"
+        spread = median(self.spread.latest or [1])
+        if not USUAL_SPREAD[0] <= spread <= USUAL_SPREAD[1]:
             return f"the student's latents spread {spread:.2g} times as widely as the teacher's"
         return None

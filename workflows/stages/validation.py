@@ -98,7 +98,7 @@ class Validation(Validator):
             self._look(step, self.config.export.weights, None, heed)
         if alarm and self.config.validation.every and step < self.steps:
             heed()
-            log.warning("At step %d, %s. A validation decides whether that does harm.", step, alarm)
+            log.info("At step %d, %s. A validation decides whether that does harm.", step, alarm)
             # Their average would show the harm only later.
             self._look(step, "student", alarm, heed)
 
