@@ -86,6 +86,7 @@ studies: goldens
 	$(BIN)/python -m tests.benchmarks.faults data/kandinsky5_e2e
 	$(BIN)/python -m tests.benchmarks.verdicts data/wan_i2v_toy
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_i2v_toy
+	$(BIN)/python -m tests.benchmarks.verdicts data/wan_a14b_i2v_toy "copies its first frame"
 	$(BIN)/python -m tests.benchmarks.grading data/grading
 	$(BIN)/python -m tests.benchmarks.real_wan
 	$(BIN)/python -m tests.benchmarks.oracle_power

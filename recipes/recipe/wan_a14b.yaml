@@ -21,7 +21,6 @@ when:
   nightly: *published
   toy:
     stage1: {steps: 1800, position_aid: 0.3}
-    stage2: {student: {lr: 2.0e-4}, critic: {lr: 1.0e-3}}
     # Most of the picture is settled in the last, long step. Without the warm-up, its dots often come out blended.
     method:
       schedule_shift: 5.0

@@ -79,3 +79,6 @@ when:
   lora:
     model: {lora_layers: all}
     stage2: {student: {lr: 2.0e-3}, critic: {name: muon, lr: 4.0e-3}}
+  # Their recipes warm the student up, and higher rates would undo that, with LoRA too.
+  two_experts:
+    stage2: {student: {lr: 2.0e-4}, critic: {lr: 1.0e-3}}

@@ -33,7 +33,7 @@ def rounded_timestep(patch):
 
 
 def padding_counted_once(patch):
-    patch.setattr(attention.math, "log", lambda _: 0.0)
+    patch.setattr(attention, "_attend", lambda q, k, v, bias=None, real=attention._attend: real(q, k, v))
 
 
 def unscaled_latents(patch):

@@ -75,7 +75,8 @@ def test_the_verdict_asks_about_the_image_only_where_there_is_one(run_of, recipe
     assert summary["evaluation"]["teacher"]["sampler"].startswith("UniPC" if "wan" in recipe else "Euler")
 
 
-@pytest.mark.parametrize("recipe", RECIPES[1:])
+# A14B draws its first frame itself, which a tiny one has not learnt. `make studies` asks this of the toy one.
+@pytest.mark.parametrize("recipe", ["wan_i2v", "kandinsky5_i2v"])
 def test_a_student_that_copies_its_first_frame_goes_red(run_of, recipe):
     outcome = run_of(recipe)
     assert "copy of one frame" not in outcome.out

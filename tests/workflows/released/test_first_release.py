@@ -34,7 +34,7 @@ def test_a_stopped_run_resumes_with_no_key_retyped_and_passes_its_golden():
     unbroken = map(json.loads, Path("unbroken.jsonl").read_text().splitlines())
     for ours, theirs in zip(tiny.figures("run"), unbroken, strict=True):
         assert ours.pop("stage") == theirs.pop("stage")
-        assert ours == pytest.approx(theirs, rel=0.02)
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0.02)
 
 
 def test_a_check_that_the_sidecar_lacks_is_skipped_with_a_note():

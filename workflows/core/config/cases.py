@@ -22,4 +22,5 @@ CASES = {
     "two_steps": Case("method.student_steps", lambda steps: steps == 2),
     "one_step": Case("method.student_steps", lambda steps: steps == 1),
     "lora": Case("model.lora_rank", lambda rank: rank > 0),
+    "two_experts": Case("model.family", lambda family: "a14b" in family),
 }
