@@ -155,7 +155,9 @@ class PlainWanLoop(PlainLoop):
     def velocity(self, model, noisy, sigma, text):
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             hidden, rows = noisy.movedim(-1, 1).to(self.dtype), padded({TEXT: text})[None].to(self.dtype)
-            return model(hidden, noisy.new_tensor([1000 * sigma]), rows).sample.movedim(1, -1).float()
+            timestep = noisy.new_tensor([1000 * sigma])
+            velocity = model(hidden_states=hidden, timestep=timestep, encoder_hidden_states=rows).sample
+            return velocity.movedim(1, -1).float()
 
 
 PLAIN = {"kandinsky5": PlainLoop, "wan": PlainWanLoop}

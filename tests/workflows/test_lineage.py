@@ -92,7 +92,9 @@ def test_the_same_data_withdraws_nothing_and_other_data_everything(copied_run, t
     raw = shutil.copytree(copied_run / "raw", tmp_path / "other")
     (raw / "videos" / "cat.mp4").unlink()
     assert alone("preprocess", copied_run, f"data.raw_dir={raw}").summary["verdict"] == "stale"
-    stages = ", then ".join(f"`python -m workflows.{name}`" for name in ("pretrain", "distill", "export"))
+    stages = ", then ".join(
+        f"`python -m workflows.{name} root={copied_run}`" for name in ("pretrain", "distill", "export")
+    )
     assert stages in alone("generate", copied_run).err
     assert alone("pretrain", copied_run).status == 0
     assert skipped(outcome := alone("e2e", copied_run, "resume=true")) == ["pretrain"]

@@ -128,3 +128,14 @@ def test_command_needs_no_gpu_and_no_network(capsys, monkeypatch):
     assert (printed["scale"], printed["stage2"]["peak"]) == ("nightly", memory_of("stage2", "scale=nightly").peak)
     assert main(["+recipe=kandinsky5", "video.height=500"]) == 2
     assert "multiples of 16" in capsys.readouterr().err
+
+
+def test_the_5b_from_an_image_is_extrapolated_exactly(monkeypatch):
+    from workflows.training.memory import estimate as module
+
+    config = rig.configure("+recipe=wan_i2v", "scale=full")
+    architecture = source.architecture(config)
+    architecture = architecture | {"transformer": architecture["transformer"] | {"num_layers": 8}}
+    extrapolated = module._trace(config, architecture, "stage1")
+    monkeypatch.setattr(module, "DEPTHS_WITH_GIVEN_FRAMES", (4, 8))
+    assert extrapolated.peak == pytest.approx(module._trace(config, architecture, "stage1").peak, rel=1e-3)

@@ -66,10 +66,10 @@ def closing(plan: Plan, summary: Mapping[str, Any], shown: Result, answers: dict
     lines += [*account(plan.config, summary["evaluation"]), "", summary["message"], f"Student: {run / 'student'}"]
     if summary["adapter"]:
         lines.append(f"Adapter: {run.adapter}. {summary['adapter']['gap']}")
-    lines += [f"Report: {run / 'report.html'}", "", *questions.lines(answers)]
+    lines += [f"Report: {run / 'report.html'}", ""]
     if summary["advice"]:
-        lines += ["", *summary["advice"]["lines"], ""]
-    return "\n".join([*lines, f"Verdict: {summary['verdict']}"])
+        lines += [*summary["advice"]["lines"], ""]
+    return "\n".join([*lines, *questions.lines(answers), f"Verdict: {summary['verdict']}"])
 
 
 def _teacher(config: Config, trains: str, tunes: str, takes: str) -> str:

@@ -15,6 +15,8 @@ from workflows.training.memory.dry_run import DryRun, TracedBytes, longest_block
 DEPTHS = (2, 3)
 # Both even, because the GAN term reads the critic half-way.
 DEPTHS_WITH_GAN = (2, 4)
+# Wan's 5B has a timestep for each token when it is given a frame, and its memory is linear only from the third block.
+DEPTHS_WITH_GIVEN_FRAMES = (3, 4)
 # The settings that a stage's estimate depends on, which are the key of its cache.
 _SHARED = ("video", "model", "distributed", "attention")
 _KEYS = {"stage1": (*_SHARED, "stage1"), "stage2": (*_SHARED, "stage2", "method", "offload")}
@@ -55,11 +57,14 @@ def _trace(config: Config, architecture: Architecture, stage: str) -> MemoryEsti
         skeleton = family.new_transformer(architecture)
     blocks = longest_block_list(skeleton)
     depth = len(blocks)
-    few, more = DEPTHS_WITH_GAN if config.method.gan_weight else DEPTHS
+    shapes = family.shapes(architecture, config.video)
+    few, more = DEPTHS_WITH_GIVEN_FRAMES if shapes.given_frames else DEPTHS
+    if config.method.gan_weight:
+        few, more = DEPTHS_WITH_GAN
 
     def dry_run(kept: int) -> TracedBytes:
         del blocks[kept:]
-        return DryRun(config, stage, skeleton, family.shapes(architecture, config.video)).run()
+        return DryRun(config, stage, skeleton, shapes).run()
 
     if depth <= few + more:
         deep = shallow = dry_run(depth)
