@@ -8,7 +8,11 @@ import torch
 
 from tests.workflows import tiny
 from workflows.driver import help_texts
+from workflows.driver.command import Command
+from workflows.driver.resolve import resolve
+from workflows.driver.verdict import advice
 from workflows.evaluation.alarm import Alarm
+from workflows.stages.plan import Plan
 from workflows.training import checkpoints
 from workflows.training.tracking import read_metrics
 
@@ -35,13 +39,13 @@ def stored(folder, prefix):
 def test_the_alarm_stops_a_wild_rate_and_the_printed_command_gives_a_green_run(root):
     wild = ("stage2.init_from=teacher", "stage2.steps=230", "stage2.student.lr=0.05", "validation.every=1000")
     red = e2e(root, *wild)
-    advice = red.summary["advice"]
-    assert (red.status, advice["key"], advice["value"], advice["default"]) == (1, "stage2.student.lr", 0.05, 1e-4)
+    said = red.summary["advice"]
+    assert (red.status, said["key"], said["value"], said["default"]) == (1, "stage2.student.lr", 0.05, 1e-4)
     assert "The alarm rang" in red.err and "Its default is 0.0001" in (root / "report.html").read_text()
     assert (
-        advice["since_step"] <= max(record["step"] for record in read_metrics(root) if record["stage"] == "stage2") < 60
+        said["since_step"] <= max(record["step"] for record in read_metrics(root) if record["stage"] == "stage2") < 60
     )
-    assert advice["checkpoint"] is None and "No checkpoint is known to be usable" in red.err
+    assert said["checkpoint"] is None and "No checkpoint is known to be usable" in red.err
 
     (command,) = tiny.printed_commands(red.err)
     green = tiny.paste(command, root)
@@ -57,7 +61,7 @@ def test_a_false_alarm_stops_nothing_and_changes_no_weight(root, trained_run, mo
     assert tiny.largest_difference(tiny.weights(root), tiny.weights(trained_run)) == 0
 
 
-def test_a_usable_checkpoint_is_named_and_both_of_its_commands_run(root):
+def test_a_usable_checkpoint_is_named_and_the_advice_goes_on_from_it_unless_a_key_shaped_it(root, monkeypatch):
     assert e2e(root, "stage2.init_from=teacher", "validation.every=20").status == 0
     watch = root / "stage2/validation/watch.json"
     history = json.loads(watch.read_text())
@@ -65,18 +69,28 @@ def test_a_usable_checkpoint_is_named_and_both_of_its_commands_run(root):
     for look in history["looks"]:  # Four steps already reach a clip that is known by heart, so there is little to gain.
         look["is_usable"] = look["step"] == best
     watch.write_text(json.dumps(history))
+    checkpoint = f"{root}/stage2/best/checkpoint-{best}"
 
-    red = e2e(root, "resume=true", "oracle.least_change=0.9")
-    advice = red.summary["advice"]
-    assert (red.status, advice["key"], advice["checkpoint"]) == (
-        1,
-        "stage2.steps",
-        f"{root}/stage2/best/checkpoint-{best}",
-    )
-    export, again = tiny.printed_commands(red.out)
+    def advised(suspects):
+        monkeypatch.setattr(advice, "_suspects", lambda _: suspects)
+        resolved = resolve(Command("e2e", [f"root='{root}'", "resume=true"]))
+        return advice._advise(Plan(resolved.config, ["distill"], judged=True), was_stopped=True)
+
+    blamed = advised({"stage2.student.lr": 1e-5})
+    assert blamed.checkpoint == checkpoint and blamed.command.endswith("stage2.init_from=teacher")
+    export, again = tiny.printed_commands("\n".join(advised({}).lines))
     assert tiny.paste(export).status == 0
-    outcome = tiny.paste(f"{again} oracle.least_change=1e-4 stage2.steps=10", root)
-    assert (outcome.status, outcome.summary["init_from"]["step"]) == (0, best), outcome.err
+    outcome = tiny.paste(again, root)
+    assert (outcome.status, outcome.summary["init_from"]["checkpoint"]) == (0, checkpoint), outcome.err
+    assert "stage2.student.lr=3.3e-05" in again
+
+
+def test_a_student_that_had_too_few_steps_is_told_to_take_more(root):
+    red = e2e(root, "resume=true", "oracle.least_change=0.9")
+    assert (red.status, red.summary["advice"]["key"]) == (1, "stage2.steps")
+    (command,) = tiny.printed_commands(red.out)
+    assert command.endswith("resume=true stage2.steps=450")
+    assert tiny.paste(f"{command} stage2.steps=42 oracle.least_change=1e-4").status == 0
 
 
 def test_stage_2_begins_with_every_role_of_the_checkpoint_and_keeps_the_old_stage(root):

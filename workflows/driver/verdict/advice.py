@@ -71,35 +71,47 @@ def _advise(plan: Plan, was_stopped: bool) -> Advice:
     checkpoint = _usable(stage, history)
 
     key = next(iter(suspects), None)
-    keys: dict[str, Any] = {"root": plan.run.root, "resume": True} | suspects
-    if key:
-        cause = f"The likeliest cause is {key}={now[key]}. Its default is {suspects[key]}."
-        if len(suspects) > 1:
-            cause += f" These are far from theirs too: {', '.join(list(suspects)[1:])}."
-    elif was_stopped or since is not None:
-        cause = "No key is far from its default, so the default rates may be too high for this model."
-        keys |= {rate: float(f"{now[rate] / LOWERING:.2g}") for rate in RATES}
-    else:
-        cause = "No key is far from its default, so the student may need more steps."
-    keys[going_back.KEY] = checkpoint or going_back.TEACHER
-    if not (key or was_stopped or since is not None):
-        del keys[going_back.KEY]
-        keys["stage2.steps"] = 2 * now["stage2.steps"]
-    elif checkpoint and plan.config.method.regression_steps:  # It has been warmed up.
-        keys["method.regression_steps"] = 0
+    cause, changes = _remedy(plan, suspects, checkpoint, went_wrong=was_stopped or since is not None)
+    command = printing.command("e2e" if plan.judged else "distill", {"root": plan.run.root, "resume": True} | changes)
 
-    command = printing.command("e2e" if plan.judged else "distill", keys)
     lines = [when, cause]
     if checkpoint:
         export = printing.command("export", {"root": plan.run.root, "export.checkpoint": early_stopping.BEST})
         lines.append(f"{checkpoint} is usable: validation found it better than its start. `{export}` exports it.")
+        if changes.get(going_back.KEY) == going_back.TEACHER:
+            lines.append(f"{going_back.KEY} may name it, but it was trained in the same way, and may keep some harm.")
     else:
         lines.append("No checkpoint is known to be usable: validation found none that was better than its start.")
-    lines += ["To try again, and keep what is here:", command]
     if was_stopped and any(each.lost for each in (*history.looks, *history.alarms)):
-        lines.insert(-2, "To go on regardless, add resume=true validation.patience=0 to the run's command.")
+        lines.append("To go on regardless, add resume=true validation.patience=0 to the run's command.")
+    lines += ["To try again, and keep what is here:", command]
     kept = str(checkpoint) if checkpoint else None
     return Advice(since, key, now[key] if key else None, suspects[key] if key else None, kept, command, lines)
+
+
+def _remedy(
+    plan: Plan, suspects: dict[str, Any], checkpoint: Path | None, went_wrong: bool
+) -> tuple[str, dict[str, Any]]:
+    """The likeliest cause, in words, and the keys to try."""
+    now = settings_of(plan.config)
+    afresh: dict[str, Any] = {going_back.KEY: going_back.TEACHER}
+    if suspects:
+        key, *others = suspects
+        cause = f"The likeliest cause is {key}={now[key]}. Its default is {suspects[key]}."
+        if others:
+            cause += f" These are far from theirs too: {', '.join(others)}."
+        # Too few steps harm nothing. Any other key has shaped every checkpoint.
+        return cause, suspects if list(suspects) == ["stage2.steps"] and not went_wrong else suspects | afresh
+    usual = "No key is far from its default, so"
+    if went_wrong:
+        lower = {rate: float(f"{now[rate] / LOWERING:.2g}") for rate in RATES}
+        start: dict[str, Any] = {going_back.KEY: checkpoint} if checkpoint else afresh
+        if checkpoint and plan.config.method.regression_steps:  # It has been warmed up.
+            start["method.regression_steps"] = 0
+        return f"{usual} the default rates may be too high for this model.", lower | start
+    if (going_back.record_in(plan.run / "stage2") or {}).get("step"):
+        return f"{usual} the checkpoint that it began from may have been harmed already.", afresh
+    return f"{usual} the student may need more steps.", {"stage2.steps": 2 * now["stage2.steps"]}
 
 
 def _suspects(plan: Plan) -> dict[str, Any]:
