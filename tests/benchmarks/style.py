@@ -43,6 +43,7 @@ def train_style(root, folder):
     misty.write(folder / "clips", Geometry(64, 64, 9, 8))
     keys = [f"+recipe={settings['name']}", "scale=toy", f"root={tuned}", f"model.init_from={root / 'teacher'}"]
     keys += [f"data.raw_dir={folder / 'clips'}", f"data.preprocessed_dir={folder / 'data'}", *TUNING]
+    keys += ["data.sample=photos", "evaluation.checker=false"]  # The toy world takes no clips but its own.
     call("preprocess", *keys)
     call("pretrain", *keys)
 

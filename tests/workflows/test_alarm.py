@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from workflows.evaluation.alarm import Alarm
+from workflows.evaluation.early_stopping import History, ValidationResult, reason_to_stop
 
 
 def calls(losses, **steady):
@@ -34,3 +35,10 @@ def test_a_loss_that_creeps_up_late_calls():
 @pytest.mark.parametrize(("spread", "rings"), [(0.1, True), (0.6, False), (1.2, False), (3.0, True)])
 def test_latents_that_spread_unlike_the_teachers_call(spread, rings):
     assert bool(calls(noisy(20), **{"student/latent_std": 2 * spread, "student/teacher_latent_std": 2})) == rings
+
+
+@pytest.mark.parametrize(("lost", "stops"), [([1], False), ([1, 0], False), ([1, 0, 1], False), ([0, 1, 1], True)])
+def test_a_bad_validation_stops_a_run_only_if_the_second_look_is_bad_too(lost, stops):
+    alarms = [ValidationResult(10 * n, {}, 0.0, [], ["hazy"] * bad, alarm="a spike") for n, bad in enumerate(lost, 1)]
+    assert bool(reason_to_stop(alarms, patience=1)) == stops
+    assert History([], alarms).second_look() == ((10 * len(lost) + 10, "a spike") if lost[-1] else None)

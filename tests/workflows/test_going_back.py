@@ -89,7 +89,7 @@ def test_a_student_that_had_too_few_steps_is_told_to_take_more(root):
     red = e2e(root, "resume=true", "oracle.least_change=0.9")
     assert (red.status, red.summary["advice"]["key"]) == (1, "stage2.steps")
     (command,) = tiny.printed_commands(red.out)
-    assert command.endswith("resume=true stage2.steps=450")
+    assert "resume=true stage2.steps=450" in command
     assert tiny.paste(f"{command} stage2.steps=42 oracle.least_change=1e-4").status == 0
 
 

@@ -35,7 +35,7 @@ LORA_RANK = 64
 # More GPUs than one machine has are not proposed.
 MOST_GPUS = 8
 # The rough count takes this share of the activations, so that it errs on the side of tracing.
-CAUTION = 0.85
+CAUTION = 0.95
 GATHERED_SHARE = 0.1
 Keys = dict[str, Any]
 
@@ -143,21 +143,37 @@ def plan(resolved: ResolvedConfig) -> Planned:
 
 
 def _mildest_that_fits(job: Job) -> Job | None:
-    """Tracing a job takes seconds, so those that are far too large by a rough count are passed over."""
-    traced = job.memory("stage2")
-    activations = (traced.peak - job.rough_weights()) / job.share_of_a_batch
+    """Tracing a job takes seconds, so those that are too large by a rough count are passed over."""
+    rungs, traced = list(_ladder(job)), job
+    for rung in rungs:
+        if rung is not rungs[-1] and _rough_peak(rung, traced) > job.room:
+            continue
+        if rung.fits():
+            return _without_float8_if_it_can(job, rung)
+        traced = rung
+    return None
 
-    def fits(other: Job) -> bool:
-        rough = other.rough_weights() + CAUTION * activations * other.share_of_a_batch
-        is_comparable = not {"model.activation_checkpointing", "method.gan_weight"} & other.changes.keys()
-        return (rough if is_comparable else other.rough_weights()) <= job.room and other.fits()
 
-    rungs = list(_ladder(job))
-    found = next(filter(fits, rungs), None) or next(filter(Job.fits, rungs[-1:]), None)
-    if found and {"distributed.nproc", "model.base_dtype"} <= found.changes.keys():  # More GPUs may do without it.
-        wider = job.changed({key: value for key, value in found.changes.items() if key != "model.base_dtype"})
-        return wider if fits(wider) else found
-    return found
+def _rough_peak(job: Job, traced: Job) -> float:
+    """It errs low."""
+    now, before = job.resolved.config, traced.resolved.config
+    if (now.model.activation_checkpointing, now.method.gan_weight) != (
+        before.model.activation_checkpointing,
+        before.method.gan_weight,
+    ):
+        return job.rough_weights()
+    activations = (traced.memory("stage2").peak - traced.rough_weights()) / traced.share_of_a_batch
+    return job.rough_weights() + CAUTION * activations * job.share_of_a_batch
+
+
+def _without_float8_if_it_can(job: Job, found: Job) -> Job:
+    """More GPUs may have the room. Without it, only the weights grow, so that needs no trace."""
+    if not {"distributed.nproc", "model.base_dtype"} <= found.changes.keys():
+        return found
+    wider = job.changed({key: value for key, value in found.changes.items() if key != "model.base_dtype"})
+    peaks = found.peaks(["stage2"])
+    training = max(peaks["stage2"], peaks.get("validation", 0)) + wider.rough_weights() - found.rough_weights()
+    return wider if training <= job.room else found
 
 
 def _ladder(job: Job) -> Iterator[Job]:

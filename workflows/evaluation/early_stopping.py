@@ -14,6 +14,8 @@ BEST = "best"
 HISTORY = "validation/watch.json"
 # These swing past their limits in a healthy run, until the learning rate falls.
 SUBTLE = ("accuracy", "entropy", "fidelity", "correction", "local_correction")
+# A bad validation that the alarm called is repeated after so many steps. A swing is over by then.
+SECOND_LOOK = 10
 OF_ONE_SAMPLE = ("edges", "motion", "saturation", "fidelity")
 
 
@@ -60,6 +62,12 @@ class History:
         )
         return cls(looks, alarms)
 
+    def second_look(self) -> tuple[int, str | None] | None:
+        """The step at which the alarm's last validation is to be repeated, if it was bad, and why it had rung."""
+        if not (self.alarms and self.alarms[-1].lost):
+            return None
+        return self.alarms[-1].step + SECOND_LOOK, self.alarms[-1].alarm
+
     def write(self, stage: Path) -> None:
         records.write_record(stage / HISTORY, asdict(self))
 
@@ -88,16 +96,15 @@ def best(history: Sequence[ValidationResult]) -> ValidationResult:
 
 
 def reason_to_stop(history: Sequence[ValidationResult], patience: int) -> str | None:
-    """DMD swings, so one bad validation is not enough, unless the alarm called it."""
+    """DMD swings, so one bad validation is not enough. `history` has those of one kind."""
     last = history[-1]
     if not patience or not last.lost:
         return None
-    if last.alarm:
-        when = f"The alarm rang, as {last.alarm}, and"
-    elif len(history) >= patience and all(each.lost for each in history[-patience:]):
-        when = f"At {counted(patience, 'validation')} in a row"
-    else:
+    needed = 2 if last.alarm else patience
+    if len(history) < needed or not all(each.lost for each in history[-needed:]):
         return None
+    when = f"The alarm rang, as {last.alarm}. At" if last.alarm else "At"
+    when += f" {counted(needed, 'validation')} in a row"
     return (
         f"{when} the student was worse than both its teacher and its own start. Its videos are {'; '.join(last.lost)}."
     )

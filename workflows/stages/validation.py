@@ -57,6 +57,7 @@ class Validation(Validator):
         negative = texts[self.config.generation.negative_prompt]
         self.samples = ValidationSamples(job, self.folder, self.pipeline, roles, negative, store)
         self.alarm = Alarm()
+        self._second_look: tuple[int, str | None] | None = None
         self._references: tuple[Samples, Scores, Scores] | None = None
         if self.config.validation.every:
             self.start = job.world.on_main(self._encode_image)
@@ -67,10 +68,16 @@ class Validation(Validator):
         self._validate(step, is_due, alarm, heed)
 
     def after(self, step: int, figures: Mapping[str, float], heed: Callable[[], None]) -> None:
-        alarm = self.job.world.on_main(lambda: self.alarm.hear(step, figures)) if self.student else None
+        alarm = self.job.world.on_main(lambda: self._or_second_look(step, self.alarm.hear(step, figures)))
         if alarm and not self.config.validation.every and self.alarm.calls == 1:
             log.warning("At step %d, %s. With validation.every=0, nothing looks at the student.", step, alarm)
         self._validate(step, self._is_due(step), alarm, heed)
+
+    def _or_second_look(self, step: int, alarm: str | None) -> str | None:
+        """Until that is due, the alarm calls no other. Stage 1 has no alarm."""
+        if self._second_look and step <= self._second_look[0]:
+            return self._second_look[1] if step == self._second_look[0] else None
+        return alarm if self.student else None
 
     def _is_due(self, step: int) -> bool:
         every = self.config.validation.every
@@ -87,8 +94,9 @@ class Validation(Validator):
         if self.student and (self.stage / early_stopping.HISTORY).exists():
             history.write(self.stage)
         is_done = any(each.step == step for each in history.looks) if self._is_judged else self._video(step).exists()
+        self._second_look = history.second_look()
         is_answered = any(each.step == step for each in history.alarms)
-        return self._is_due(step) and not is_done, None if is_answered else alarm
+        return self._is_due(step) and not is_done, None if is_answered else self._or_second_look(step, alarm)
 
     @torch.no_grad()
     def _validate(self, step: int, is_due: bool, alarm: str | None, heed: Callable[[], None]) -> None:
@@ -159,6 +167,7 @@ class Validation(Validator):
             self._save_best(step)
         job.world.on_main(lambda: history.write(self.stage))
         self.samples.forget_students()
+        self._second_look = history.second_look() if self.config.validation.patience else None
 
         if step == self.steps or not self.config.evaluation.gate:
             return
