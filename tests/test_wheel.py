@@ -16,4 +16,4 @@ def test_the_wheel_holds_the_four_packages_and_the_goldens(tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     packages = {name.partition("/")[0] for name in names if ".dist-info/" not in name}
     assert packages == {"distillgate", "oracle", "recipes", "workflows"}
-    assert "distillgate/py.typed" in names and sum(name.endswith("video.mp4") for name in names) == 10
+    assert "distillgate/py.typed" in names and sum(name.endswith("video.mp4") for name in names) == 14
