@@ -222,9 +222,8 @@ def _evaluation(config: Config) -> workload.Workload | None:
 
 def _hours(job: Job, speed: gpus.Speed, work: workload.Workload | None) -> dict[str, float]:
     config = job.config
-    hours = {x: cost.estimate(config, job.architecture, x).hours(speed, config.distributed.nproc) for x in job.trained}
     to_encode = len(prompts.for_training(config)) + (work.prompts if work else 0)
-    return hours | night.Night(config, job.architecture).hours(speed, job.trained, work, to_encode)
+    return night.Night(config, job.architecture).hours(speed, job.trained, work, to_encode)
 
 
 def _download(job: Job) -> int:

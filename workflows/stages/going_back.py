@@ -45,7 +45,7 @@ def is_due(plan: Plan) -> bool:
 
 def origin_in(stage: Path) -> Checkpoint | None:
     """What the stage starts from, unless it has checkpoints of its own."""
-    if not _has_origin(stage) or checkpoints.latest(stage):
+    if not origin_step(stage) or checkpoints.latest(stage):
         return None
     if origin := checkpoints.latest(stage / ORIGIN):
         return origin
@@ -55,6 +55,11 @@ def origin_in(stage: Path) -> Checkpoint | None:
 def record_in(stage: Path) -> dict[str, Any] | None:
     """Where the stage began, and where the one before it now is."""
     return _recorded(stage).get("init_from")
+
+
+def origin_step(stage: Path) -> int:
+    """Of the checkpoint that the stage began from, or 0 if it began from the teacher."""
+    return int((record_in(stage) or {}).get("step", 0))
 
 
 def record_beside(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -128,10 +133,6 @@ def _origin(plan: Plan) -> Checkpoint | None:
         there = [*checkpoints.numbered(stage).values(), *checkpoints.numbered(stage / "best").values(), TEACHER]
         raise Refusal(f"{KEY}={named} is no whole checkpoint. This root has: {', '.join(map(str, there))}.")
     return found
-
-
-def _has_origin(stage: Path) -> bool:
-    return bool((record_in(stage) or {}).get("step"))
 
 
 def _recorded(stage: Path) -> dict[str, Any]:

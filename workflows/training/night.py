@@ -17,7 +17,7 @@ from workflows.evaluation import early_stopping, workload
 from workflows.evaluation.workload import Workload
 from workflows.models.protocol import TRANSFORMER, Architecture, Frozen
 from workflows.runtime.offloading import is_offloaded
-from workflows.training.cost import Cost
+from workflows.training.cost import Cost, estimate
 
 # diffusers' video VAEs decode tiles of this side, at this stride.
 TILE, TILE_STRIDE = 256, 192
@@ -70,6 +70,7 @@ class Night:
     def hours(
         self, speed: Speed, trained: Collection[str], evaluation: Workload | None, prompts: int
     ) -> dict[str, float]:
+        """Of the whole run, the `trained` stages included."""
         config, ranks = self.config, self.config.distributed.nproc
         outline = models.outline(config.model.family)
         call = sum(outline.flops(self.architecture, outline.shapes(self.architecture, config.video)))
@@ -81,7 +82,8 @@ class Night:
         if evaluation:
             at_work = evaluation.compared / math.ceil(evaluation.compared / ranks)
             by_rank["evaluation"] = (evaluation.calls * call + evaluation.drawn * self._decoding_flops()) / at_work
-        return {name: Cost(flops, 0).hours(speed, 1) for name, flops in by_rank.items()}
+        hours = {stage: estimate(config, self.architecture, stage).hours(speed, ranks) for stage in trained}
+        return hours | {name: Cost(flops, 0).hours(speed, 1) for name, flops in by_rank.items()}
 
     def _validation(self, trained: Collection[str]) -> tuple[float, int]:
         """The model calls and the decoded clips that a rank goes through."""

@@ -100,11 +100,7 @@ def _rest_of_the_night(plan: Plan, estimates: dict[str, MemoryEstimate]) -> list
         peaks = rest.peaks(max((each.resident for each in estimates.values()), default=0))
         notes.append(f"Estimated memory for {', '.join(f'{name}: {size(peak)}' for name, peak in peaks.items())}.")
     if speed := cost.speed_of(config):
-        hours = {
-            stage: cost.estimate(config, plan.architecture, stage).hours(speed, config.distributed.nproc)
-            for stage in estimates
-        }
-        hours |= rest.hours(speed, estimates, plan.evaluation, plan.prompts_to_encode)
+        hours = rest.hours(speed, estimates, plan.evaluation, plan.prompts_to_encode)
         parts = ", ".join(f"{name} {cost.hours_in_words(each)}" for name, each in hours.items() if each)
         notes.append(f"Estimated time in all: {cost.hours_in_words(sum(hours.values()))} ({parts or 'no work'}).")
     return notes

@@ -1,8 +1,9 @@
 """From overrides in Hydra's syntax to the runs that they stand for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice, product
+from pathlib import Path
 from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -18,6 +19,10 @@ class Point(NamedTuple):
     swept: dict[str, str]
     """By key, the value as it would be typed."""
     overrides: list[str]
+
+
+def title(folder: Path, swept: Mapping[str, str]) -> str:
+    return " ".join([f"Run {folder.name}", *(f"{key}={value}" for key, value in swept.items())])
 
 
 def points(overrides: Sequence[str]) -> list[Point]:

@@ -13,6 +13,7 @@ from oracle.report import page as html
 from workflows.core import logs, records
 from workflows.core.folder import RunFolder
 from workflows.driver.report import tables, words
+from workflows.driver.sweep import grid
 from workflows.driver.verdict.judge import EXIT_STATUS
 from workflows.evaluation import ranking
 
@@ -120,7 +121,7 @@ def _shown(cell: Any) -> str:
 
 
 def _title(row: Row) -> str:
-    return " ".join([f"Run {row.run.root.name}", *(f"{key}={value}" for key, value in row.swept.items())])
+    return grid.title(row.run.root, row.swept)
 
 
 def _ending(rows: Sequence[Row]) -> str:

@@ -35,7 +35,7 @@ class Trial(NamedTuple):
         return RunFolder(Path(self.resolved.config.root))
 
     def __str__(self) -> str:
-        return " ".join([f"Run {self.run.root.name}", *(f"{key}={value}" for key, value in self.swept.items())])
+        return grid.title(self.run.root, self.swept)
 
 
 def prepare(command: Command) -> tuple[Path, list[Trial]]:
@@ -98,7 +98,7 @@ def _carry_out(trial: Trial, others: Sequence[Trial]) -> str | None:
 
 def _trial(command: Command, point: Point, folder: Path) -> Trial:
     command = replace(command, overrides=point.overrides)
-    with _named(" ".join([f"Run {folder.name}", *(f"{key}={value}" for key, value in point.swept.items())])):
+    with _named(grid.title(folder, point.swept)):
         composed = command.compose()
         if "resume" in composed.typed and not composed.config.resume:
             raise Refusal("A sweep always resumes. To start afresh, choose another root.")

@@ -109,7 +109,7 @@ def _remedy(
         if checkpoint and plan.config.method.regression_steps:  # It has been warmed up.
             start["method.regression_steps"] = 0
         return f"{usual} the default rates may be too high for this model.", lower | start
-    if (going_back.record_in(plan.run / "stage2") or {}).get("step"):
+    if going_back.origin_step(plan.run / "stage2"):
         return f"{usual} the checkpoint that it began from may have been harmed already.", afresh
     return f"{usual} the student may need more steps.", {"stage2.steps": 2 * now["stage2.steps"]}
 

@@ -66,8 +66,7 @@ def _why_unsound(failed: list[Result], videos: int) -> list[str]:
 def signature_of(plan: Plan) -> signature.Signature:
     metrics = [record for record in read_metrics(plan.run.root) if record["stage"] == "stage2"]
     draws = settings_of(plan.config, *DRAWS)
-    if began := (going_back.record_in(plan.run / "stage2") or {}).get("step"):
-        draws["stage2.steps"] += began
+    draws["stage2.steps"] += going_back.origin_step(plan.run / "stage2")
     return signature.sign(plan.run / "teacher", plan.run / "student", metrics, draws)
 
 
