@@ -1,4 +1,5 @@
 import base64
+import shlex
 import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -52,7 +53,8 @@ def test_users_text_stays_text(golden, tmp_path):
     write_html(oracle.check(clip, clip), tmp_path / "a.html", title=MARKUP, caption=MARKUP, sections=sections)
     page = Page(tmp_path / "a.html")
     assert not page.all("marquee")
-    assert page.text.count(MARKUP) == 16
+    assert page.text.count(MARKUP) == 15
+    assert f"oracle calibrate {shlex.quote(str(clip))}" in page.text
 
 
 def test_a_page_without_a_result_has_only_its_sections(tmp_path):

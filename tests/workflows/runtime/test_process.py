@@ -4,10 +4,11 @@ import gc
 import os
 import platform
 import signal
+import subprocess
+import sys
 import weakref
 from contextlib import suppress
 
-import psutil
 import pytest
 import torch
 
@@ -73,15 +74,29 @@ def test_what_the_caller_drops_after_a_run_is_collected():
     assert alive() is None
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned")
-def test_memory_that_the_caller_frees_after_a_run_goes_back_to_the_system():
-    size = 2**28
-    with process.tuned(CPU, "float32", torch.get_num_threads()):
-        pass
+SHARE_GIVEN_BACK = """
+import psutil, torch
+from workflows.runtime import process
+
+def share_given_back(size=2**28):
     tensor = torch.ones(size, dtype=torch.uint8)
     held = psutil.Process().memory_info().rss
     del tensor
-    assert held - psutil.Process().memory_info().rss > size / 2
+    return (held - psutil.Process().memory_info().rss) / size
+
+with process.tuned(torch.device("cpu"), "float32", torch.get_num_threads()):
+    print(share_given_back())
+print(share_given_back())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned")
+def test_freed_memory_is_kept_in_a_run_and_goes_back_to_the_system_after_it():
+    # In this process, the tensor could land in a hole that earlier tests left in the heap, and stay there.
+    printed = subprocess.check_output([sys.executable, "-c", SHARE_GIVEN_BACK], text=True)
+    during, after = map(float, printed.split())
+    assert during < 0.1
+    assert after > 0.9
 
 
 def test_signal_handlers_come_back_after_a_stop():
