@@ -44,7 +44,12 @@ def test_a_cards_memory(typed, gibibytes):
     assert gpus.memory_of(typed) == pytest.approx(gibibytes * GIB)
 
 
-@pytest.mark.parametrize("typed", ["500", "25GB", "V100"])
+@pytest.mark.parametrize(("typed", "card", "gibibytes"), [("96GB", "H100", 88.8), ("16gb", "RTX 4090", 14.8)])
+def test_any_size_is_a_card(typed, card, gibibytes):
+    assert (gpus.named(typed).name, gpus.memory_of(typed)) == (card, pytest.approx(gibibytes * GIB))
+
+
+@pytest.mark.parametrize("typed", ["500", "0GB", "V100"])
 def test_a_card_of_unknown_memory_is_refused(typed):
     with pytest.raises(Refusal, match=f"cost.gpu={typed}"):
         gpus.memory_of(typed)

@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from tests.workflows import tiny
+from workflows.core import records
 from workflows.core.errors import Refusal
-from workflows.driver.sweep import grid, report
+from workflows.driver.sweep import grid, report, runner
 from workflows.stages import export
 from workflows.stages.evaluator import Evaluator
 
@@ -66,6 +67,12 @@ def test_a_bad_key_in_any_run_is_refused_before_the_first(tiny_base, tmp_path, k
 def test_a_runs_root_is_no_sweeps_and_a_list_without_the_flag_names_it(tiny_base, copied_run):
     assert "is not a sweep's" in sweep(tiny_base, copied_run, "seed=0,1").err
     assert "flag -m" in tiny.run("e2e", tiny_base, copied_run, "seed=0,1").err
+
+
+def test_a_sweeps_root_alone_asks_for_the_whole_command(tmp_path):
+    (tmp_path / runner.MARKER).touch()
+    records.write_record(tmp_path / runner.RECORD, {"runs": [{"seed": "0"}]})
+    assert "give its whole command again" in tiny.call("e2e", ["-m", f"root={tmp_path}"]).err
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+x", "-x", "@x", " =x"])

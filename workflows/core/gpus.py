@@ -15,6 +15,8 @@ CARDS = {
     "L4": (121, 22.0),
     "L40S": (362, 44.4),
     "RTX A6000": (155, 47.4),
+    "RTX 6000 Ada": (364, 47.4),
+    "RTX PRO 6000": (500, 94.9),
     "RTX 3090": (71, 23.5),
     "RTX 4090": (165, 23.5),
     "RTX 5090": (210, 31.3),
@@ -54,15 +56,18 @@ def of_card(name: str) -> Speed | None:
 
 
 def named(typed: str) -> Speed:
-    name = SIZES[_gigabytes(typed)][0] if _gigabytes(typed) in SIZES and re.fullmatch(_SIZE, typed) else typed
+    """A size alone stands for the usual card of that size, or else of the next size down."""
+    name, size = typed, _gigabytes(typed)
+    if size and re.fullmatch(_SIZE, typed):
+        name = SIZES[max((usual for usual in SIZES if usual <= size), default=min(SIZES))][0]
     if found := of_card(name) or of_card(f"RTX {name}"):
         return found
     with suppress(ValueError):
         if 0 < float(typed) < math.inf:
             return Speed(f"GPU of {float(typed):g} TFLOP/s", float(typed) * 1e12)
     raise Refusal(
-        f"cost.gpu={typed} is not known. Give its dense bfloat16 TFLOP/s, or one of: {', '.join(CARDS)}, "
-        f"{', '.join(f'{size}GB' for size in SIZES)}."
+        f"cost.gpu={typed} is not known. Give its dense bfloat16 TFLOP/s, a size such as 48GB, "
+        f"or one of: {', '.join(CARDS)}."
     )
 
 

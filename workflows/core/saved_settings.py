@@ -1,5 +1,6 @@
 """`settings.json`: the keys of a root's run, for the commands that continue it."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ class SavedSettings:
     directory: str = "."
     """Where relative paths start."""
     threads: int | None = None
+    given: list[str] = field(default_factory=list)
+    """The keys that the user has given so far. No default replaces one of them."""
 
     def restore(self, composed: Composed, run: RunFolder, restarted: str | None) -> dict[str, Any]:
         """The keys to take from the root. `restarted` is the training stage, if any, that is to start afresh."""
@@ -82,9 +85,9 @@ class SavedSettings:
         return taken
 
     def _lora_from_here(self, text: str) -> str:
-        """Its strength and its expert follow the file's name."""
-        file, suffix, rest = text.rpartition(".safetensors")
-        return self._from_here(file + suffix) + rest if suffix else text
+        """Its strength and its expert follow the path."""
+        path = re.sub(r"(:[-+.\deE]+)?(@high|@low)?$", "", text)
+        return self._from_here(path) + text.removeprefix(path)
 
     def _given(self, composed: Composed) -> set[str]:
         edited = {key for key, value in composed.own.items() if key not in self.own or self.own[key] != value}
@@ -105,7 +108,7 @@ class SavedSettings:
             case = CASES[name]
             if case.key in given and case.holds(before) != case.holds(now):
                 followers.update(keys)
-        return followers
+        return followers.difference(self.given)
 
     def _from_here(self, path: str) -> str:
         there = Path(self.directory, path)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workflows.core import records, sampling_record
 from workflows.core.config.schema import ModelConfig
 from workflows.core.errors import Refusal
-from workflows.core.experts import EXPERTS, TRANSFORMER, TRANSFORMER_2, adapter_files, in_words, named_by
+from workflows.core.experts import EXPERTS, TRANSFORMER, TRANSFORMER_2, adapter_files, adapters_in, in_words, named_by
 from workflows.models import weights
 from workflows.models.adapter_file import AdapterFile
 from workflows.models.protocol import Architecture, Family, Outline, denoising_components
@@ -55,6 +55,18 @@ class LoraFile(NamedTuple):
     def how(self) -> str:
         return f"{self.strength:g}@{self.expert}" if self.expert else f"{self.strength:g}"
 
+    def files(self) -> list["LoraFile"]:
+        """A folder stands for the one adapter in it, or for the two that are named for their experts."""
+        if not self.path.is_dir():
+            return [self]
+        found = sorted(self.path.glob("*.safetensors"))
+        if len(found) == 1:
+            return [self._replace(path=found[0])]
+        if len(found) == len(adapters_in(self.path)) == len(SIDES):
+            pair = adapter_files(self.path)
+            return [self._replace(path=pair[part]) for side, part in SIDES.items() if self.expert in (None, side)]
+        raise Refusal(f"model.loras names the folder {self.path}, which has {len(found)} .safetensors files. Name one.")
+
     def components(self, outline: Outline) -> list[str]:
         """Those that it goes on: the expert that the user, its header or its name says, or else all."""
         every = denoising_components(outline)
@@ -93,7 +105,7 @@ class Overlay:
     def of(cls, model: ModelConfig) -> "Overlay":
         files = {TRANSFORMER: model.transformer, TRANSFORMER_2: model.transformer_2}
         transformers = {component: Path(file).expanduser() for component, file in files.items() if file}
-        return cls(transformers, tuple(map(LoraFile.read, model.loras)))
+        return cls(transformers, tuple(file for text in model.loras for file in LoraFile.read(text).files()))
 
     def __bool__(self) -> bool:
         return bool(self.transformers or self.loras)

@@ -73,6 +73,15 @@ def test_another_kind_of_student_brings_its_own_defaults(copied_run):
     assert keys("distill", copied_run, "resume=false", "model.lora_rank=4")["stage2.student.lr"] == 1e-4
 
 
+def test_such_a_default_never_replaces_a_key_that_was_given(copied_run):
+    assert tiny.call("export", [f"root={copied_run}", "checkpoint.keep=3"]).status == 0
+    (copied_run / "run.json").write_text(json.dumps({"version": 1, "scale": "toy"}))
+    euler = ("distill", copied_run, "resume=false", "method.sampler=euler")
+    assert keys(*euler)["stage2.steps"] == 4
+    rewrite(copied_run, given=[])
+    assert keys(*euler)["stage2.steps"] == 900
+
+
 def test_a_prompt_replaces_the_roots_prompt_file(copied_run):
     rewrite(copied_run, settings={"generation.prompt_file": "prompts.txt"})
     assert keys("generate", copied_run, "generation.prompt=rain")["generation.prompt_file"] is None

@@ -261,6 +261,28 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(tensors, header, cau
         AdapterFile(saved(tmp_path, tensors, header), WAN, wan)
 
 
+@pytest.mark.parametrize(
+    ("held", "suffix", "expected"),
+    [
+        (["style"], ":0.5", ["style.safetensors:0.5"]),
+        (["low_noise", "high_noise"], "", ["high_noise.safetensors:1", "low_noise.safetensors:1"]),
+        (["low_noise", "high_noise"], ":2@low", ["low_noise.safetensors:2@low"]),
+    ],
+)
+def test_a_folder_stands_for_its_adapter_or_its_pair(held, suffix, expected, tmp_path):
+    for name in held:
+        (tmp_path / f"{name}.safetensors").touch()
+    assert list(map(str, LoraFile.read(f"{tmp_path}{suffix}").files())) == expected
+
+
+@pytest.mark.parametrize("held", [[], ["one", "other"], ["high_noise", "low_noise", "style"]])
+def test_any_other_folder_is_refused(held, tmp_path):
+    for name in held:
+        (tmp_path / f"{name}.safetensors").touch()
+    with pytest.raises(Refusal, match=f"has {len(held)} .safetensors files"):
+        LoraFile(tmp_path).files()
+
+
 def test_a_strength_follows_the_last_colon():
     read = [LoraFile.read(text) for text in ("a.safetensors", "a:b.safetensors:-0.5", "a:b.safetensors")]
     assert [(str(path), strength) for path, strength, _ in read] == [

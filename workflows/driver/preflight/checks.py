@@ -95,7 +95,8 @@ def _settings_to_save(resolved: ResolvedConfig, plan: Plan) -> SavedSettings:
         return saved  # Trying another prompt or seed does not change what the run is.
     own = (saved.own if saved else {}) | resolved.composed.own
     settings = settings_of(resolved.config) | settings_of(plan.config, "model.vae_tiling")
-    return SavedSettings(settings, plan.first_caption, own, str(Path.cwd()), plan.threads)
+    given = sorted(resolved.composed.given.union(saved.given if saved else ()))
+    return SavedSettings(settings, plan.first_caption, own, str(Path.cwd()), plan.threads, given)
 
 
 def _check(plan: Plan, resolved: ResolvedConfig) -> None:
