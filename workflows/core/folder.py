@@ -38,6 +38,13 @@ def is_writable_folder(path: Path) -> bool:
     return path.is_dir() and os.access(path, os.W_OK | os.X_OK)
 
 
+def require_writable(folder: Path, problem: str) -> None:
+    """Refuse a folder that can neither be written in nor made. `problem` begins the message."""
+    existing = nearest_existing(folder.absolute())
+    if not is_writable_folder(existing):
+        raise Refusal(f"{problem}: {existing} is not a writable folder. Choose another place.")
+
+
 @contextmanager
 def locked(path: Path, refusal: str) -> Iterator[None]:
     """Hold a file's lock, or refuse if another process does. The system releases it however the process ends."""
@@ -104,9 +111,7 @@ class RunFolder:
 
     def check_ours(self) -> None:
         """Refuse a root that is someone else's or in use. Changes nothing."""
-        existing = nearest_existing(self.root)
-        if not is_writable_folder(existing):
-            raise Refusal(f"root={self.root} cannot be used: {existing} is not a writable folder. Choose another root.")
+        require_writable(self.root, f"root={self.root} cannot be used")
         if (self.root / MARKER).is_file():
             if self.scale is None and self.has_checkpoints:
                 raise Refusal(

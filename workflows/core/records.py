@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,8 @@ from typing import Any
 from oracle.files import atomic_path, write_text
 from workflows.core.errors import Refusal
 from workflows.core.ownership import rescue
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 # A file above this size is hard-linked from one pipeline to the next, and not copied.
@@ -75,7 +78,9 @@ def link_file(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)
-    except OSError:
+    except OSError as error:
+        if source.stat().st_size > LINK_ABOVE_BYTES:
+            log.info("Copying %s, as it cannot be hard-linked: %s.", source, error.strerror)
         with atomic_path(target) as partial:
             shutil.copy2(source, partial)
 

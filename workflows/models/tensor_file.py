@@ -1,4 +1,4 @@
-"""One .safetensors file of the user's, judged by its header and read a tensor at a time."""
+"""One .safetensors file, judged by its header and read a tensor at a time."""
 
 from pathlib import Path
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from workflows.core.errors import RunError
+from workflows.core.errors import Refusal, RunError
 from workflows.models.protocol import TRANSFORMER, Family
+from workflows.models.tensor_file import TensorFile
 from workflows.runtime import sharding
 from workflows.runtime.float8 import Float8Linear
 
@@ -43,23 +43,17 @@ class Weights(Mapping[str, Tensor]):
 
 
 class SafetensorsWeights(Weights):
-    """The files of one denoising component. Each tensor maps its file anew, so its pages are let go with it."""
+    """The files of one denoising component."""
 
     def __init__(self, pipeline: Path, component: str = TRANSFORMER) -> None:
         self.folder = pipeline / component
-        self.files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
         with _reading(self.folder):
-            for path in _weight_files(self.folder):
-                with safe_open(path, "pt") as file:
-                    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-                self.shapes |= shapes
-                self.files |= dict.fromkeys(shapes, path)
+            files = [TensorFile(path, str(path)) for path in _weight_files(self.folder)]
+        self.files = {name: file for file in files for name in file.shapes}
+        self.shapes = {name: file.shapes[name] for name, file in self.files.items()}
 
     def __getitem__(self, name: str) -> Tensor:
-        path = self.files[name]
-        with _reading(self.folder), safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+        return self.files[name][name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self.files))
@@ -109,7 +103,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, Refusal) as error:
         raise RunError(f"Cannot load {folder}: {error}") from error
 
 

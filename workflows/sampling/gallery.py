@@ -18,7 +18,7 @@ from typing import Any
 from oracle.files import write_text
 from workflows.core import records
 from workflows.core.errors import Refusal
-from workflows.core.folder import is_writable_folder, locked, nearest_existing
+from workflows.core.folder import locked, require_writable
 
 # Of 255, less the seed's number and the extension.
 NAME_BYTES = 240
@@ -61,12 +61,8 @@ class Gallery:
     def check_usable(self) -> None:
         if not Path(os.path.abspath(self.folder)).name:
             raise Refusal("generation.output_dir is the top of the file system. Name a folder.")
-        for place in (self.folder.absolute(), self.beside("").parent):
-            existing = nearest_existing(place)
-            if not is_writable_folder(existing):
-                raise Refusal(
-                    f"generation.output_dir={self.folder} cannot be used: {existing} is not a writable folder."
-                )
+        for place in (self.folder, self.beside("").parent):
+            require_writable(place, f"generation.output_dir={self.folder} cannot be used")
         if self._recorded() is None:
             for suffix in (".json", ".html", ".prompts.json"):
                 if os.path.lexists(self.beside(suffix)):

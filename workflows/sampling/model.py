@@ -45,7 +45,7 @@ class ResolvedModel:
     base: str | None = None
     """The name of `pipeline`, where other weights go into it."""
     adapter: Path | None = None
-    checkpoint: Path | None = None
+    checkpoint: checkpoints.Checkpoint | None = None
     prefix: str = ""
     """Of the checkpoint's tensors that are meant: the student's, or its moving average's."""
     lora: Lora = field(default_factory=Lora)
@@ -79,7 +79,7 @@ class ResolvedModel:
         if self.adapter:
             files += adapter_files(self.adapter).values()
         elif self.checkpoint:
-            files += sorted(self.checkpoint.glob("*"))
+            files += sorted(self.checkpoint.folder.glob("*"))
         more = self.overlay.digest() if self.overlay else []
         if self.guidance_2 or self.shift:
             more += [self.guidance_2, self.shift]
@@ -274,10 +274,11 @@ def _with_checkpoint(model: ModelRef, student: ResolvedModel, config: Config) ->
     record = _stage_record(model)
     if record["start"] != source.digest_of_transformers(student.pipeline):
         raise Refusal(f"{model} was distilled from another teacher than {model.base}.")
-    if not checkpoints.read(model.path):
+    checkpoint = checkpoints.read(model.path)
+    if checkpoint is None:
         raise Refusal(f"{model} is damaged or half-written.")
     settings = ADDED_KEYS | record["settings"]
     has_ema = bool(settings["method.ema_decay"])
     prefix = "student.ema" if config.export.weights == "ema" and has_ema else "student.model"
     lora = Lora(*(settings[key] for key in LORA))
-    return replace(student, base=str(model.base), checkpoint=model.path, prefix=prefix, lora=lora)
+    return replace(student, base=str(model.base), checkpoint=checkpoint, prefix=prefix, lora=lora)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from workflows.core import sampling_record
 from workflows.core.config.schema import guidance_of
-from workflows.core.errors import Refusal
 from workflows.core.experts import adapter_files
 from workflows.debug.trace import Tracer, tracing
 from workflows.models import adapters, experts, protocol, weights
@@ -24,7 +23,6 @@ from workflows.runtime.attention.external import Attend
 from workflows.sampling.checkpoint_weights import CheckpointWeights
 from workflows.sampling.loader import Loader
 from workflows.sampling.model import ResolvedModel
-from workflows.training import checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -165,10 +163,7 @@ def _put_weights(loader: Loader, model: ResolvedModel, transformer: nn.Module, c
         overlay = overlay.with_adapter(model.adapter)
 
     if model.checkpoint:
-        checkpoint = checkpoints.read(model.checkpoint)
-        if checkpoint is None:
-            raise Refusal(f"{model.checkpoint} is damaged or half-written.")
-        trained = CheckpointWeights(family, model.pipeline, checkpoint, model.prefix, model.lora, component)
+        trained = CheckpointWeights(family, model.pipeline, model.checkpoint, model.prefix, model.lora, component)
         loras = overlay.adapters(family, transformer, component)
         for name, weight in sorted(transformer.state_dict().items()):
             weight.copy_(merged(name, trained(name), loras))

@@ -44,8 +44,8 @@ def is_due(plan: Plan) -> bool:
 
 
 def origin_in(stage: Path) -> Checkpoint | None:
-    """What the stage starts from, unless it has checkpoints of its own."""
-    if not origin_step(stage) or checkpoints.latest(stage):
+    """What the stage starts from. None if that is the teacher."""
+    if not origin_step(stage):
         return None
     if origin := checkpoints.latest(stage / ORIGIN):
         return origin

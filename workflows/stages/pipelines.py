@@ -1,8 +1,6 @@
 """From a checkpoint to a complete diffusers pipeline."""
 
 import json
-import logging
-import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -18,8 +16,6 @@ from workflows.models.protocol import denoising_components
 from workflows.models.source import PATTERNS
 from workflows.stages.job import Job
 
-log = logging.getLogger(__name__)
-
 
 def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
     """Large files are hard-linked, so that three pipelines cost one text encoder of disk."""
@@ -30,17 +26,8 @@ def copy_components(source: Path, target: Path, names: Iterable[str]) -> None:
         (target / name).mkdir()
         for pattern in PATTERNS:
             for path in (source / name).glob(pattern):
-                _link_or_copy(path, target / name / path.name)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    if source.stat().st_size > records.LINK_ABOVE_BYTES:
-        try:
-            os.link(source.resolve(), target)
-            return
-        except OSError as error:
-            log.info("Copying %s, as it cannot be hard-linked: %s.", source, error.strerror)
-    shutil.copyfile(source, target)
+                place = records.link_file if path.stat().st_size > records.LINK_ABOVE_BYTES else shutil.copyfile
+                place(path, target / name / path.name)
 
 
 def write_pipeline(

@@ -135,7 +135,7 @@ class Training:
             self.probe,
             self.roles.flop_counter,
             name in job.plan.reduce_once,
-            job.world.on_main(lambda: going_back.origin_in(self.folder)),
+            partial(going_back.origin_in, self.folder),
         )
         return loop.run()
 

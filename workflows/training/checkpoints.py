@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 MANIFEST = "checkpoint.json"
 # The writer holds a whole file in host memory, twice.
 FILE_BYTES = 2**30
+FILES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -116,13 +118,18 @@ def _rank_options(world: World | None) -> dict:
 
 
 def _checksums(files: Iterable[Path]) -> dict[str, int]:
-    sums = {}
-    for path in sorted(files):
-        with path.open("rb") as file:
-            sums[path.name] = 0
-            while block := file.read(2**24):
-                sums[path.name] = zlib.crc32(block, sums[path.name])
-    return sums
+    """Several files at once: a 14B model's checkpoint has hundreds of gigabytes, and every GPU waits."""
+    paths = sorted(files)
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        return dict(zip((path.name for path in paths), pool.map(_checksum, paths), strict=True))
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
 
 
 @contextmanager

@@ -78,8 +78,8 @@ class Loop:
     flop_counter: FlopCounter | None = None
     reduce_once: bool = False
     """Whether ranks keep whole gradients until the last microbatch, and sum them only then."""
-    origin: checkpoints.Checkpoint | None = None
-    """Whose weights the roles begin with. Their optimisers and the count of steps begin afresh."""
+    find_origin: Callable[[], checkpoints.Checkpoint | None] = lambda: None
+    """Whose weights the roles begin with, if `folder` has no checkpoint. Optimisers and steps begin afresh."""
 
     def run(self) -> dict[str, int]:
         """Train from the newest whole checkpoint in `folder`, if any. Returns the number of updates of each phase."""
@@ -231,8 +231,8 @@ class Loop:
                 self.probe.load_state_dict({name: state[f"probe.{name}"] for name in self.probe.state_dict()})
             start = found.step
             updates.update(found.updates)
-        elif self.origin:
-            self._take_weights(self.origin)
+        elif origin := self.world.on_main(self.find_origin):
+            self._take_weights(origin)
         if self.probe:
             self.probe.rewind(start)
         return start, updates

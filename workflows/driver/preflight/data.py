@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workflows import models
 from workflows.core.errors import Refusal
-from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.core.folder import require_writable
 from workflows.core.logs import counted
 from workflows.datasets import own
 from workflows.datasets.folder import check_output, is_foreign
@@ -47,9 +47,7 @@ def find(plan: Plan) -> TrainingData:
 
 def _use_only_prompts(plan: Plan, requests: list[Request]) -> None:
     output = Path(plan.config.data.preprocessed_dir or plan.run / "preprocessed")
-    existing = nearest_existing(output.absolute())
-    if not is_writable_folder(existing):
-        raise Refusal(f"The encoded prompts cannot be kept in {output}: {existing} is not a writable folder.")
+    require_writable(output, f"The encoded prompts cannot be kept in {output}")
     plan.data_dir = str(output)
     plan.dataset = plan.prompts
     plan.first_caption = requests[0].prompt

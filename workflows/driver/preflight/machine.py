@@ -70,8 +70,9 @@ def why_not_nightly(nightly: Config) -> str | None:
     rules.check(config)
     trained = trained_by(list(TRAINING), config)
     peak = max(estimate(config, source.architecture(config), stage).peak for stage in trained)
-    needed, gpu = peak * HEADROOM + CONTEXT_BYTES, _tightest_gpu(config)
-    if needed > gpu.free:
+    gpu = _tightest_gpu(config)
+    if peak > room_in(gpu.free):
+        needed = peak * HEADROOM + CONTEXT_BYTES
         return f"nightly wants {size(needed)} on each GPU, and the {gpu.name} has {size(gpu.free)} free"
     return None
 
@@ -130,7 +131,7 @@ def _tightest_gpu(config: Config) -> hardware.Gpu:
 
 def _check_gpu(config: Config, stage: str, peak: int) -> list[str]:
     gpu = _tightest_gpu(config)
-    if peak * HEADROOM + CONTEXT_BYTES <= gpu.free:
+    if peak <= room_in(gpu.free):
         return []
     needed = peak + CONTEXT_BYTES
     facts = (

@@ -43,18 +43,18 @@ def evaluation_table(
     rows: Rows, title: str = "Teacher, few-step teacher and student", columns: Iterable[str] = COLUMNS
 ) -> Table:
     shown = [key for key in columns if any(row[key] is not None for row in rows.values())]
-    body = [[name, *(_cell(row[key]) for key in shown), row["sampler"]] for name, row in rows.items()]
+    body = [[name, *(cell(row[key]) for key in shown), row["sampler"]] for name, row in rows.items()]
     return Table(title, ["", *(COLUMNS[key] for key in shown), "sampler"], body)
 
 
-def _cell(value: float | None) -> str:
+def cell(value: object) -> str:
     if value is None:
         return "n/a"
-    return str(value) if isinstance(value, int) else f"{value:.3f}"
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def as_lines(table: Table) -> list[str]:
-    return align([[str(cell) for cell in row] for row in (table.header, *table.rows)])
+    return align([list(map(str, row)) for row in (table.header, *table.rows)])
 
 
 def evaluation_text(result: Mapping[str, Any], with_findings: bool) -> str:

@@ -112,12 +112,8 @@ def _as_text(cell: Any) -> Any:
 def _table(rows: Sequence[Row]) -> Table:
     cells = [row.cells() for row in rows]
     header = [key for key in cells[0] if any(each[key] is not None for each in cells)]
-    body = [[_shown(each[key]) for key in header] for each in cells]
+    body = [[tables.cell(each[key]) for key in header] for each in cells]
     return Table("The runs, from the best", header, body)
-
-
-def _shown(cell: Any) -> str:
-    return f"{cell:.3f}" if isinstance(cell, float) else "n/a" if cell is None else str(cell)
 
 
 def _title(row: Row) -> str:

@@ -11,7 +11,7 @@ from oracle.errors import OracleError
 from workflows.core import logs, records, saved_settings
 from workflows.core.config.compose import changes, settings_of
 from workflows.core.errors import Refusal, RunError, Stopped
-from workflows.core.folder import RunFolder, is_writable_folder, locked, nearest_existing
+from workflows.core.folder import RunFolder, locked, require_writable
 from workflows.core.torchrun import refuse_lone_tasks, under_torchrun
 from workflows.driver.command import Command
 from workflows.driver.resolve import ResolvedConfig, resolve
@@ -121,8 +121,7 @@ def _named(run: object) -> Iterator[None]:
 
 
 def _check_usable(root: Path) -> None:
-    if not is_writable_folder(nearest_existing(root)):
-        raise Refusal(f"root={root} cannot be used: {nearest_existing(root)} is not a writable folder.")
+    require_writable(root, f"root={root} cannot be used")
     if root.is_dir() and not (root / MARKER).is_file() and (stranger := next(root.iterdir(), None)):
         raise Refusal(f"root={root} is not a sweep's: it holds {stranger.name}. Choose a new or empty folder.")
 

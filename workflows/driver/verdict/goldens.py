@@ -15,7 +15,7 @@ from workflows.core.chain import CUTTING
 from workflows.core.config.compose import changes, with_settings
 from workflows.core.config.schema import Config
 from workflows.core.errors import Refusal
-from workflows.core.folder import is_writable_folder, nearest_existing
+from workflows.core.folder import require_writable
 from workflows.datasets import images
 from workflows.datasets.sample import SAMPLES
 from workflows.evaluation import signature
@@ -171,9 +171,7 @@ def tolerance_to_record(config: Config) -> str:
 def _check_recordable(config: Config, golden: Path, good: list[Path]) -> None:
     if golden.suffix.lower() != ".mp4" or golden.is_dir():
         raise Refusal(f"oracle.reference={golden} must name an .mp4 file to record to.")
-    folder = nearest_existing(golden.absolute().parent)
-    if not is_writable_folder(folder):
-        raise Refusal(f"The golden cannot be recorded at {golden}: {folder} is not a writable folder.")
+    require_writable(golden.parent, f"The golden cannot be recorded at {golden}")
     if config.data.raw_dir and golden.resolve().is_relative_to(Path(config.data.raw_dir).resolve()):
         raise Refusal(f"oracle.reference={golden} lies in the raw dataset, which is only ever read. Record elsewhere.")
     if absent := [clip for clip in good if not clip.is_file()]:
