@@ -81,7 +81,7 @@ def test_a_card_is_known_by_whole_words(card, name):
 
 @pytest.mark.parametrize("typed", ["H1000", "0", "nan", ""])
 def test_an_unknown_gpu_is_refused_with_the_known_ones(typed):
-    with pytest.raises(Refusal, match="TFLOP/s, or one of: A10"):
+    with pytest.raises(Refusal, match="TFLOP/s, a size such as 48GB, or one of: A10"):
         gpus.named(typed)
 
 
