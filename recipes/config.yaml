@@ -64,6 +64,7 @@ method:
   regression_substeps: 4
   regression_lr: 0.0
   regression_huber: 0.0
+  regression_target: end
 
 generation:
   {prompt: null, prompt_file: null, image: null, prompt_count: 1, negative_prompt: "", seed: "${seed}", pipeline: null, seeds: null, output_dir: null}

@@ -24,6 +24,8 @@ checkpoint: {every: 100}
 oracle: {reference: null}
 
 when:
+  euler:
+    method: {regression_target: next}
   lora:
     model: {lora_layers: all}
     stage2: {student: {lr: 1.0e-4}, critic: {lr: 2.0e-5}}

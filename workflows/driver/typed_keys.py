@@ -85,7 +85,11 @@ PARTS: list[tuple[str, Any, tuple[str, ...]]] = [
     ("stage1.steps", 0, ("stage1.optimizer", "stage1.global_batch", "stage1.micro_batch", "stage1.caption_dropout")),
     ("stage1.steps", 0, ("stage1.spread", "stage1.pure_noise_share", "stage1.position_aid", "attention.stage1")),
     ("model.lora_rank", 0, ("model.lora_layers",)),
-    ("method.regression_steps", 0, ("method.regression_substeps", "method.regression_lr", "method.regression_huber")),
+    (
+        "method.regression_steps",
+        0,
+        ("method.regression_substeps", "method.regression_lr", "method.regression_huber", "method.regression_target"),
+    ),
     ("validation.every", 0, ("validation.prompts", "validation.seeds", "validation.patience")),
     ("offload.components", [], ("offload.exclude_modules", "offload.level", "offload.blocks_per_group", "offload.to")),
     ("evaluation.enabled", False, ("evaluation.gate",)),

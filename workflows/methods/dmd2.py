@@ -121,14 +121,22 @@ class DMD2:
         return Loss(loss + self.config.gan_weight * gan_loss, {"loss": loss, "gan_loss": gan_loss})
 
     def regression_loss(self, batch: Batch) -> Loss:
-        """The warm-up: from a point on the teacher's path, at one of the student's sigmas, predict where it ends."""
-        config = self.config
-        sigmas = schedule(config.student_steps * config.regression_substeps, config.schedule_shift)
-        index = batch.draws.shared_index("regression", config.student_steps) * config.regression_substeps
-        noisy, end = euler_path(self.teacher, batch, sigmas, config.guidance, keep=index)
-        sigma = noisy.new_full((len(noisy),), sigmas[index])
+        """The warm-up: from the teacher's path at one of the student's sigmas s, aim at its point at a lower sigma r.
+
+        x0 = x_r - r (x_s - x_r) / (s - r). With r the student's next sigma, its Euler step lands on the path. With
+        r = 0, x0 is the path's clean end.
+        """
+        config, substeps = self.config, self.config.regression_substeps
+        sigmas = [*schedule(config.student_steps * substeps, config.schedule_shift), 0.0]
+        first = batch.draws.shared_index("regression", config.student_steps) * substeps
+        last = first + substeps if config.regression_target == "next" else len(sigmas) - 1
+        s, r = sigmas[first], sigmas[last]
+        noisy, later = euler_path(self.teacher, batch, sigmas[:last], config.guidance, keep=first, end=r)
+        target = later - r * (noisy - later) / (s - r)
+
+        sigma = noisy.new_full((len(noisy),), s)
         clean = to_clean(noisy, self.student(noisy, sigma, batch.conditions), sigma)
-        loss = distance(batch.generated_frames(clean), batch.generated_frames(end), config.regression_huber)
+        loss = distance(batch.generated_frames(clean), batch.generated_frames(target), config.regression_huber)
         return Loss(loss, {"loss": loss})
 
     def _rollout(self, batch: Batch) -> Tensor:
@@ -209,9 +217,10 @@ class DMD2Spec:
         end = self.config.stage2.steps + 1
         teacher = 1 if self._most_guidance() == 1 else 2  # Guidance adds an unconditional pass.
         gan = 1 if method.gan_weight else 0
-        teacher_path = method.student_steps * method.regression_substeps * teacher
         # A step has one rollout, which the student and the critic share. It is counted with the critic.
         rollout = (method.student_steps + 1) / 2
+        traced_steps = rollout if method.regression_target == "next" else method.student_steps
+        teacher_path = traced_steps * method.regression_substeps * teacher
         return [
             PhaseSpec("regression", range(1, warm_up + 1), forward_passes=teacher_path + 1, backward_passes=1),
             # With the GAN term, the student's gradient also passes through the critic.

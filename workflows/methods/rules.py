@@ -11,6 +11,7 @@ def check(config: Config, trained: Collection[str]) -> None:
     if "stage2" in trained:
         _require_clips_for_the_gan(config)
         _require_a_student_update(config)
+        _require_euler_for_a_stepwise_warm_up(config)
 
 
 def _require_clips_for_the_gan(config: Config) -> None:
@@ -30,4 +31,13 @@ def _require_a_student_update(config: Config) -> None:
             f"stage2.steps={config.stage2.steps} with method.generator_update_interval="
             f"{method.generator_update_interval} would never update the student{warm_up}.\n"
             f"Raise stage2.steps to at least {needed}, or lower the interval."
+        )
+
+
+def _require_euler_for_a_stepwise_warm_up(config: Config) -> None:
+    method = config.method
+    if method.regression_steps and method.regression_target == "next" and method.sampler != "euler":
+        raise Refusal(
+            "method.regression_target=next teaches each step to land on the teacher's path, and re-noising leaves that "
+            "path. Set method.sampler=euler, or method.regression_target=end."
         )

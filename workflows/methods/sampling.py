@@ -34,11 +34,11 @@ def few_step(student: Denoiser, batch: Batch, sigmas: Sequence[float], fresh_noi
 
 @torch.no_grad()
 def euler_path(
-    model: Denoiser, batch: Batch, sigmas: Sequence[float], guidance: Guidance, keep: int = 0
+    model: Denoiser, batch: Batch, sigmas: Sequence[float], guidance: Guidance, keep: int = 0, end: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Follow the flow from noise. Returns the point at `sigmas[keep]`, and the clean end."""
+    """Follow the flow from noise. Returns the point at `sigmas[keep]`, and that at the sigma `end`."""
     point = kept = batch.draws.normal("path", batch.zeros())
-    for index, (level, lower) in enumerate(pairwise([*sigmas, 0.0])):
+    for index, (level, lower) in enumerate(pairwise([*sigmas, end])):
         if index == keep:
             kept = point
         sigma = point.new_full((len(point),), level)

@@ -31,7 +31,7 @@ def study(folder, variants, size, device, source=model.NAME):
     configs = {variant or "the defaults": training.configure(*variant.split()) for variant in variants}
     teacher = model.Flow(source, device)
     sets = Sets(folder / "samples", size, teacher, device)
-    many_steps = partial(model.dpm_solver, teacher, calls=model.TEACHER_CALLS)
+    many_steps = partial(model.dpm_solver, model.Flow(source, device, in_bfloat16=True), calls=model.TEACHER_CALLS)
     reference = sets.draw("teacher", many_steps, stream="reference")
     drawn = {name: sets.draw(name, partial(sampler, teacher)) for name, sampler in UNDISTILLED.items()}
     for name, samples in {"teacher": reference, **drawn}.items():

@@ -21,8 +21,10 @@ ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, 
 class Flow:
     """A `Denoiser`. It calls the UNet at the timestep that has the same ratio of noise to signal."""
 
-    def __init__(self, source, device):
+    def __init__(self, source, device, in_bfloat16=False):
         self.source = source
+        # Not for sampling in four calls: iPNDM magnifies the rounding, which would triple the baseline's KID.
+        self.in_bfloat16 = in_bfloat16 and (device.type == "cuda" or HAS_BFLOAT16)
         self.unet = UNet2DModel.from_pretrained(source, use_safetensors=True).requires_grad_(False)
         self.unet.to(device)
         signal = DDPMScheduler.from_pretrained(source).alphas_cumprod
@@ -41,7 +43,7 @@ class Flow:
 
     def noise(self, unit, timestep):
         """The UNet's own prediction, from an input of unit variance."""
-        with torch.autocast(unit.device.type, torch.bfloat16, enabled=unit.is_cuda or HAS_BFLOAT16):
+        with torch.autocast(unit.device.type, torch.bfloat16, enabled=self.in_bfloat16):
             predicted = self.unet(unit[:, 0].permute(0, 3, 1, 2), timestep).sample
         return predicted.float().permute(0, 2, 3, 1)[:, None]
 

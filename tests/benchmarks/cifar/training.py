@@ -23,19 +23,24 @@ from workflows.training.train_state import TrainState
 # What differs from scale=full. The model has no captions, so there is no guidance.
 KEYS = (
     "scale=full",
-    "stage2.steps=100",
+    "stage2.steps=842",
     "stage2.global_batch=4",
-    "stage2.student.lr=3e-5",
-    "stage2.critic.lr=6e-5",
+    "stage2.student.lr=1e-5",
+    "stage2.critic.lr=2e-5",
     "method.sampler=euler",
-    "method.generator_update_interval=1",
+    "method.regression_steps=840",
+    "method.regression_substeps=4",
+    "method.regression_target=next",
+    "method.regression_lr=1e-4",
+    "method.regression_huber=0.02",
+    "method.generator_update_interval=2",
     "method.teacher_guidance=1",
     "method.schedule_shift=1",
     "method.score_shift=1",
     "method.score_from_next_step=false",
     f"method.sigma_max={HIGHEST_SIGMA}",
     "method.ema_decay=0.97",
-    "checkpoint.every=50",
+    "checkpoint.every=60",
     "checkpoint.keep=1",
 )
 
@@ -65,7 +70,7 @@ class Noise:
 def train(config, source, folder, device):
     """The student, with its average for weights, and the CPU seconds of all its steps. It resumes from `folder`."""
     spec = DMD2Spec(config)
-    models = {role.name: Flow(source, device) for role in spec.roles()}
+    models = {role.name: Flow(source, device, in_bfloat16=True) for role in spec.roles()}
     states = {}
     for role in spec.roles():
         if role.learns:
@@ -93,6 +98,7 @@ def train(config, source, folder, device):
         validator=Clock(),
     )
     rig.train(loop)
+    models["student"].in_bfloat16 = False
     models["student"].unet.load_state_dict(states["student"].ema, strict=False)
     return models["student"], records.read_record(folder / "time.json")["seconds"]
 

@@ -156,6 +156,27 @@ def test_the_warm_up_regresses_on_the_teachers_path():
     assert (right, wrong) == pytest.approx((0.0, 1.0), abs=0.01)
 
 
+@pytest.mark.parametrize("target", ["next", "end"])
+def test_the_warm_up_aims_at_its_target(target):
+    def on_the_path(noise, sigma):
+        return 2 * (1 - sigma) + (0.25 * (1 - sigma) ** 2 + sigma**2) ** 0.5 * noise
+
+    def aiming(step):
+        def student(noisy, sigma, texts):
+            sigma = per_sample(sigma, noisy)
+            noise = (noisy - on_the_path(0, sigma)) / (on_the_path(1, sigma) - on_the_path(0, sigma))
+            lower = (sigma - step).clamp(min=0)
+            return (noisy - on_the_path(noise, lower)) / (sigma - lower)
+
+        config = replace(CONFIG, regression_target=target, student_steps=4, schedule_shift=1.0, regression_substeps=100)
+        method = DMD2(config, student, Gaussian(2.0, 0.5), None)
+        return max(method.regression_loss(batch(number)).total.mean().item() for number in range(1, 13))
+
+    losses = {"next": aiming(0.25), "end": aiming(1.0)}
+    assert losses.pop(target) < 1e-3
+    assert losses.popitem()[1] > 0.1
+
+
 def test_euler_reaches_the_data_distribution():
     _, end = euler_path(Gaussian(2.0, 0.5), batch(1, values=4096), schedule(200, 1.0), 1.0)
     assert (end.mean().item(), end.std().item()) == pytest.approx((2.0, 0.5), abs=0.02)

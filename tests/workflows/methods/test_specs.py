@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.workflows import rig
+from tests.workflows.methods.test_dmd2 import Gaussian, batch
 from workflows.core.errors import Refusal
 from workflows.methods import rules, specs
 
@@ -44,6 +45,25 @@ def test_the_rules_ask_for_exactly_the_steps_that_reach_a_student_update(warm_up
     with pytest.raises(Refusal, match=f"at least {warm_up + interval},"):
         rules.check(too_few, ["stage2"])
     rules.check(too_few, ["stage1"])
+
+
+def test_only_an_euler_student_warms_up_step_by_step():
+    keys = ("scale=full", "method.regression_steps=10")
+    assert rig.configure(*keys).method.regression_target == "next"
+    assert rig.configure(*keys, "method.sampler=renoise").method.regression_target == "end"
+    with pytest.raises(Refusal, match=r"Set method\.sampler=euler"):
+        rules.check(rig.configure(*keys, "method.sampler=renoise", "method.regression_target=next"), ["stage2"])
+
+
+@pytest.mark.parametrize("target", ["end", "next"])
+def test_the_spec_counts_the_warm_ups_calls(target):
+    keys = ("scale=full", "method.regression_steps=10", "method.teacher_guidance=1", "method.regression_substeps=3")
+    spec = specs.of_stage(rig.configure(*keys, f"method.regression_target={target}"), "stage2")
+    model = Gaussian(2.0, 0.5)
+    method = spec.build(dict.fromkeys(("student", "teacher", "critic"), model), heads={}, rivals=None)
+    for step in range(200):
+        method.regression_loss(batch(step, samples=1, values=2))
+    assert model.calls / 200 == pytest.approx(spec.phases()[0].forward_passes, rel=0.1)
 
 
 def test_the_rules_import_no_torch():

@@ -57,6 +57,7 @@ ADDED_KEYS: dict[str, Any] = {
     "model.lora_layers": "blocks",
     "method.regression_lr": 0.0,
     "method.regression_huber": 0.0,
+    "method.regression_target": "end",
     "method.sampler": "renoise",
     "model.transformer": None,
     "model.loras": [],

@@ -25,6 +25,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "offload.level": ("block", "leaf"),
     "offload.to": ("cpu", "disk"),
     "method.sampler": ("renoise", "euler"),
+    "method.regression_target": ("end", "next"),
     "export.weights": ("ema", "student"),
     "wandb.mode": ("auto", "online", "offline", "disabled"),
     **{f"{key}.name": ("adamw", "muon") for key in OPTIMIZERS},

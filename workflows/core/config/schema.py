@@ -114,6 +114,7 @@ class MethodConfig:
     regression_substeps: int = MISSING
     regression_lr: float = 0.0
     regression_huber: float = 0.0
+    regression_target: str = "end"
     sampler: str = "renoise"
     teacher_guidance_2: float | None = None
 
