@@ -78,7 +78,7 @@ goldens: install
 
 # What the gate catches. It takes hours.
 # REAL names a folder of real reruns, laid out as in docs/goldens.md. CLIPS names a folder of captioned clips.
-# CIFAR names a folder for the study of a published model, which adds two hours. COMFYUI names your checkout of that.
+# CIFAR names a folder for the study of a published model, which adds an hour or more. COMFYUI names your checkout of that.
 studies: goldens
 	$(BIN)/python -m pytest -n 2 -m long
 	$(BIN)/python -m tests.benchmarks.verdicts data/kandinsky5_toy
