@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workflows.core import records, sampling_record
 from workflows.core.config.schema import ModelConfig
 from workflows.core.errors import Refusal
-from workflows.core.experts import EXPERTS, TRANSFORMER, TRANSFORMER_2, adapter_files, adapters_in, in_words, named_by
+from workflows.core.experts import EXPERTS, TRANSFORMER, TRANSFORMER_2, adapter_files, in_words, named_by
 from workflows.models import weights
 from workflows.models.adapter_file import AdapterFile
 from workflows.models.protocol import Architecture, Family, Outline, denoising_components
@@ -62,8 +62,8 @@ class LoraFile(NamedTuple):
         found = sorted(self.path.glob("*.safetensors"))
         if len(found) == 1:
             return [self._replace(path=found[0])]
-        if len(found) == len(adapters_in(self.path)) == len(SIDES):
-            pair = adapter_files(self.path)
+        pair = adapter_files(self.path)
+        if len(found) == len(pair) == len(SIDES):
             return [self._replace(path=pair[part]) for side, part in SIDES.items() if self.expert in (None, side)]
         raise Refusal(f"model.loras names the folder {self.path}, which has {len(found)} .safetensors files. Name one.")
 

@@ -47,9 +47,9 @@ def prepare(command: Command) -> tuple[Path, list[Trial]]:
     first = replace(command, overrides=points[0].overrides).compose()
     root = Path(first.config.root if "root" in first.chosen else f"data/{first.config.name}_sweep")
     _check_usable(root)
-    if "recipe" not in first.given and not points[0].swept and _known(root):
-        raise Refusal(f"root={root} holds a sweep. To resume it, give its whole command again, with the swept keys.")
     known = _known(root)
+    if known and "recipe" not in first.given and not points[0].swept:
+        raise Refusal(f"root={root} holds a sweep. To resume it, give its whole command again, with the swept keys.")
     known += [point.swept for point in points if point.swept not in known]
     return root, [_trial(command, point, root / str(known.index(point.swept))) for point in points]
 
